@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.25)
+project(anymask VERSION 0.1.0 LANGUAGES CXX)
+
+set(ANYMASK_CUDA AUTO CACHE STRING "Build the GPU back ends: ON, OFF, or AUTO (if nvcc is found)")
+option(ANYMASK_PYTHON "Build the Python binding" ${SKBUILD})
+option(ANYMASK_TESTS "Build the C++ tests and examples" OFF)
+option(ANYMASK_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/cuda.cmake)
+add_subdirectory(src)
+
+if(ANYMASK_PYTHON)
+  add_subdirectory(python/binding)
+endif()
+if(ANYMASK_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,64 @@
+// Tensors are [batch, heads, length, dim] with any strides. Query head h reads key head h / (H / Hkv).
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "anymask/backend.h"
+#include "anymask/context.h"
+#include "anymask/mask.h"
+#include "anymask/plan.h"
+#include "anymask/tensor.h"
+
+namespace anymask {
+
+/// A score is scale * q·k, then softcap * tanh(score / softcap), plus bias, minus alibi_slopes * |p - j|.
+struct AttentionOptions {
+  std::variant<Mask, Plan> mask = {};
+  /// [B]: how much of k and v is filled. Each entry is masked as if it were alone. A plan has its own.
+  OptionalTensor kv_lengths = {};
+  /// By default 1 / sqrt(dim).
+  std::optional<double> scale = {};
+  std::optional<double> softcap = {};
+  /// Broadcasts to [B, H, Lq, Lk]. Minus infinity, or the type's lowest value, hides a pair.
+  OptionalTensor bias = {};
+  /// [H] or [B, H].
+  OptionalTensor alibi_slopes = {};
+  /// [H]: one more score in each row, which has no value.
+  OptionalTensor sinks = {};
+  double dropout_p = 0;
+  /// One int64 on the tensors' device. Give the backward pass the same one.
+  OptionalTensor dropout_seed = {};
+  /// Makes gradients repeat bit for bit. The forward pass always does.
+  bool deterministic = false;
+  Backend backend = Backend::kAuto;
+};
+
+struct AttentionInputs {
+  Tensor q, k, v;
+};
+
+struct AttentionOutputs {
+  /// [B, H, Lq, value dim], of q's type.
+  Tensor out;
+  /// float32 [B, H, Lq]: the natural log of each row's sum of exponentials, sinks included.
+  OptionalTensor lse = {};
+};
+
+/// Where the backward pass writes. Each has the shape of its input. `q`, `k` and `v` have its type too; `bias` and
+/// `sinks` are float32.
+struct AttentionGradients {
+  Tensor q, k, v;
+  OptionalTensor bias = {};
+  OptionalTensor sinks = {};
+};
+
+void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, const AttentionOptions& options = {},
+               const Context& context = {});
+
+/// `outputs` is what the forward pass gave, with `lse`. `d_outputs` holds their gradients, of which `lse` is optional.
+void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                        const AttentionOutputs& d_outputs, const AttentionGradients& gradients,
+                        const AttentionOptions& options = {}, const Context& context = {});
+
+}  // namespace anymask

@@ -1,0 +1,90 @@
+// Masks say which keys a query sees. Below, `b` and `h` are a batch entry and a head, `i` is a query, `j` is a key,
+// and `p = i + Lk - Lq` is the query's position.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "anymask/tensor.h"
+
+namespace anymask {
+
+namespace mask {
+struct Node;
+}
+
+/// An immutable description that does no work. It refers to its tensors, which must outlive it.
+class Mask {
+ public:
+  /// Everything is visible.
+  Mask() = default;
+  explicit Mask(std::shared_ptr<const mask::Node> node) : node_(std::move(node)) {}
+
+  /// The mask among some tokens of a sequence of `length`: entry (i, j) is this one's (kept[b, i], kv_kept[b, j]).
+  /// `kv_kept` defaults to `kept`.
+  Mask select(const Tensor& kept, int64_t length, const OptionalTensor& kv_kept = {}) const;
+
+  /// Null if everything is visible.
+  const mask::Node* node() const { return node_.get(); }
+
+ private:
+  std::shared_ptr<const mask::Node> node_;
+};
+
+Mask operator&(const Mask& a, const Mask& b);
+Mask operator|(const Mask& a, const Mask& b);
+Mask operator~(const Mask& a);
+
+/// The expression, as in "causal() & documents(int32[1, 4096])".
+std::string to_string(const Mask& mask);
+
+// A tensor's batch axis is 1 or B, and may be left out. Its head axis, where it has one, is 1, Hkv or H.
+namespace masks {
+
+enum class Align { kBottomRight, kTopLeft };
+
+/// j <= p; or j <= i, if aligned to the top left.
+Mask causal(Align align = Align::kBottomRight);
+/// p - size < j <= p
+Mask sliding_window(int64_t size);
+/// p - left <= j <= p + right. An absent side is unbounded.
+Mask window(std::optional<int64_t> left, std::optional<int64_t> right);
+/// j / size == p / size
+Mask chunked(int64_t size);
+/// j < n
+Mask prefix(int64_t n);
+/// j < n[b]
+Mask prefix(const Tensor& n);
+/// j < kv_lengths[b] and i < q_lengths[b]
+Mask padding(const Tensor& kv_lengths, const OptionalTensor& q_lengths = {});
+/// valid[b, j]
+Mask keys(const Tensor& valid);
+/// ids[b, i] == kv_ids[b, j] >= 0. Without `kv_ids`, `ids` covers the keys and the queries are its last Lq.
+Mask documents(const Tensor& ids, const OptionalTensor& kv_ids = {});
+/// Documents, of which one starts at each position that is not the last one plus 1.
+Mask documents_from_positions(const Tensor& position_ids);
+/// Both lie in one segment, where `each`, a mask without tensors, holds with that segment's own Lq and Lk.
+Mask ragged(const Tensor& q_offsets, const OptionalTensor& kv_offsets = {}, const Mask& each = {});
+/// starts[b, h, i, n] <= j < ends[b, h, i, n] for some n
+Mask intervals(const Tensor& starts, const Tensor& ends);
+/// grid[b, h, i / q_size, j / kv_size]; `grid` has rank 2 or 4.
+Mask blocks(const Tensor& grid, int64_t q_size, int64_t kv_size);
+/// On a row-major grid of 1 to 3 axes, i and j are within `radius` along each axis.
+Mask neighborhood(const std::vector<int64_t>& shape, const std::vector<int64_t>& radius);
+/// visible[i, j], or visible[b, h, i, j] with broadcasting.
+Mask dense(const Tensor& visible);
+/// Bit j % 8 of the uint8 bits[b, h, i, j / 8].
+Mask bit_rows(const Tensor& bits);
+
+using Predicate = std::function<bool(int batch, int head, int query, int key)>;
+
+/// f(b, h, i, j), for the first `batch` entries and `heads` heads; a count of 1 serves them all. Planning calls `f`
+/// for every pair, from several host threads, so it cannot be captured in a CUDA graph.
+Mask from_function(Predicate f, int64_t batch = 1, int64_t heads = 1);
+
+}  // namespace masks
+}  // namespace anymask

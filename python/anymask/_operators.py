@@ -1,0 +1,144 @@
+"""Attention as PyTorch operators, for autograd and `torch.compile`. They always take a plan, so that the backward
+pass sees the mask as the forward pass did."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _C
+from ._native import context, optional_view, view
+from ._plan import Plan
+
+
+class Options(NamedTuple):
+    """In the order of the operators' schemas, tensors first."""
+
+    bias: Tensor | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    seed: Tensor | None
+    scale: float | None
+    softcap: float | None
+    dropout_p: float
+    deterministic: bool
+    backend: str
+
+    def to_core(self, mask: _C.Mask | _C.Plan | None, kv_lengths: Tensor | None = None) -> _C.Options:
+        return _C.Options(
+            mask,
+            optional_view(kv_lengths),
+            optional_view(self.bias),
+            optional_view(self.alibi_slopes),
+            optional_view(self.sinks),
+            optional_view(self.seed),
+            self.scale,
+            self.softcap,
+            self.dropout_p,
+            self.deterministic,
+            self.backend,
+        )
+
+
+_OPTION_TENSORS = 4
+_CALL = (
+    "Tensor q, Tensor k, Tensor v, Tensor plan, str expression, SymInt[] integers, "
+    "Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, Tensor? seed, "
+    "float? scale, float? softcap, float dropout_p, bool deterministic, str backend"
+)
+
+
+def empty_out(q: Tensor, v: Tensor) -> Tensor:
+    """It follows the memory layout of `q`."""
+    if q.dim() != 4 or v.dim() != 4 or q.shape[3] in (v.shape[3], 0):
+        return torch.empty_like(q)
+    return torch.empty_like(q[..., :1].expand(-1, -1, -1, v.shape[3]))
+
+
+def empty_lse(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return empty_out(q, v), empty_lse(q)
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, storage: Tensor, expression: str, integers: Sequence[int], *rest: Any
+) -> tuple[Tensor, Tensor]:
+    out, lse = _empty_results(q, k, v)
+    options = Options(*rest).to_core(Plan(storage, expression, tuple(integers))._to_core())
+    _C.attention(view(q), view(k), view(v), (view(out), view(lse)), options, context(q))
+    return out, lse
+
+
+def _empty_gradients(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, wanted: Sequence[bool], *call: Any
+) -> tuple[Tensor, ...]:
+    """`wanted` is for `bias` and `sinks`, whose gradients are empty otherwise."""
+    options = Options(*call[6:])
+    extras = [
+        lse.new_empty(x.shape if want and x is not None else 0, dtype=torch.float32)
+        for want, x in zip(wanted, (options.bias, options.sinks), strict=True)
+    ]
+    return *(torch.empty_like(x) for x in call[:3]), *extras
+
+
+def _backward(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, wanted: Sequence[bool], *call: Any
+) -> tuple[Tensor, ...]:
+    q, k, v, storage, expression, integers, *rest = call
+    dq, dk, dv, d_bias, d_sinks = gradients = _empty_gradients(d_out, d_lse, out, lse, wanted, *call)
+    options = Options(*rest)
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    _C.attention_backward(
+        view(q),
+        view(k),
+        view(v),
+        (view(out), view(lse)),
+        (view(d_out), optional_view(d_lse)),
+        (view(dq), view(dk), view(dv), view(d_bias) if wanted[0] else None, view(d_sinks) if wanted[1] else None),
+        options.to_core(Plan(storage, expression, tuple(integers))._to_core()),
+        context(q),
+    )
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, storage, ctx.expression, ctx.integers, *options = inputs
+    ctx.save_for_backward(*output, q, k, v, storage, *options[:_OPTION_TENSORS])
+    ctx.constants = options[_OPTION_TENSORS:]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, q, k, v, storage, *tensors = ctx.saved_tensors
+    options, needs = Options(*tensors, *ctx.constants), Options(*ctx.needs_input_grad[6:])
+    wanted = [bool(needs.bias), bool(needs.sinks)]
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    dq, dk, dv, d_bias, d_sinks = torch.ops.anymask.attention_backward(
+        d_out, d_lse, out, lse, wanted, q, k, v, storage, ctx.expression, ctx.integers, *options
+    )
+    d_bias = d_bias.to(options.bias) if wanted[0] else None
+    d_sinks = d_sinks.to(options.sinks) if wanted[1] else None
+    return dq, dk, dv, None, None, None, d_bias, None, d_sinks, *[None] * 6
+
+
+def refuse_second_derivatives(ctx: Any, *gradients: Any) -> None:
+    raise RuntimeError("anymask has no second derivatives")
+
+
+torch.library.define("anymask::attention", f"({_CALL}) -> (Tensor, Tensor)")
+torch.library.impl("anymask::attention", "default", _forward)
+torch.library.register_fake("anymask::attention", _empty_results)
+torch.library.register_autograd("anymask::attention", _differentiate, setup_context=_save)
+
+torch.library.define(
+    "anymask::attention_backward",
+    f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, bool[] wanted, {_CALL}) -> ({', '.join(['Tensor'] * 5)})",
+)
+torch.library.impl("anymask::attention_backward", "default", _backward)
+torch.library.register_fake("anymask::attention_backward", _empty_gradients)
+torch.library.register_autograd("anymask::attention_backward", refuse_second_derivatives)

@@ -1,0 +1,112 @@
+"""A plan is one tensor of bytes, and the encoded mask from which the core works out how they are laid out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from . import _C, _native
+from ._encoding import decode, encode
+from ._functions import Grid
+from ._mask import Mask, as_mask
+
+
+class Plan:
+    """A snapshot of a mask for one pair of lengths. It stands in for the mask in any layer and on any back end."""
+
+    def __init__(self, storage: Tensor, expression: str, integers: tuple[int, ...]) -> None:
+        self._storage = storage
+        self._expression = expression
+        self._integers = integers
+
+    @property
+    def device(self) -> torch.device:
+        return self._storage.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._storage.numel()
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Plan:
+        return Plan(self._storage.to(torch.device(device), non_blocking=non_blocking), self._expression, self._integers)
+
+    def __repr__(self) -> str:
+        mask, _, q, k = decode(self._expression, self._integers, None)
+        return f"<plan of {mask} for {q[2]} queries and {k[2]} keys: {self.nbytes} bytes on {self.device}>"
+
+    def __copy__(self, _memo: Any = None) -> Plan:
+        return self  # it is immutable
+
+    __deepcopy__ = __copy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a plan lives in memory only; pickle its mask, and plan that again")
+
+    def _to_core(self) -> _C.Plan:
+        return _C.Plan(_layout(self._expression, self._integers), _native.view(self._storage))
+
+
+def plan(mask: Mask | Tensor | None, q: Tensor, k: Tensor, *, kv_lengths: Tensor | None = None) -> Plan:
+    """Plans `mask` for the shapes and device of `q` and `k`, without waiting for the GPU.
+
+    Later edits of the mask's tensors, or of `kv_lengths`, do not change the plan.
+    """
+    if isinstance(mask, Plan):
+        raise TypeError("mask is already a plan")
+    q, k, mask = _native.tensor("q", q), _native.tensor("k", k), as_mask(mask)
+    if k.device != q.device:
+        raise ValueError(f"k is on device {k.device}; move it to q's, {q.device}")
+    lengths = _native.optional_tensor("kv_lengths", kv_lengths)
+    expression, integers, tensors = encode((tabulated(mask, q, k), lengths, tuple(q.shape), tuple(k.shape)))
+    if _native.is_traced(q):
+        return Plan(torch.ops.anymask.plan(q.new_empty(0), expression, integers, tensors), expression, integers)
+    return Plan(_fill(q, expression, integers, tensors), expression, integers)
+
+
+def tabulated(mask: Mask | None, q: Tensor, k: Tensor) -> Mask | None:
+    if mask is None or q.dim() != 4 or k.dim() != 4:  # the core will name the bad shape
+        return mask
+    return mask._tabulated(Grid(q.shape[0], q.shape[1], q.shape[2], k.shape[2], q.device))
+
+
+def _arguments(expression: str, integers: Sequence[int], tensors: Sequence[Tensor] | None) -> tuple[Any, Any, Any, Any]:
+    mask, kv_lengths, q_shape, k_shape = decode(expression, integers, tensors)
+    return mask, kv_lengths, _native.outline(q_shape), _native.outline(k_shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(expression: str, integers: tuple[int, ...]) -> _C.Layout:
+    return _C.lay_out(*_arguments(expression, integers, None))
+
+
+def _fill(like: Tensor, expression: str, integers: Sequence[int], tensors: Sequence[Tensor]) -> Tensor:
+    storage = like.new_empty(_layout(expression, tuple(integers)).bytes, dtype=torch.uint8)
+    _C.fill_plan(*_arguments(expression, integers, tensors), _native.view(storage), _native.context(storage))
+    return storage
+
+
+def _fake_storage(like: Tensor, expression: str, integers: Sequence[Any], tensors: Sequence[Tensor]) -> Tensor:
+    examples = tuple(n.node.hint if isinstance(n, torch.SymInt) else n for n in integers)
+    size = None if None in examples else _layout(expression, examples).bytes
+    is_known = size == 0 or not any(isinstance(n, torch.SymInt) for n in integers)  # a band needs none at any length
+    return like.new_empty(size if is_known else torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)  # type: ignore[arg-type]
+
+
+torch.library.define("anymask::plan", "(Tensor like, str expression, SymInt[] integers, Tensor[] tensors) -> Tensor")
+torch.library.impl("anymask::plan", "default", _fill)
+torch.library.register_fake("anymask::plan", _fake_storage)
+
+_pytree.register_pytree_node(
+    Plan,
+    lambda plan: ([plan._storage], (plan._expression, plan._integers)),
+    lambda leaves, rest: Plan(next(iter(leaves)), *rest),
+    flatten_with_keys_fn=lambda plan: (
+        [(_pytree.GetAttrKey("_storage"), plan._storage)],
+        (plan._expression, plan._integers),
+    ),
+)

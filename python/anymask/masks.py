@@ -1,0 +1,129 @@
+"""The kinds of mask. Combine them with `&`, `|` and `~`.
+
+Below, `b` and `h` are a batch entry and a head, `i` is a query, `j` is a key, and `p = i + Lk - Lq` is the query's
+position. Each docstring says when the pair is visible. A tensor's batch axis is 1 or B, and its head axis is 1, Hkv or H.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from . import _mask
+from ._functions import Predicate
+from ._mask import Mask, checked
+from ._native import integer, optional_tensor, tensor
+
+__all__ = [
+    "Mask",
+    "blocks",
+    "causal",
+    "chunked",
+    "dense",
+    "documents",
+    "documents_from_positions",
+    "from_function",
+    "intervals",
+    "keys",
+    "neighborhood",
+    "padding",
+    "prefix",
+    "ragged",
+    "sliding_window",
+    "window",
+]
+
+_CAUSAL = {"bottom_right": checked("causal", 0), "top_left": checked("causal", 1)}
+
+
+def causal(align: str = "bottom_right") -> Mask:
+    """`j <= p`; with `align="top_left"`, `j <= i`."""
+    if not isinstance(align, str) or align not in _CAUSAL:
+        raise ValueError(f"align is {align!r}, but must be 'bottom_right' or 'top_left'")
+    return _CAUSAL[align]
+
+
+def sliding_window(size: int) -> Mask:
+    """`p - size < j <= p`."""
+    return checked("sliding_window", integer("size", size))
+
+
+def window(left: int | None, right: int | None) -> Mask:
+    """`p - left <= j <= p + right`, where `None` is unbounded."""
+    return checked(
+        "window", None if left is None else integer("left", left), None if right is None else integer("right", right)
+    )
+
+
+def chunked(size: int) -> Mask:
+    """`j // size == p // size`."""
+    return checked("chunked", integer("size", size))
+
+
+def prefix(n: int | Tensor) -> Mask:
+    """`j < n`, or `j < n[b]`."""
+    return checked("prefix", tensor("n", n) if isinstance(n, Tensor) else integer("n", n))
+
+
+def padding(kv_lengths: Tensor, q_lengths: Tensor | None = None) -> Mask:
+    """`j < kv_lengths[b]` and `i < q_lengths[b]`."""
+    return checked("padding", tensor("kv_lengths", kv_lengths), optional_tensor("q_lengths", q_lengths))
+
+
+def keys(valid: Tensor) -> Mask:
+    """`valid[b, j]`: a tokenizer's `attention_mask`, padded on either side."""
+    return checked("keys", tensor("valid", valid))
+
+
+def documents(ids: Tensor, kv_ids: Tensor | None = None) -> Mask:
+    """`ids[b, i] == kv_ids[b, j] >= 0`. Without `kv_ids`, `ids` covers the keys and the queries are its last Lq."""
+    return checked("documents", tensor("ids", ids), optional_tensor("kv_ids", kv_ids))
+
+
+def documents_from_positions(position_ids: Tensor) -> Mask:
+    """Both lie in one document. A document starts at each position that is not the last one plus 1."""
+    return checked("documents_from_positions", tensor("position_ids", position_ids))
+
+
+def ragged(q_offsets: Tensor, kv_offsets: Tensor | None = None, each: Mask | None = None) -> Mask:
+    """Both lie in one segment, where `each`, a mask without tensors, holds with that segment's own Lq and Lk."""
+    if each is not None and not isinstance(each, Mask):
+        raise TypeError(f"each is a {type(each).__name__}, but must be a mask")
+    return checked("ragged", tensor("q_offsets", q_offsets), optional_tensor("kv_offsets", kv_offsets), each)
+
+
+def intervals(starts: Tensor, ends: Tensor) -> Mask:
+    """`starts[b, h, i, n] <= j < ends[b, h, i, n]` for some `n`."""
+    return checked("intervals", tensor("starts", starts), tensor("ends", ends))
+
+
+def blocks(grid: Tensor, size: int | Sequence[int]) -> Mask:
+    """`grid[..., i // size, j // size]`. `size` may be a pair, for queries and keys."""
+    sizes = _integers("size", size, 2)
+    if len(sizes) != 2:
+        raise ValueError(f"size is {size!r}, but must be an integer or a pair")
+    return checked("blocks", tensor("grid", grid), *sizes)
+
+
+def neighborhood(shape: int | Sequence[int], radius: int | Sequence[int]) -> Mask:
+    """On a row-major grid of 1 to 3 axes, `i` and `j` are within `radius` along each axis."""
+    sizes = _integers("shape", shape, 1)
+    return checked("neighborhood", sizes, _integers("radius", radius, len(sizes)))
+
+
+def dense(visible: Tensor) -> Mask:
+    """`visible[i, j]`, or `visible[b, h, i, j]` with broadcasting."""
+    return _mask.dense(tensor("visible", visible))
+
+
+def from_function(f: Predicate) -> Mask:
+    """`f(b, h, i, j)`, a FlexAttention `mask_mod`. It is given `i`, not `p`.
+
+    Planning evaluates it for every pair, a few rows at a time, and keeps one bit for each.
+    """
+    if not callable(f):
+        raise TypeError(f"f is a {type(f).__name__}, but must be a function of (b, h, i, j)")
+    return Mask("from_function", f)
+
+
+def _integers(name: str, value: int | Sequence[int], repeats: int) -> tuple[int, ...]:
+    return tuple(integer(name, n) for n in (value if isinstance(value, tuple | list) else [value] * repeats))

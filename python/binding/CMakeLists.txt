@@ -1,0 +1,9 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_C STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS module.cpp)
+target_link_libraries(_C PRIVATE anymask anymask_internal)
+target_compile_definitions(_C PRIVATE ANYMASK_VERSION="${PROJECT_VERSION}")
+install(TARGETS _C LIBRARY DESTINATION anymask COMPONENT python)

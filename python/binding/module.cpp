@@ -1,0 +1,177 @@
+// anymask._C: the C++ API, one call for one. python/anymask/_C.pyi has the signatures.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "anymask/anymask.h"
+#include "api/validate.h"
+#include "core/check.h"
+#include "plan/planner.h"
+#include "tensor_caster.h"
+
+namespace nb = nanobind;
+
+namespace anymask {
+namespace {
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using Outputs = std::pair<Tensor, OptionalTensor>;
+using LayoutPointer = std::shared_ptr<planning::Layout>;
+
+AttentionOutputs unpack(const Outputs& outputs) { return {outputs.first, outputs.second}; }
+
+/// GPU memory comes from `allocate(bytes, device)`, which returns a PyTorch tensor.
+Context make_context(uintptr_t stream, int threads, nb::handle allocate) {
+  Context context{bits_as<Stream>(stream), threads};
+  if (allocate.is_none()) return context;
+  context.allocator = [allocate](size_t bytes, Device device) {
+    const nb::gil_scoped_acquire gil;
+    nb::object tensor = allocate(bytes, device.index);
+    void* data = bits_as<void*>(nb::cast<uintptr_t>(tensor.attr("data_ptr")()));
+    return std::shared_ptr<void>(data, [owner = tensor.release()](void* /*data*/) {
+      const nb::gil_scoped_acquire gil;
+      owner.dec_ref();
+    });
+  };
+  return context;
+}
+
+void bind_masks(nb::module_& module) {
+  nb::class_<Mask>(module, "Mask").def("__repr__", [](const Mask& mask) { return to_string(mask); });
+  module.def("causal", [](int top_left) {
+    return masks::causal(top_left != 0 ? masks::Align::kTopLeft : masks::Align::kBottomRight);
+  });
+  module.def("sliding_window", masks::sliding_window);
+  module.def("window", masks::window);
+  module.def("chunked", masks::chunked);
+  module.def("prefix", nb::overload_cast<int64_t>(masks::prefix));
+  module.def("prefix", nb::overload_cast<const Tensor&>(masks::prefix));
+  module.def("padding", masks::padding);
+  module.def("keys", masks::keys);
+  module.def("documents", masks::documents);
+  module.def("documents_from_positions", masks::documents_from_positions);
+  module.def("ragged", [](const Tensor& q_offsets, const OptionalTensor& kv_offsets, const std::optional<Mask>& each) {
+    return masks::ragged(q_offsets, kv_offsets, each.value_or(Mask()));
+  });
+  module.def("intervals", masks::intervals);
+  module.def("blocks", masks::blocks);
+  module.def("neighborhood", masks::neighborhood);
+  module.def("dense", masks::dense);
+  module.def("bit_rows", masks::bit_rows);
+  // Python turns its functions into bit_rows before planning. This one stands in for them when a mask is printed.
+  module.def("from_function", [] { return masks::from_function([](int, int, int, int) { return false; }); });
+  module.def("select", &Mask::select);
+  module.def("all_of", [](const Mask& a, const Mask& b) { return a & b; });
+  module.def("any_of", [](const Mask& a, const Mask& b) { return a | b; });
+  module.def("negation", [](const Mask& a) { return ~a; });
+  module.def("to_dense", to_dense, WithoutGil());
+}
+
+/// Python owns a plan's storage, so that PyTorch can trace, move and free it. Planning is therefore in two steps.
+void bind_plans(nb::module_& module) {
+  const auto recipe_of = [](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q,
+                            const Tensor& k) {
+    return planning::make_recipe(mask.value_or(Mask()), api::check_queries_and_keys(q, k), kv_lengths);
+  };
+  nb::class_<planning::Layout>(module, "Layout").def_ro("bytes", &planning::Layout::bytes);
+  module.def("lay_out",
+             [=](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q, const Tensor& k) {
+               return std::make_shared<planning::Layout>(planning::make_layout(recipe_of(mask, kv_lengths, q, k)));
+             });
+  module.def(
+      "fill_plan",
+      [=](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q, const Tensor& k,
+          const Tensor& storage, const Context& context) {
+        const planning::Recipe recipe = recipe_of(mask, kv_lengths, q, k);
+        const planning::Layout layout = planning::make_layout(recipe);
+        planning::check_device(recipe, storage.device);
+        Argument{"the plan's storage", storage}.has_shape({static_cast<int64_t>(layout.bytes)});
+        Executor executor(storage.device, context);
+        planning::build(executor, recipe, layout, storage.data);
+      },
+      WithoutGil());
+  nb::class_<Plan>(module, "Plan").def("__init__", [](Plan* self, const LayoutPointer& layout, const Tensor& storage) {
+    Argument{"the plan's storage", storage}.has_type(DType::kUInt8).has_shape({static_cast<int64_t>(layout->bytes)});
+    new (self) Plan(layout, std::shared_ptr<void>(std::shared_ptr<void>(), storage.data), storage.device);
+  });
+}
+
+void bind_attention(nb::module_& module) {
+  nb::class_<AttentionOptions>(module, "Options")
+      .def("__init__", [](AttentionOptions* self, const std::optional<std::variant<Mask, Plan>>& mask,
+                          const OptionalTensor& kv_lengths, const OptionalTensor& bias,
+                          const OptionalTensor& alibi_slopes, const OptionalTensor& sinks, const OptionalTensor& seed,
+                          std::optional<double> scale, std::optional<double> softcap, double dropout_p,
+                          bool deterministic, std::string_view backend) {
+        new (self) AttentionOptions{mask.value_or(Mask()), kv_lengths, scale, softcap,       bias,
+                                    alibi_slopes,          sinks,      dropout_p, seed, deterministic, backend_named(backend)};
+      });
+  module.def(
+      "attention",
+      [](const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs, const AttentionOptions& options,
+         const Context& context) { attention({q, k, v}, unpack(outputs), options, context); },
+      WithoutGil());
+  module.def(
+      "attention_backward",
+      [](const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs, const Outputs& d_outputs,
+         const std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor>& gradients,
+         const AttentionOptions& options, const Context& context) {
+        const auto& [dq, dk, dv, d_bias, d_sinks] = gradients;
+        attention_backward({q, k, v}, unpack(outputs), unpack(d_outputs), {dq, dk, dv, d_bias, d_sinks}, options, context);
+      },
+      WithoutGil());
+  module.def(
+      "merge",
+      [](const std::vector<Outputs>& given, const Outputs& merged, const Context& context) {
+        std::vector<AttentionOutputs> parts(given.size());
+        std::transform(given.begin(), given.end(), parts.begin(), unpack);
+        merge(parts, unpack(merged), context);
+      },
+      WithoutGil());
+  module.def(
+      "merge_backward",
+      [](const Outputs& part, const Outputs& merged, const Outputs& d_merged, const Outputs& d_part,
+         const Context& context) { merge_backward(unpack(part), unpack(merged), unpack(d_merged), unpack(d_part), context); },
+      WithoutGil());
+}
+
+void translate_errors(const std::exception_ptr& error, void* /*payload*/) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const TypeError& type_error) {
+    PyErr_SetString(PyExc_TypeError, type_error.what());
+  }
+}
+
+void bind(nb::module_& module) {
+  nb::set_leak_warnings(false);  // cached layouts live as long as the interpreter
+  nb::register_exception_translator(translate_errors);
+  module.attr("version") = ANYMASK_VERSION;
+  nb::list types;
+  for (int code = 0; code <= static_cast<int>(DType::kFloat64); ++code) types.append(to_string(static_cast<DType>(code)));
+  module.attr("element_types") = types;
+
+  nb::class_<Context>(module, "Context")
+      .def("__init__", [](Context* self, uintptr_t stream, int threads, const std::optional<nb::callable>& allocate) {
+        new (self) Context(make_context(stream, threads, allocate ? nb::handle(*allocate) : nb::none()));
+      });
+  module.def("backends", [] {
+    std::vector<std::tuple<std::string, bool, std::string>> rows;
+    for (const BackendStatus& status : backends()) rows.emplace_back(to_string(status.backend), status.available, status.detail);
+    return rows;
+  });
+  bind_masks(module);
+  bind_plans(module);
+  bind_attention(module);
+}
+
+}  // namespace
+}  // namespace anymask
+
+NB_MODULE(_C, module) { anymask::bind(module); }  // NOLINT: the macro's own code

@@ -1,0 +1,73 @@
+add_library(anymask STATIC
+  core/check.cpp core/executor.cpp core/gpu.cpp core/tensor.cpp
+  mask/algebra.cpp mask/constructors.cpp
+  plan/layout.cpp plan/recipe.cpp
+  backends/cpu/cpu.cpp
+  api/attention.cpp api/dispatch.cpp api/plan.cpp api/staging.cpp api/validate.cpp)
+add_library(anymask::anymask ALIAS anymask)
+target_compile_features(anymask PUBLIC cxx_std_20)
+target_include_directories(anymask PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+
+# What the library's own sources, its binding and its tests are compiled with.
+add_library(anymask_internal INTERFACE)
+target_include_directories(anymask_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(anymask_internal INTERFACE ANYMASK_WITH_CUDA=$<BOOL:${ANYMASK_WITH_CUDA}>)
+target_compile_options(anymask_internal INTERFACE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${ANYMASK_STRICT}>:-Werror>>
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr $<$<BOOL:${ANYMASK_STRICT}>:-Werror=all-warnings>>)
+target_link_libraries(anymask PRIVATE $<BUILD_INTERFACE:anymask_internal>)
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(anymask PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "anymask found no OpenMP, so the CPU back end will use one thread")
+endif()
+
+# These hold passes that run on either device; see core/for_each.h.
+set(passes
+  core/copy.cpp
+  plan/fill_cells.cpp plan/order_work.cpp plan/planner.cpp plan/prepare_kinds.cpp plan/tag_tokens.cpp
+  backends/row_statistics.cpp
+  api/merge.cpp)
+target_sources(anymask PRIVATE ${passes})
+
+# Compiles one source again, with other flags, into the library.
+function(add_variant name source)
+  add_library(${name} OBJECT ${source})
+  target_link_libraries(${name} PRIVATE anymask_internal)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_sources(anymask PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+function(add_instruction_set name)
+  add_variant(anymask_${name} backends/cpu/kernels.cpp -DANYMASK_ISA=${name} -DANYMASK_ISA_NAME="${name}"
+              -O3 -ffp-contract=fast -fno-math-errno ${ARGN})
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  target_compile_definitions(anymask PRIVATE ANYMASK_X86=1)
+endif()
+
+if(NOT ANYMASK_WITH_CUDA)
+  return()
+endif()
+
+target_link_libraries(anymask PRIVATE CUDA::cudart_static)
+target_sources(anymask PRIVATE backends/gpu/backward_work.cu backends/hopper/hopper.cpp ptx/tensor_map.cpp)
+target_compile_definitions(anymask PRIVATE ANYMASK_WITH_HOPPER=1)
+target_compile_options(anymask PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:${ANYMASK_COMMON_CODE}>)
+set_source_files_properties(${passes} PROPERTIES LANGUAGE CUDA)
+
+set(kernel_flags --use_fast_math -Xptxas=--warn-on-spills)
+foreach(pass forward backward)
+  foreach(element BFloat16 Float16)
+    foreach(options false true)
+      add_variant(anymask_hopper_${pass}_${element}_${options} backends/hopper/launch_${pass}.cu
+                  -DANYMASK_ELEMENT=${element} -DANYMASK_OPTIONS=${options} ${ANYMASK_HOPPER_CODE} ${kernel_flags})
+    endforeach()
+  endforeach()
+endforeach()

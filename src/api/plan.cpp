@@ -1,0 +1,41 @@
+#include "anymask/plan.h"
+
+#include <utility>
+
+#include "api/validate.h"
+#include "core/check.h"
+#include "plan/planner.h"
+
+namespace anymask {
+
+size_t Plan::bytes() const { return layout_->bytes; }
+
+Plan plan(const Mask& mask, const Tensor& q, const Tensor& k, const OptionalTensor& kv_lengths,
+          const Context& context) {
+  const planning::Recipe recipe = planning::make_recipe(mask, api::check_queries_and_keys(q, k), kv_lengths);
+  planning::check_device(recipe, q.device);
+  auto layout = std::make_shared<const planning::Layout>(planning::make_layout(recipe));
+  Executor executor(q.device, context);
+  std::shared_ptr<void> storage = executor.allocate(layout->bytes);
+  planning::build(executor, recipe, *layout, storage.get());
+  return {std::move(layout), std::move(storage), q.device};
+}
+
+void to_dense(const Mask& mask, const Tensor& visible, const Context& context) {
+  Argument{"visible", visible}.has_type(DType::kBool).has_rank(4, "[batch, heads, queries, keys]").is_writable();
+  planning::Shape shape = api::check_queries_and_keys(visible, visible.transpose(2, 3));
+  // There are no keys to say how many heads they have, so a mask with fewer heads is taken to have theirs.
+  mask::any_node(mask, [&](const mask::Node& node) {
+    for (const mask::Operand& operand : node.operands) {
+      const bool grouped = 1 < operand.heads && operand.heads < shape.heads && shape.heads % operand.heads == 0;
+      if (grouped) shape.kv_heads = static_cast<int>(operand.heads);
+    }
+    return false;
+  });
+  const planning::Recipe recipe = planning::make_recipe(mask, shape, {});
+  planning::check_device(recipe, visible.device);
+  Executor executor(visible.device, context);
+  planning::expand(executor, planning::plan_for_call(executor, recipe), visible);
+}
+
+}  // namespace anymask

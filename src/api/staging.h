@@ -1,0 +1,30 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "anymask/tensor.h"
+#include "core/executor.h"
+
+namespace anymask::api {
+
+/// GPU kernels move rows in 16-byte chunks. A tensor that does not allow that goes through a copy that does, with its
+/// head dim padded with zeros to a whole chunk. All others are used in place.
+class Staging {
+ public:
+  explicit Staging(Executor& executor) : executor_(executor) {}
+
+  Tensor input(const Tensor& tensor);
+  Tensor output(const Tensor& tensor);
+  /// Copies the outputs to where the caller wants them.
+  void finish() const;
+
+ private:
+  bool fits(const Tensor& tensor) const;
+  Tensor stand_in(const Tensor& tensor);
+
+  Executor& executor_;
+  std::vector<std::pair<Tensor, Tensor>> outputs_;
+};
+
+}  // namespace anymask::api

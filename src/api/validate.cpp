@@ -1,0 +1,139 @@
+#include "api/validate.h"
+
+#include <cmath>
+
+#include "core/check.h"
+#include "plan/planner.h"
+
+namespace anymask::api {
+namespace {
+
+constexpr std::string_view kAxes = "[batch, heads, length, dim]";
+
+score::Scoring make_scoring(const planning::Shape& shape, int64_t dim, const AttentionOptions& options, Device device) {
+  score::Scoring scoring{};
+  const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(dim)));
+  scoring.scale = static_cast<float>(scale);
+  require(std::isfinite(scoring.scale), "scale is ", scale, ", but must be finite in float32");
+  if (options.softcap) {
+    scoring.softcap = static_cast<float>(*options.softcap);
+    require(std::isnormal(scoring.softcap) && scoring.softcap > 0, "softcap is ", *options.softcap,
+            ", but must be positive and finite; leave it out for no cap");
+    scoring.scale_before_cap = static_cast<float>(scale / *options.softcap);
+  }
+  if (options.bias) {
+    const Argument bias{"bias", *options.bias};
+    scoring.bias = View(bias.is_real().is_on(device).broadcast_to({shape.batch, shape.heads, shape.q_len, shape.kv_len},
+                                                                  "[batch, heads, queries, keys]"));
+    scoring.lowest_bias = lowest_value(options.bias->dtype);
+  }
+  if (options.alibi_slopes) {
+    const Argument slopes{"alibi_slopes", *options.alibi_slopes};
+    scoring.alibi_slopes = View(slopes.is_real().is_on(device).broadcast_to({shape.batch, shape.heads}, "[batch, heads]"));
+  }
+  if (options.sinks) {
+    scoring.sinks = View(Argument{"sinks", *options.sinks}.is_real().is_on(device).has_shape({shape.heads}).tensor);
+  }
+  return scoring;
+}
+
+score::Dropout make_dropout(const AttentionOptions& options, Device device) {
+  const double p = options.dropout_p;
+  require(0 <= p && p <= 1, "dropout_p is ", p, ", but must be from 0 to 1");
+  if (p == 0) return {nullptr, 0, 1};
+  if (!options.dropout_seed) throw ValueError(text("dropout_p is ", p, ", which needs a dropout_seed"));
+  const Tensor& seed = Argument{"dropout_seed", *options.dropout_seed}.has_type(DType::kInt64).is_on(device).tensor;
+  require(seed.elements() == 1, "dropout_seed has shape ", seed.sizes(), ", but must be a single number");
+  constexpr double kLevels = 65536;
+  return {static_cast<const int64_t*>(seed.data), static_cast<uint32_t>(std::lround(p * kLevels)),
+          p == 1 ? 0 : static_cast<float>(1 / (1 - p))};
+}
+
+planning::PlanView view_of_plan(const Plan& plan, const planning::Shape& shape, Device device) {
+  const planning::Layout& layout = plan.layout();
+  require(layout.bands.q_len == shape.q_len && layout.bands.kv_len == shape.kv_len, "mask is a plan for ",
+          layout.bands.q_len, " queries and ", layout.bands.kv_len, " keys, but there are ", shape.q_len, " and ",
+          shape.kv_len, "; plan it again");
+  require(layout.batch == 1 || layout.batch == shape.batch || shape.heads == 0, "mask is a plan for batch size ",
+          layout.batch, ", but q has ", shape.batch, "; plan it again");
+  require(layout.heads == 1 || layout.heads == shape.heads || layout.heads == shape.kv_heads, "mask is a plan for ",
+          layout.heads, " heads, but q has ", shape.heads, " and k has ", shape.kv_heads, "; plan it again");
+  require(plan.device() == device, "mask is a plan on device ", plan.device(), "; move it to ", device);
+  return layout.divide(plan.storage()).view;
+}
+
+}  // namespace
+
+planning::Shape check_queries_and_keys(const Tensor& q, const Tensor& k) {
+  Argument{"q", q}.has_rank(4, kAxes);
+  Argument{"k", k}.has_rank(4, kAxes);
+  require(k.device == q.device, "k is on device ", k.device, "; move it to q's, ", q.device);
+  const int64_t batch = q.shape[0], heads = q.shape[1], kv_heads = k.shape[1];
+  require(k.shape[0] == batch, "k has batch size ", k.shape[0], ", but q has ", batch, "; expand it if it is shared");
+  require(kv_heads == 0 ? heads == 0 : heads % kv_heads == 0, "k has ", kv_heads, " heads, which must divide q's ",
+          heads, "; tensors are ", kAxes);
+  require(q.shape[2] <= kMaxLength && k.shape[2] <= kMaxLength, "q and k have lengths ", q.shape[2], " and ",
+          k.shape[2], ", but the most is ", kMaxLength);
+  require(batch <= kMaxLength && heads <= kMaxLength && batch * heads <= kMaxLength, "q has ", batch, " x ", heads,
+          " heads in all, but the most is ", kMaxLength);
+  return {static_cast<int>(batch), static_cast<int>(heads), static_cast<int>(kv_heads), static_cast<int>(q.shape[2]),
+          static_cast<int>(k.shape[2])};
+}
+
+planning::Shape check_inputs(const AttentionInputs& inputs) {
+  const auto& [q, k, v] = inputs;
+  Argument{"q", q}.is_real().is_on(q.device);
+  const planning::Shape shape = check_queries_and_keys(q, k);
+  Argument{"k", k}.has_type(q.dtype).is_on(q.device);
+  Argument{"v", v}.has_type(q.dtype).is_on(q.device).has_rank(4, kAxes);
+  require(k.shape[3] == q.shape[3], "k has head dim ", k.shape[3], ", but must have q's, ", q.shape[3]);
+  require(std::equal(k.shape.begin(), k.shape.begin() + 3, v.shape.begin()), "v has shape ", v.sizes(),
+          ", but must have the batch size, heads and length of k, which has shape ", k.sizes());
+  for (const Argument& input : {Argument{"q", q}, Argument{"v", v}}) {
+    const int64_t dim = input.tensor.shape[3];
+    require(1 <= dim && dim <= kMaxHeadDim, input.name, " has head dim ", dim, ", but it must be from 1 to ",
+            kMaxHeadDim, "; tensors are ", kAxes);
+  }
+  return shape;
+}
+
+void check_outputs(const AttentionInputs& inputs, const AttentionOutputs& outputs, std::string_view prefix) {
+  const Tensor& q = inputs.q;
+  Argument{prefix.empty() ? "out" : "d_out", outputs.out}.has_type(q.dtype).is_on(q.device).has_shape(
+      {q.shape[0], q.shape[1], q.shape[2], inputs.v.shape[3]});
+  if (!outputs.lse) return;
+  Argument{prefix.empty() ? "lse" : "d_lse", *outputs.lse}.has_type(DType::kFloat32).is_on(q.device).has_shape(
+      q.sizes().first(3));
+}
+
+void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
+                     const AttentionOptions& options) {
+  const auto check = [&](std::string_view name, const Tensor& gradient, const Tensor& input, DType dtype) {
+    Argument{name, gradient}.has_type(dtype).is_on(inputs.q.device).has_shape(input.sizes()).is_writable();
+  };
+  const auto check_option = [&](std::string_view name, const OptionalTensor& gradient, const OptionalTensor& option) {
+    require(!gradient || option, name, " is given, but the option that it is the gradient of is not");
+    if (gradient && option) check(name, *gradient, *option, DType::kFloat32);
+  };
+  check("dq", gradients.q, inputs.q, inputs.q.dtype);
+  check("dk", gradients.k, inputs.k, inputs.q.dtype);
+  check("dv", gradients.v, inputs.v, inputs.q.dtype);
+  check_option("d_bias", gradients.bias, options.bias);
+  check_option("d_sinks", gradients.sinks, options.sinks);
+}
+
+Setting make_setting(Executor& executor, const planning::Shape& shape, int64_t dim, const AttentionOptions& options) {
+  const Device device = executor.device();
+  Setting setting{shape, {}, make_scoring(shape, dim, options, device), make_dropout(options, device)};
+  if (const auto* plan = std::get_if<Plan>(&options.mask)) {
+    require(!options.kv_lengths, "kv_lengths cannot be given with a plan, which is a snapshot; give it to plan()");
+    setting.plan = view_of_plan(*plan, shape, device);
+  } else {
+    const planning::Recipe recipe = planning::make_recipe(std::get<Mask>(options.mask), shape, options.kv_lengths);
+    planning::check_device(recipe, device);
+    setting.plan = planning::plan_for_call(executor, recipe);
+  }
+  return setting;
+}
+
+}  // namespace anymask::api

@@ -1,0 +1,114 @@
+// The kernels' side of backward_work.h.
+#pragma once
+
+#include <cstdint>
+#include <cuda/atomic>
+
+#include "backends/gpu/backward_work.h"
+#include "tile/cell_scores.cuh"
+
+namespace anymask::gpu {
+
+using planning::Major;
+
+/// What one ticket stands for: some keys of one head, and the heads and rows of cells to stream past them.
+struct KeyWork {
+  int batch, kv_head;
+  int column;  // the first cell
+  int part, parts;
+  Range heads, rows;
+
+  ANYMASK_DEVICE bool exists() const { return parts > 0; }
+
+  ANYMASK_DEVICE static KeyWork of(const Setting& setting, const BackwardWork& work, int ticket) {
+    const planning::PlanView& plan = setting.plan;
+    const auto [unit, rank] = work.order.at(ticket);
+    const int batch = unit / setting.shape.kv_heads, kv_head = unit % setting.shape.kv_heads;
+    const int splits = work.head_splits * work.row_splits, per_tile = planning::kTileCells / work.key_cells;
+    const int split = rank % splits, cell = rank / splits % per_tile, place = rank / splits / per_tile;
+    const Range group{kv_head * setting.group(), (kv_head + 1) * setting.group()};
+    const tile::Head head = tile::Head::of(setting, batch, group.begin);
+    const planning::Piece piece = work.masks_differ_in_group ? plan.whole_tile<Major::kKey>(head.band, place)
+                                  : work.deterministic       ? plan.in_order<Major::kKey>(head.band, head.plane, place)
+                                                             : plan.longest<Major::kKey>(head.band, head.plane, place);
+    return {batch,
+            kv_head,
+            piece.tile * planning::kTileCells + cell,
+            piece.part * splits + split,
+            piece.parts * splits,
+            group.part(split / work.row_splits, work.head_splits),
+            piece.cells.part(split % work.row_splits, work.row_splits)};
+  }
+};
+
+/// A counter that admits blocks one at a time. Turns follow the order of tickets, so whoever is waited for is running.
+class Turnstile {
+ public:
+  ANYMASK_DEVICE explicit Turnstile(int& counter) : counter_(counter) {}
+
+  /// The whole warp calls each of these.
+  ANYMASK_DEVICE void wait_for(int turn) const {
+    while (__any_sync(ptx::kAllLanes, counter_.load(cuda::memory_order_acquire) != turn)) continue;
+  }
+
+  ANYMASK_DEVICE void pass_on(int turn) const {
+    __syncwarp();
+    if (ptx::lane() == 0) counter_.store(turn + 1, cuda::memory_order_release);
+  }
+
+ private:
+  cuda::atomic_ref<int, cuda::thread_scope_device> counter_;
+};
+
+/// A block's turn at a row's dQ: the number of blocks that visit the row with keys before `column`. A warp calls it.
+template <int kKeyCells>
+ANYMASK_DEVICE int dq_turn(const planning::PlanView& plan, const tile::Head& head, int row, int column) {
+  const int first = head.band.seen_by(planning::tokens_of(row)).begin / planning::kCell;
+  if (!plan.has_cells()) return column / kKeyCells - first / kKeyCells;
+  int earlier = 0;
+  for (int strip = first / 32 + ptx::lane(); strip * 32 < column; strip += 32) {
+    const uint32_t visited = plan.strip(head.plane, row, strip).visited & low_bits(lesser(column - strip * 32, 32));
+    earlier += count_bits(kKeyCells == 1 ? visited : (visited | visited >> 1) & 0x55555555);
+  }
+  for (int step = 16; step > 0; step /= 2) earlier += __shfl_xor_sync(ptx::kAllLanes, earlier, step);
+  return earlier;
+}
+
+/// Adds a warp's 16 queries to the dQ sums. `cell` is unit * rows + row.
+template <int kDim, int kCount>
+ANYMASK_DEVICE void add_dq(const BackwardWork& work, int cell, int warp, int first_column, const float (&dq)[kCount]) {
+  float4* to = reinterpret_cast<float4*>(work.dq_sums) + int64_t{cell} * (planning::kCell * kDim / 4) +
+               ((warp * (kDim / 8) + first_column / 8) * 32 + ptx::lane());
+#pragma unroll
+  for (int n = 0; n < kCount; n += 4) ptx::add_to_global(to + n * 8, dq[n], dq[n + 1], dq[n + 2], dq[n + 3]);
+}
+
+/// Joins a warp's dK and dV with those of the tile's earlier parts. Says whether they are now whole.
+template <int kWarps, int kKeyCount, int kValueCount>
+ANYMASK_DEVICE bool join_parts(const Setting& setting, const BackwardWork& work, const KeyWork& own, int warp,
+                               float (&dk)[kKeyCount], float (&dv)[kValueCount]) {
+  if (own.parts == 1) return true;
+  const int columns = setting.plan.side<Major::kKey>().tiles * planning::kTileCells;
+  const int64_t cell = int64_t{own.batch * setting.shape.kv_heads + own.kv_head} * columns + own.column;
+  const int64_t place = (cell >> (work.key_cells - 1)) * kWarps + warp;
+  const Turnstile turnstile(work.key_turns[place]);
+  const bool first = own.part == 0, last = own.part == own.parts - 1;
+  float4* sums = reinterpret_cast<float4*>(work.key_sums) + place * (kKeyCount + kValueCount) * 8 + ptx::lane();
+  const auto join = [&]<int kCount>(float(&values)[kCount], float4* at) {
+#pragma unroll
+    for (int n = 0; n < kCount; n += 4) {
+      const float4 sum = first ? float4{} : __ldcg(at + n * 8);
+      values[n] += sum.x, values[n + 1] += sum.y, values[n + 2] += sum.z, values[n + 3] += sum.w;
+    }
+    if (last) return;
+#pragma unroll
+    for (int n = 0; n < kCount; n += 4) __stcg(at + n * 8, {values[n], values[n + 1], values[n + 2], values[n + 3]});
+  };
+  turnstile.wait_for(own.part);
+  join(dk, sums);
+  join(dv, sums + kKeyCount * 8);
+  turnstile.pass_on(own.part);
+  return last;
+}
+
+}  // namespace anymask::gpu

@@ -1,0 +1,44 @@
+// How a backward pass is shared among blocks, for every GPU back end. A block owns some keys and streams queries past
+// them. dK and dV stay in its registers; dQ is added to a float32 buffer.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/gpu/work_order.h"
+#include "backends/problem.h"
+#include "core/executor.h"
+
+namespace anymask::gpu {
+
+struct BackwardWork {
+  WorkOrder order;
+  /// Cells of keys that a block owns: 1 or 2.
+  int key_cells;
+  /// When there are too few tiles of keys to fill the GPU, their heads and queries are shared out too.
+  int head_splits, row_splits;
+  /// The head dims of the kernel, which may be more than the tensors'.
+  int dim, value_dim;
+  /// Each query head has its own mask, so that the plan's order of keys says nothing of a whole group.
+  bool masks_differ_in_group;
+  bool deterministic;
+
+  int* next_ticket;
+  /// [unit, row, warp, dim / 8, lane, 4]: accumulators as the warps hold them.
+  float* dq_sums;
+  /// [unit, row]: how many blocks have added to a row's dQ. Only if deterministic.
+  int* dq_turns;
+  /// Where the parts of a split tile add up dK and dV, each in its turn.
+  float* key_sums;
+  int* key_turns;
+};
+
+/// The most warps that hold one block's dK and dV.
+inline constexpr int kMostKeyWarps = 8;
+
+BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, int key_cells, int dim, int value_dim,
+                            int blocks);
+
+/// Scales and rounds the sums into dQ.
+void finish_dq(const Executor& executor, const BackwardProblem& problem, const BackwardWork& work);
+
+}  // namespace anymask::gpu

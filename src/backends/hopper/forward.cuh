@@ -1,0 +1,171 @@
+// The forward kernel. A block works through one flat stream of steps, each of 128 queries by up to 128 keys:
+//
+//   scheduler  --steps-->  key loader    --Q, K-->  two math warpgroups, 64 queries each
+//                          value loader  ---V--->
+//
+// Turn n of a math warpgroup:
+//
+//   tensor cores   | S = Q Kᵀ of step n   | O += P V of step n - 1 |
+//   threads        | fetch the mask bits  | mask S, and weigh it   | rescale O, or store it if its tile has ended
+//
+// The stream never drains: the first product of a tile runs beside the last of the tile before. The first turn has no
+// P V and the last has no Q Kᵀ; both multiply stale data and ignore the result, so that there is just one loop.
+//
+// At head dim 128 a math thread holds S (64 registers), O (64) and two copies of P (32 each), and shared memory holds
+// two stages each of Q, K and V and one of O, 32 KB apiece.
+#pragma once
+
+#include "backends/hopper/forward_producer.cuh"
+#include "backends/hopper/forward_state.cuh"
+#include "tile/softmax.cuh"
+
+namespace anymask::hopper {
+
+template <class Config>
+class ForwardMath {
+ public:
+  ANYMASK_DEVICE ForwardMath(const ForwardParams& params, typename Config::Shared& shared, int warp)
+      : params_(params),
+        setting_(params.setting),
+        shared_(shared),
+        warp_(warp),
+        group_(warp / 4),
+        softmax_(Config::kWithOptions ? 1 : params.setting.scoring.scale) {}
+
+  ANYMASK_DEVICE void run() {
+    tile::Accumulator<kKeys> scores;
+    tile::Accumulator<Config::kValueDim> out;
+    tile::Packed<kKeys> weights = {}, next_weights;  // P V still reads the first while softmax writes the second
+    bool accumulate = false;
+    shared_.queries.wait(0);
+    for (uint32_t n = 0, tile = 0;; ++n) {
+      const uint32_t stage = shared_.keys.stage(n);
+      shared_.keys.wait(n);
+      tile::start_product<Config::kDim>(scores, tile::k_major(shared_.q[shared_.queries.stage(tile)], group_ * kCell),
+                                        tile::k_major(shared_.k[stage]), false);
+      shared_.values.wait(n);
+      tile::start_product<kKeys>(out, weights, tile::mn_major(shared_.v[stage]), accumulate);
+
+      const ForwardStep& step = shared_.step(n);
+      const ForwardStep::ForGroup own = step.groups[group_];
+      const bool mixed = own.slots[0] != planning::kFullSlot || own.slots[kCells - 1] != planning::kFullSlot;
+      uint32_t visible[kCells];
+      float factor[2] = {1, 1};
+      if (mixed || Config::kWithOptions) fetch_bits(step, own, visible);
+      if (own.flags & ForwardStep::kEndsTile) end_rows(step.ended, factor);
+
+      ptx::wgmma_wait<1>(scores);
+      shared_.keys.release(n);
+      if (own.flags & ForwardStep::kLast) shared_.queries.release(tile++);
+      if (Config::kWithOptions && !(own.flags & ForwardStep::kEnd)) apply_options(step, visible, scores);
+      if (mixed) {
+#pragma unroll
+        for (int cell = 0; cell < kCells; ++cell) tile::keep<32>(scores + 32 * cell, visible[cell], -kInfinity);
+      }
+      const bool rescale = softmax_.weigh(scores, next_weights, factor);
+      if constexpr (Config::kWithOptions) apply_dropout(step, next_weights);
+
+      ptx::wgmma_wait<0>(out);
+      shared_.values.release(n);
+      accumulate = !(own.flags & ForwardStep::kFirst);
+      if (own.flags & ForwardStep::kEndsTile) {
+        store(step.ended, out, factor);
+      } else if (rescale) {
+        tile::scale_rows(out, factor);
+      }
+      if (own.flags & ForwardStep::kEnd) break;
+      // ptxas would merge the two ends of a plain copy, and then have to serialise every wgmma.
+#pragma unroll
+      for (int n = 0; n < kKeys / 4; ++n) weights[n] = next_weights[n] ^ params_.zero;
+      if (own.flags & ForwardStep::kLast) shared_.queries.wait(tile);
+    }
+    wait_for_stores();
+  }
+
+ private:
+  static constexpr int kCells = Config::kStepCells, kKeys = Config::kStepKeys;
+
+  ANYMASK_DEVICE tile::CellShare<Major::kQuery> share(const ForwardStep& step, int cell) const {
+    return {setting_, step.head, step.queries.tile * planning::kTileCells + group_, step.columns[cell], ptx::thread_in_warpgroup()};
+  }
+
+  ANYMASK_DEVICE void fetch_bits(const ForwardStep& step, const ForwardStep::ForGroup& own,
+                                 uint32_t (&visible)[kCells]) const {
+#pragma unroll
+    for (int cell = 0; cell < kCells; ++cell) visible[cell] = share(step, cell).visible(own.slots[cell]);
+  }
+
+  ANYMASK_DEVICE void apply_options(const ForwardStep& step, const uint32_t (&visible)[kCells],
+                                    tile::Accumulator<kKeys>& scores) const {
+    float unused[32];
+#pragma unroll
+    for (int cell = 0; cell < kCells; ++cell) share(step, cell).apply_options(scores + 32 * cell, 0, visible[cell], unused);
+  }
+
+  ANYMASK_DEVICE void apply_dropout(const ForwardStep& step, tile::Packed<kKeys>& weights) const {
+    if (!setting_.dropout) return;
+#pragma unroll
+    for (int cell = 0; cell < kCells; ++cell) tile::keep(weights + 16 * cell, share(step, cell).kept());
+  }
+
+  /// Writes a tile's `lse`, works out what its output must be multiplied by, and starts softmax afresh.
+  ANYMASK_DEVICE void end_rows(const QueryTile& ended, float (&factor)[2]) {
+    const int thread = ptx::thread_in_warpgroup();
+    const float sink = setting_.scoring.sink(ended.head);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const score::RowTotal total = softmax_.total(half, sink);
+      factor[half] = Config::kWithOptions ? total.factor * setting_.dropout.gain : total.factor;
+      const int row = ended.tile * kQueryRows + group_ * kCell + planning::cell_row(thread, 2 * half);
+      const View& lse = params_.lse;
+      if (lse && thread % 4 == 0 && row < setting_.shape.q_len) {
+        lse.as<float>()[lse.offset(ended.batch, ended.head, row)] = total.lse;
+      }
+    }
+    softmax_.restart();
+  }
+
+  ANYMASK_DEVICE void store(const QueryTile& ended, const tile::Accumulator<Config::kValueDim>& out,
+                            const float (&factor)[2]) const {
+    const int row = warp_ * tile::kWarpRows;
+#pragma unroll
+    for (int column = 0; column < Config::kValueDim; column += Config::kStagedColumns) {
+      wait_for_stores();
+      store_rows<Config::kStagedColumns>({params_.out, ended.batch, ended.head, ended.tile * kQueryRows + row, column},
+                                         shared_.out, row, 0, out + column / 2, factor);
+    }
+  }
+
+  const ForwardParams& params_;
+  const Setting& setting_;
+  typename Config::Shared& shared_;
+  int warp_, group_;
+  tile::Softmax<typename Config::Element> softmax_;
+};
+
+template <class Config>
+struct ForwardKernel {
+  using Params = ForwardParams;
+  using Shared = typename Config::Shared;
+
+  ANYMASK_DEVICE static void prepare(const Params& params, Shared& shared) {
+    for (const HeadsMap* tensor : {&params.q, &params.k, &params.v, &params.out}) ptx::prefetch(tensor->map);
+    shared.steps.init(1);
+    shared.queries.init(kMathWarps);
+    shared.keys.init(kMathWarps);
+    shared.values.init(kMathWarps);
+    shared.values_landed.init(1);
+  }
+
+  ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
+    if (warp == 0) ForwardScheduler<Config>(params, shared).run();
+    if (warp == 1) load_queries_and_keys<Config>(params, shared);
+    if (warp == 2) load_values<Config>(params, shared);
+  }
+
+  ANYMASK_DEVICE static void compute(const Params& params, Shared& shared, int warp) {
+    ForwardMath<Config>(params, shared, warp).run();
+  }
+};
+
+}  // namespace anymask::hopper

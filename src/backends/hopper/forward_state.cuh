@@ -1,0 +1,75 @@
+// The forward kernel's parameters and shared memory. forward.cuh tells how they are used.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/gpu/work_order.h"
+#include "backends/hopper/block.cuh"
+#include "backends/hopper/variants.h"
+#include "tile/cell_scores.cuh"
+
+namespace anymask::hopper {
+
+inline constexpr int kQueryRows = planning::kTileCells * kCell;
+
+struct ForwardParams {
+  HeadsMap q, k, v, out;
+  Setting setting;
+  View out_rows, lse;
+  int value_dim;
+  gpu::WorkOrder order;
+  /// Null if each block has just one ticket.
+  int* next_ticket;
+  /// Always 0, which the compiler cannot know.
+  uint32_t zero;
+};
+
+/// One tile of queries of one head.
+struct alignas(16) QueryTile {
+  int batch, head, tile, kv_head;
+};
+
+/// Up to two cells of keys, which need not be neighbours, for one tile of queries.
+struct ForwardStep {
+  enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kDeadKeys = 16 };
+
+  struct alignas(16) ForGroup {
+    int slots[2];
+    int flags;
+  } groups[2];
+  alignas(16) int columns[2];
+  Range live_keys;
+  tile::Head head;
+  QueryTile queries;
+  /// With kEndsTile: the tile whose last step came before this one.
+  QueryTile ended;
+};
+
+template <class ElementType, int kShapeIndex, bool kOptions>
+struct ForwardConfig {
+  using Element = ElementType;
+  static constexpr bool kWithOptions = kOptions;
+  static constexpr ForwardShape kShape = kForwardShapes[kShapeIndex];
+  static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kStepCells = kShape.step_cells;
+  static constexpr int kQueryStages = kShape.query_stages, kKeyStages = kShape.key_stages;
+  static constexpr int kStagedColumns = kShape.staged_columns;
+  static constexpr int kStepKeys = kStepCells * kCell;
+  /// The scheduler runs ahead of the loads to hide its own latency. Any further would unbalance the blocks.
+  static constexpr int kSteps = kKeyStages + 4;
+
+  struct Shared {
+    tile::SharedTile<Element, kQueryRows, kDim> q[kQueryStages];
+    tile::SharedTile<Element, kStepKeys, kDim> k[kKeyStages];
+    tile::SharedTile<Element, kStepKeys, kValueDim> v[kKeyStages];
+    tile::SharedTile<Element, kQueryRows, kStagedColumns> out;
+    ForwardStep step_ring[kSteps];
+    tile::Pipeline<kSteps> steps;
+    tile::Pipeline<kQueryStages> queries;
+    tile::Pipeline<kKeyStages> keys, values;
+    ptx::Barrier values_landed;
+
+    ANYMASK_DEVICE ForwardStep& step(uint32_t n) { return step_ring[steps.stage(n)]; }
+  };
+};
+
+}  // namespace anymask::hopper

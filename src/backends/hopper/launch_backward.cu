@@ -1,0 +1,33 @@
+// Compiled once for each ANYMASK_ELEMENT and ANYMASK_OPTIONS.
+#include "backends/hopper/backward.cuh"
+
+namespace anymask::hopper {
+namespace {
+
+template <class Element, bool kWithOptions, int kShapeIndex = 0>
+void launch_first_that_fits(Executor& executor, const BackwardProblem& problem) {
+  using Config = BackwardConfig<Element, kShapeIndex, kWithOptions>;
+  if constexpr (kShapeIndex + 1 < kBackwardShapes.size()) {
+    if (problem.k.shape[3] > Config::kDim || problem.v.shape[3] > Config::kValueDim) {
+      return launch_first_that_fits<Element, kWithOptions, kShapeIndex + 1>(executor, problem);
+    }
+  }
+  const int multiprocessors = gpu::properties(executor.device()).multiprocessors;
+  const gpu::BackwardWork work =
+      gpu::share_backward(executor, problem, Config::kKeyCells, Config::kDim, Config::kValueDim, multiprocessors);
+  launch_blocks<BackwardKernel<Config>>(
+      executor, lesser(work.order.tickets(), multiprocessors),
+      {HeadsMap::of(problem.q, kCell), HeadsMap::of(problem.k, Config::kKeys), HeadsMap::of(problem.v, Config::kKeys),
+       HeadsMap::of(problem.d_out, kCell), HeadsMap::of(problem.dk, tile::kWarpRows),
+       HeadsMap::of(problem.dv, tile::kWarpRows), problem.setting, work, problem.statistics, problem.d_bias});
+  gpu::finish_dq(executor, problem, work);
+}
+
+}  // namespace
+
+template <>
+void launch_backward<ANYMASK_ELEMENT, ANYMASK_OPTIONS>(Executor& executor, const BackwardProblem& problem) {
+  launch_first_that_fits<ANYMASK_ELEMENT, ANYMASK_OPTIONS>(executor, problem);
+}
+
+}  // namespace anymask::hopper

@@ -1,0 +1,36 @@
+// Compiled once for each ANYMASK_ELEMENT and ANYMASK_OPTIONS.
+#include "backends/hopper/forward.cuh"
+
+namespace anymask::hopper {
+namespace {
+
+template <class Element, bool kWithOptions, int kShapeIndex = 0>
+void launch_first_that_fits(Executor& executor, const ForwardProblem& problem) {
+  using Config = ForwardConfig<Element, kShapeIndex, kWithOptions>;
+  const int64_t dim = problem.k.shape[3], value_dim = problem.v.shape[3];
+  if constexpr (kShapeIndex + 1 < kForwardShapes.size()) {
+    if (dim > Config::kDim || value_dim > Config::kValueDim) {
+      return launch_first_that_fits<Element, kWithOptions, kShapeIndex + 1>(executor, problem);
+    }
+  }
+  const Setting& setting = problem.setting;
+  const gpu::Properties& card = gpu::properties(executor.device());
+  const int64_t kv_head_bytes = setting.shape.kv_len * (dim + value_dim) * sizeof(Element);
+  const auto order = gpu::WorkOrder::make(setting.shape.batch * setting.shape.heads, setting.plan.side<Major::kQuery>().tiles,
+                                          card.l2_bytes * 2 / 3 / kv_head_bytes, setting.group());
+  const int blocks = lesser(order.tickets(), card.multiprocessors);
+  launch_blocks<ForwardKernel<Config>>(
+      executor, blocks,
+      {HeadsMap::of(problem.q, kQueryRows), HeadsMap::of(problem.k, kCell), HeadsMap::of(problem.v, kCell),
+       HeadsMap::of(problem.out, tile::kWarpRows), setting, View(problem.out), problem.lse, static_cast<int>(value_dim),
+       order, order.tickets() > blocks ? executor.zeroed_scratch<int>(1) : nullptr, 0});
+}
+
+}  // namespace
+
+template <>
+void launch_forward<ANYMASK_ELEMENT, ANYMASK_OPTIONS>(Executor& executor, const ForwardProblem& problem) {
+  launch_first_that_fits<ANYMASK_ELEMENT, ANYMASK_OPTIONS>(executor, problem);
+}
+
+}  // namespace anymask::hopper

@@ -1,0 +1,49 @@
+// The kernels that are built. A problem runs on the first shape that holds its head dims; TMA pads it with zeros.
+#pragma once
+
+#include <array>
+
+#include "backends/problem.h"
+#include "core/executor.h"
+
+namespace anymask::hopper {
+
+struct ForwardShape {
+  int dim, value_dim;
+  /// Cells of keys in one step.
+  int step_cells;
+  /// Buffers for queries, and for keys and values.
+  int query_stages, key_stages;
+  /// Columns of the output that are staged at once.
+  int staged_columns;
+};
+
+inline constexpr std::array kForwardShapes = {
+    ForwardShape{.dim = 64, .value_dim = 64, .step_cells = 2, .query_stages = 4, .key_stages = 4, .staged_columns = 64},
+    ForwardShape{.dim = 128, .value_dim = 128, .step_cells = 2, .query_stages = 2, .key_stages = 2, .staged_columns = 128},
+    ForwardShape{.dim = 192, .value_dim = 128, .step_cells = 2, .query_stages = 1, .key_stages = 2, .staged_columns = 64},
+    ForwardShape{.dim = 256, .value_dim = 256, .step_cells = 1, .query_stages = 1, .key_stages = 2, .staged_columns = 128},
+};
+
+struct BackwardShape {
+  int dim, value_dim;
+  /// Cells of keys that a block owns.
+  int key_cells;
+  /// Buffers for keys and values, and for queries and output gradients.
+  int key_stages, query_stages;
+};
+
+inline constexpr std::array kBackwardShapes = {
+    BackwardShape{.dim = 64, .value_dim = 64, .key_cells = 2, .key_stages = 2, .query_stages = 4},
+    BackwardShape{.dim = 128, .value_dim = 128, .key_cells = 2, .key_stages = 2, .query_stages = 2},
+    BackwardShape{.dim = 256, .value_dim = 256, .key_cells = 1, .key_stages = 1, .query_stages = 2},
+};
+
+/// Each shape is built for both types, and with and without the score options and dropout.
+template <class Element, bool kWithOptions>
+void launch_forward(Executor& executor, const ForwardProblem& problem);
+
+template <class Element, bool kWithOptions>
+void launch_backward(Executor& executor, const BackwardProblem& problem);
+
+}  // namespace anymask::hopper

@@ -1,0 +1,52 @@
+// What a back end is asked to do. All of it has been checked, and no size is 0.
+#pragma once
+
+#include "anymask/tensor.h"
+#include "core/portability.h"
+#include "core/view.h"
+#include "plan/plan_view.h"
+#include "plan/recipe.h"
+#include "score/dropout.h"
+#include "score/scoring.h"
+
+namespace anymask {
+
+inline constexpr int kMaxHeadDim = 256;
+
+/// The part of a problem that kernels take by value.
+struct Setting {
+  planning::Shape shape;
+  planning::PlanView plan;
+  score::Scoring scoring;
+  score::Dropout dropout;
+
+  ANYMASK_HD int group() const { return shape.heads / shape.kv_heads; }
+  ANYMASK_HD int unit(int batch, int head) const { return batch * shape.heads + head; }
+  bool is_plain() const { return scoring.is_plain() && !dropout; }
+};
+
+struct ForwardProblem {
+  Setting setting;
+  Tensor q, k, v, out;
+  View lse;
+};
+
+/// What the backward pass needs of one cell's queries. A row that sees nothing has an `lse` of plus infinity here,
+/// which makes its weights 0.
+struct alignas(16) RowStatistics {
+  float lse_in_bits[planning::kCell];
+  /// d_out·out - d_lse
+  float delta[planning::kCell];
+};
+
+struct BackwardProblem {
+  Setting setting;
+  Tensor q, k, v, d_out, dq, dk, dv;
+  /// [B, H, rows of cells]
+  const RowStatistics* statistics;
+  /// float32 zeros, to which the gradient of each score is added. Where it broadcasts, the order of sums varies.
+  View d_bias;
+  bool deterministic;
+};
+
+}  // namespace anymask

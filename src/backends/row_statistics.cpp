@@ -1,0 +1,104 @@
+#include "backends/row_statistics.h"
+
+#include "core/for_each.h"
+
+namespace anymask {
+namespace {
+
+using planning::kCell;
+
+struct MeasureRow {
+  using Workers = Team<8>;
+  Setting setting;
+  View out, lse, d_out, d_lse;
+  int dim;
+  RowStatistics* statistics;
+
+  ANYMASK_HD void operator()(int64_t index) const {
+    const int64_t cell = index / kCell;
+    const auto within = static_cast<int>(index % kCell), unit = static_cast<int>(cell / setting.plan.rows);
+    const int batch = unit / setting.shape.heads, head = unit % setting.shape.heads;
+    const int i = static_cast<int>(cell - int64_t{unit} * setting.plan.rows) * kCell + within;
+    float own_lse = -kInfinity, delta = 0;
+    if (i < setting.shape.q_len) {
+      own_lse = lse.real(batch, head, i);
+      const Range live = setting.plan.extent(setting.plan.bands.of(batch), batch).queries;
+      if (live.contains(i)) delta = Workers::sum(dot(batch, head, i));
+      if (d_lse) delta -= d_lse.real(batch, head, i);
+    }
+    if (!Workers::leads()) return;
+    const bool sees_nothing = own_lse == -kInfinity;
+    statistics[cell].lse_in_bits[within] = sees_nothing ? kInfinity : own_lse * kLog2E;
+    statistics[cell].delta[within] = sees_nothing ? 0 : delta;
+  }
+
+#ifdef __CUDA_ARCH__
+  ANYMASK_HD float dot(int batch, int head, int i) const {
+    return out.dtype == DType::kBFloat16 ? dot_of<BFloat16>(batch, head, i) : dot_of<Float16>(batch, head, i);
+  }
+
+  template <class Element>
+  ANYMASK_HD float dot_of(int batch, int head, int i) const {
+    struct alignas(16) Chunk {
+      Element at[8];
+    };
+    const auto row = [&](const View& view) {
+      return reinterpret_cast<const Chunk*>(view.as<Element>() + view.offset(batch, head, i));
+    };
+    float total = 0;
+    for (int chunk = Workers::rank(); chunk < dim / 8; chunk += Workers::size()) {
+      const Chunk a = row(out)[chunk], b = row(d_out)[chunk];
+      ANYMASK_UNROLL
+      for (int n = 0; n < 8; ++n) total += static_cast<float>(a.at[n]) * static_cast<float>(b.at[n]);
+    }
+    return total;
+  }
+#else
+  float dot(int batch, int head, int i) const {
+    double total = 0;
+    for (int d = 0; d < dim; ++d) total += double{out.real(batch, head, i, d)} * d_out.real(batch, head, i, d);
+    return static_cast<float>(total);
+  }
+#endif
+};
+
+/// A sink is a key whose value is 0, so the gradient of its score is its weight times -delta.
+struct SinkGradient {
+  using Workers = Team<kPassThreads>;
+  Setting setting;
+  const RowStatistics* statistics;
+  View d_sinks;
+
+  ANYMASK_HD void operator()(int64_t index) const {
+    const auto head = static_cast<int>(index);
+    const float sink = setting.scoring.sink(head) * kLog2E;
+    double total = 0;
+    for (int batch = 0; batch < setting.shape.batch; ++batch) {
+      const RowStatistics* cells = statistics + int64_t{setting.unit(batch, head)} * setting.plan.rows;
+      for (int i = Workers::rank(); i < setting.shape.q_len; i += Workers::size()) {
+        total -= exp2f(sink - cells[i / kCell].lse_in_bits[i % kCell]) * cells[i / kCell].delta[i % kCell];
+      }
+    }
+    total = Workers::sum(total);
+    if (Workers::leads()) d_sinks.store(d_sinks.offset(head), static_cast<float>(total));
+  }
+};
+
+}  // namespace
+
+const RowStatistics* measure_rows(Executor& executor, const Setting& setting, const AttentionOutputs& outputs,
+                                  const AttentionOutputs& d_outputs) {
+  const int64_t cells = int64_t{setting.shape.batch} * setting.shape.heads * setting.plan.rows;
+  auto* statistics = executor.scratch<RowStatistics>(cells);
+  for_each(executor, cells * kCell,
+           MeasureRow{setting, View(outputs.out), View(outputs.lse), View(d_outputs.out), View(d_outputs.lse),
+                      static_cast<int>(outputs.out.shape[3]), statistics});
+  return statistics;
+}
+
+void sink_gradients(const Executor& executor, const Setting& setting, const RowStatistics* statistics,
+                    const Tensor& d_sinks) {
+  for_each(executor, setting.shape.heads, SinkGradient{setting, statistics, View(d_sinks)});
+}
+
+}  // namespace anymask

@@ -1,0 +1,76 @@
+// The vocabulary of validation. A message is built only when its check fails.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include "anymask/error.h"
+#include "anymask/tensor.h"
+
+namespace anymask {
+
+/// The longest sequence, chosen so that a position plus a length fits an int.
+inline constexpr int64_t kMaxLength = 1'000'000'000;
+
+using Sizes = std::span<const int64_t>;
+
+std::string list_text(Sizes sizes);
+
+/// Joins strings, numbers, lists of sizes and anything with a `to_string`.
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream out;
+  const auto write = [&out]<class Part>(const Part& part) {
+    if constexpr (std::is_arithmetic_v<Part> || std::is_convertible_v<Part, std::string_view>) {
+      out << part;
+    } else if constexpr (std::is_convertible_v<Part, Sizes>) {
+      out << list_text(part);
+    } else {
+      out << to_string(part);
+    }
+  };
+  (write(parts), ...);
+  return out.str();
+}
+
+template <class Error = ValueError, class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (!condition) [[unlikely]] {
+    throw Error(text(message...));
+  }
+}
+
+/// A tensor with the name that the caller knows it by.
+struct Argument {
+  std::string_view name;
+  const Tensor& tensor;
+
+  /// float16, bfloat16 or float32.
+  const Argument& is_real() const;
+  /// int32 or int64.
+  const Argument& is_index() const;
+  /// Boolean, or any integer type.
+  const Argument& is_flag() const;
+  const Argument& has_type(DType dtype) const;
+  /// `axes` names them for the message, as in "[batch, length]".
+  const Argument& has_rank(int rank, std::string_view axes) const;
+  const Argument& has_shape(Sizes shape) const;
+  const Argument& has_shape(std::initializer_list<int64_t> shape) const { return has_shape(Sizes(shape)); }
+  const Argument& is_on(Device device) const;
+  /// No two elements share their memory.
+  const Argument& is_writable() const;
+  /// Every index lies from `low` to `high`. Only CPU tensors are read: nothing waits for a GPU.
+  const Argument& has_values_in(int64_t low, int64_t high) const;
+
+  /// The tensor with leading axes of size 1 added, up to `rank`.
+  Tensor padded_to(int rank, std::string_view axes) const;
+  /// The tensor, padded to the rank of `shape`, to which it must broadcast.
+  Tensor broadcast_to(std::initializer_list<int64_t> shape, std::string_view axes) const;
+};
+
+}  // namespace anymask

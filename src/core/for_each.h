@@ -1,0 +1,129 @@
+// Passes that are written once and run on either device. A file that calls for_each is compiled by nvcc when the
+// build has CUDA, and as plain C++ when it does not.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "core/executor.h"
+#include "core/gpu.h"
+#include "core/portability.h"
+
+// A variable that the threads of a whole-block team share.
+#ifdef __CUDA_ARCH__
+#define ANYMASK_TEAM_SHARED __shared__
+#else
+#define ANYMASK_TEAM_SHARED
+#endif
+
+namespace anymask {
+
+inline constexpr int kWarp = 32;
+inline constexpr int kPassThreads = 128;
+
+/// The threads that work on one index of a pass: `Size` of them on a GPU, and one on the CPU. Loops of the form
+/// `for (n = Team::rank(); n < count; n += Team::size())` are right for both.
+template <int Size>
+struct Team {
+  static_assert(Size == kPassThreads || kWarp % Size == 0);
+  static constexpr int kGpuThreads = Size;
+
+#ifdef __CUDA_ARCH__
+  ANYMASK_HD static int rank() { return threadIdx.x % Size; }
+  ANYMASK_HD static constexpr int size() { return Size; }
+
+  /// Every thread gets the result, which does not vary from run to run.
+  template <class T, class Join>
+  ANYMASK_HD static T reduce(T value, Join join) {
+    constexpr int kLanes = lesser(Size, kWarp);
+    const uint32_t lanes = low_bits(kLanes) << (threadIdx.x % kWarp / kLanes * kLanes);
+    for (int step = kLanes / 2; step > 0; step /= 2) value = join(value, __shfl_xor_sync(lanes, value, step));
+    if constexpr (Size > kWarp) {
+      __shared__ T of_warp[Size / kWarp];
+      __syncthreads();
+      if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
+      __syncthreads();
+      value = of_warp[0];
+      for (int warp = 1; warp < Size / kWarp; ++warp) value = join(value, of_warp[warp]);
+    }
+    return value;
+  }
+#else
+  ANYMASK_HD static int rank() { return 0; }
+  ANYMASK_HD static constexpr int size() { return 1; }
+
+  template <class T, class Join>
+  ANYMASK_HD static T reduce(T value, Join /*join*/) {
+    return value;
+  }
+#endif
+
+  ANYMASK_HD static bool leads() { return rank() == 0; }
+
+  template <class T>
+  ANYMASK_HD static T sum(T value) {
+    return reduce(value, [](T a, T b) { return a + b; });
+  }
+  template <class T>
+  ANYMASK_HD static T least(T value) {
+    return reduce(value, [](T a, T b) { return lesser(a, b); });
+  }
+  template <class T>
+  ANYMASK_HD static T most(T value) {
+    return reduce(value, [](T a, T b) { return greater(a, b); });
+  }
+  template <class T>
+  ANYMASK_HD static T bit_or(T value) {
+    return reduce(value, [](T a, T b) { return a | b; });
+  }
+};
+
+template <class T>
+ANYMASK_HD T atomic_add(T* total, T value) {
+#ifdef __CUDA_ARCH__
+  return atomicAdd(total, value);
+#else
+  return std::atomic_ref(*total).fetch_add(value, std::memory_order_relaxed);
+#endif
+}
+
+ANYMASK_HD void atomic_max(int* most, int value) {
+#ifdef __CUDA_ARCH__
+  if (value > *static_cast<volatile int*>(most)) atomicMax(most, value);
+#else
+  const std::atomic_ref shared(*most);
+  int seen = shared.load(std::memory_order_relaxed);
+  while (seen < value && !shared.compare_exchange_weak(seen, value, std::memory_order_relaxed)) continue;
+#endif
+}
+
+#ifdef __CUDACC__
+template <class Pass>
+__global__ __launch_bounds__(kPassThreads) void run_pass(int64_t count, const __grid_constant__ Pass pass) {
+  constexpr int kSize = Pass::Workers::kGpuThreads, kTeams = kPassThreads / kSize;
+  const int64_t step = int64_t{gridDim.x} * kTeams;
+  for (int64_t index = int64_t{blockIdx.x} * kTeams + threadIdx.x / kSize; index < count; index += step) pass(index);
+}
+#endif
+
+/// Calls `pass(index)` for each index below `count`, by a team of type `Pass::Workers` each.
+template <class Pass>
+void for_each(const Executor& executor, int64_t count, const Pass& pass) {
+  if (count <= 0) return;
+  constexpr int kSize = Pass::Workers::kGpuThreads;
+  if (executor.device().is_cpu()) {
+    constexpr int64_t kPerTask = kSize == kPassThreads ? 1 : 2048 / kSize;
+    executor.run_tasks(ceil_div(count, kPerTask), [&](int64_t task, int /*thread*/) {
+      const int64_t end = lesser(count, (task + 1) * kPerTask);
+      for (int64_t index = task * kPerTask; index < end; ++index) pass(index);
+    });
+    return;
+  }
+#ifdef __CUDACC__
+  const int64_t blocks = lesser<int64_t>(ceil_div(count, kPassThreads / kSize), 1 << 16);
+  run_pass<<<blocks, kPassThreads, 0, executor.stream()>>>(count, pass);
+  gpu::check(cudaGetLastError(), "launching a kernel");
+#endif
+}
+
+}  // namespace anymask

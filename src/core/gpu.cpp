@@ -1,0 +1,102 @@
+#include "core/gpu.h"
+
+#include <stdexcept>
+
+#include "core/check.h"
+
+#if ANYMASK_WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+namespace anymask::gpu {
+
+const Properties& properties(Device device) {
+  const Inventory& found = inventory();
+  require(!found.devices.empty(), "the tensors are on device ", device, ", but ", found.why_none);
+  require(static_cast<size_t>(device.index) < found.devices.size(), "there is no device ", device);
+  return found.devices[device.index];
+}
+
+#if ANYMASK_WITH_CUDA
+
+namespace {
+
+std::string explain(cudaError_t status) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no NVIDIA driver is installed";
+  if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+  return text("the NVIDIA driver supports CUDA ", driver / 1000, " and this build needs CUDA ", CUDART_VERSION / 1000,
+              "; update the driver, or rebuild anymask with the older toolkit");
+}
+
+Inventory take_inventory() {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) return {{}, explain(status)};
+  Inventory found{{}, "no GPU is visible"};
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp device{};
+    check(cudaGetDeviceProperties(&device, index), "reading a GPU's properties");
+    found.devices.push_back({device.name, 10 * device.major + device.minor, device.multiProcessorCount,
+                             static_cast<int>(device.sharedMemPerBlockOptin), device.l2CacheSize});
+  }
+  return found;
+}
+
+}  // namespace
+
+const Inventory& inventory() {
+  static const Inventory found = take_inventory();
+  return found;
+}
+
+void check(int status, std::string_view action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call does not report it again
+  throw std::runtime_error(text("anymask: ", action, " failed: ", cudaGetErrorString(static_cast<cudaError_t>(status))));
+}
+
+int make_current(int index) {
+  int previous = 0;
+  check(cudaGetDevice(&previous), "finding the current GPU");
+  // Even if it is the same: this binds the context to a new thread, which the driver's own functions need.
+  check(cudaSetDevice(index), "choosing a GPU");
+  return previous;
+}
+
+void restore(int index) noexcept { cudaSetDevice(index); }
+
+std::shared_ptr<void> allocate(size_t bytes, Stream stream) {
+  void* data = nullptr;
+  check(cudaMallocAsync(&data, bytes, stream), "allocating GPU memory");
+  return {data, [stream](void* owned) { cudaFreeAsync(owned, stream); }};
+}
+
+void zero(void* data, size_t bytes, Stream stream) { check(cudaMemsetAsync(data, 0, bytes, stream), "zeroing memory"); }
+
+void upload(void* to, const void* from, size_t bytes, Stream stream) {
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(stream, &capture), "querying the stream");
+  require(capture == cudaStreamCaptureStatusNone,
+          "a mask made by from_function cannot be planned in a CUDA graph; plan it before the capture");
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream), "copying to the GPU");
+}
+
+#else
+
+const Inventory& inventory() {
+  static const Inventory none{{}, "this build has no CUDA support; rebuild anymask with nvcc on the PATH"};
+  return none;
+}
+
+// An Executor asks for a GPU's properties first, which throws, so these are never reached.
+void check(int, std::string_view) {}
+int make_current(int index) { return index; }
+void restore(int) noexcept {}
+std::shared_ptr<void> allocate(size_t, Stream) { return nullptr; }
+void zero(void*, size_t, Stream) {}
+void upload(void*, const void*, size_t, Stream) {}
+
+#endif
+
+}  // namespace anymask::gpu

@@ -1,0 +1,104 @@
+// What code that runs on both the host and the GPU needs.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#ifdef __CUDACC__
+#define ANYMASK_HD __host__ __device__ __forceinline__
+#else
+#define ANYMASK_HD inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define ANYMASK_UNROLL _Pragma("unroll")
+#define ANYMASK_NO_UNROLL _Pragma("unroll 1")
+#else
+#define ANYMASK_UNROLL
+#define ANYMASK_NO_UNROLL
+#endif
+
+namespace anymask {
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+// By value, unlike the standard ones, so that device code may pass them constants.
+template <class T>
+ANYMASK_HD constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+ANYMASK_HD constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+ANYMASK_HD constexpr T clamped(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class T, class U>
+ANYMASK_HD constexpr T ceil_div(T value, U divisor) {
+  return static_cast<T>((value + divisor - 1) / divisor);
+}
+
+template <class T, class U>
+ANYMASK_HD constexpr T round_up(T value, U multiple) {
+  return static_cast<T>(ceil_div(value, multiple) * multiple);
+}
+
+template <class To, class From>
+ANYMASK_HD To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+ANYMASK_HD int count_bits(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return std::popcount(word);
+#endif
+}
+
+/// The index of the highest set bit of a word that is not 0.
+ANYMASK_HD int highest_bit(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(static_cast<int>(word));
+#else
+  return 31 - std::countl_zero(word);
+#endif
+}
+
+ANYMASK_HD int lowest_bit(uint32_t word) { return count_bits(~word & (word - 1)); }
+
+/// A word whose lowest `count` bits are set, for a count from 0 to 32.
+ANYMASK_HD constexpr uint32_t low_bits(int count) { return static_cast<uint32_t>((uint64_t{1} << count) - 1); }
+
+/// The integers from `begin` up to, but not including, `end`.
+struct Range {
+  int begin = 0, end = 0;
+
+  ANYMASK_HD bool empty() const { return end <= begin; }
+  ANYMASK_HD int size() const { return empty() ? 0 : end - begin; }
+  ANYMASK_HD bool contains(int index) const { return begin <= index && index < end; }
+  ANYMASK_HD Range operator&(Range other) const { return {greater(begin, other.begin), lesser(end, other.end)}; }
+  ANYMASK_HD Range operator+(int origin) const { return {begin + origin, end + origin}; }
+  ANYMASK_HD Range operator-(int origin) const { return {begin - origin, end - origin}; }
+
+  /// One of `parts` nearly equal pieces.
+  ANYMASK_HD Range part(int index, int parts) const {
+    if (parts == 1) return *this;
+    const int each = size() / parts, longer = size() % parts;
+    return {begin + index * each + lesser(index, longer), begin + (index + 1) * each + lesser(index + 1, longer)};
+  }
+};
+
+}  // namespace anymask

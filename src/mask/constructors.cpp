@@ -1,0 +1,238 @@
+// The public constructors: each checks its arguments and states its mask in the kinds of kinds.h.
+#include <algorithm>
+#include <utility>
+
+#include "core/check.h"
+#include "mask/node.h"
+
+namespace anymask::masks {
+namespace {
+
+using mask::Lengths;
+using mask::named;
+using mask::Operand;
+
+Mask of_kind(mask::Kind kind) { return mask::make_mask({std::move(kind)}); }
+
+std::string and_maybe(const OptionalTensor& tensor) { return tensor ? text(", ", *tensor) : ""; }
+
+/// A size or distance. All that are longer than any sequence mean the same.
+int64_t at_least(int64_t least, std::string_view name, int64_t value) {
+  require(value >= least, name, " is ", value, ", but must be at least ", least);
+  return std::min(value, 2 * kMaxLength);
+}
+
+Operand per_entry(const char* name, const Tensor& tensor) {
+  const Tensor padded = Argument{name, tensor}.is_index().padded_to(1, "[batch]");
+  return {name, padded, padded.shape[0]};
+}
+
+Operand per_token(const Argument& argument) {
+  require(argument.tensor.rank > 0, argument.name, " has shape [], but must be [batch, length]");
+  const Tensor padded = argument.padded_to(2, "[batch, length]");
+  return {std::string(argument.name), padded, padded.shape[0]};
+}
+
+Operand per_pair(const Argument& argument) {
+  const Tensor& tensor = argument.is_flag().tensor;
+  require(tensor.rank == 2 || tensor.rank == 4, "the mask's ", argument.name, " has shape ", tensor.sizes(),
+          ", but must be [queries, keys] or [batch, heads, queries, keys]; add the missing axes with size 1");
+  const Tensor padded = argument.padded_to(4, "");
+  return {std::string(argument.name), padded, padded.shape[0], padded.shape[1]};
+}
+
+void check_axis(const Operand& operand, int axis, int64_t size, std::string_view counted) {
+  require(operand.tensor.shape[axis] == size, "the mask's ", operand.name, " has shape ", operand.tensor.sizes(),
+          ", but axis ", axis, " must have size ", size, ", the number of ", counted);
+}
+
+void check_values(const Operand& operand, int64_t most) {
+  Argument{"the mask's " + operand.name, operand.tensor}.has_values_in(0, most);
+}
+
+void check_offsets(const Operand& offsets, int64_t length) {
+  check_values(offsets, length);
+  if (!offsets.tensor.device.is_cpu() || offsets.tensor.data == nullptr) return;
+  const View view(offsets.tensor);
+  for (int64_t batch = 0; batch < offsets.batch; ++batch) {
+    for (int64_t n = 1; n < offsets.tensor.shape[1]; ++n) {
+      require(view.index(batch, n - 1) <= view.index(batch, n), "the mask's ", offsets.name, " falls from ",
+              view.index(batch, n - 1), " to ", view.index(batch, n), "; offsets are running totals of the lengths");
+    }
+  }
+}
+
+Mask of_blocks(const Operand& flags, int64_t q_size, int64_t kv_size) {
+  mask::Blocks kind{View(flags.tensor), {}, static_cast<int>(q_size), static_cast<int>(kv_size)};
+  std::copy_n(flags.tensor.shape.begin(), 4, kind.shape);
+  return of_kind(kind);
+}
+
+}  // namespace
+
+Mask causal(Align align) {
+  const bool top_left = align == Align::kTopLeft;
+  return named(of_kind(mask::Window{{}, mask::Window::kUnbounded, 0, top_left}),
+               top_left ? "causal(align=\"top_left\")" : "causal()");
+}
+
+Mask sliding_window(int64_t size) {
+  return named(of_kind(mask::Window{{}, at_least(1, "size", size) - 1, 0}), text("sliding_window(", size, ")"));
+}
+
+Mask window(std::optional<int64_t> left, std::optional<int64_t> right) {
+  const auto reach = [](const char* name, std::optional<int64_t> side) {
+    require(side.value_or(0) >= 0, name, " is ", side.value_or(0), ", but must not be negative; None is unbounded");
+    return side ? at_least(0, name, *side) : mask::Window::kUnbounded;
+  };
+  const auto spelled = [](std::optional<int64_t> side) { return side ? std::to_string(*side) : "None"; };
+  return named(of_kind(mask::Window{{}, reach("left", left), reach("right", right)}),
+               text("window(", spelled(left), ", ", spelled(right), ")"));
+}
+
+Mask chunked(int64_t size) {
+  return named(of_kind(mask::Chunks{{}, at_least(1, "size", size)}), text("chunked(", size, ")"));
+}
+
+Mask prefix(int64_t n) { return named(of_kind(mask::Limits{{}, at_least(0, "n", n), {}, {}}), text("prefix(", n, ")")); }
+
+Mask prefix(const Tensor& n) {
+  const Operand keys = per_entry("n", n);
+  return named(of_kind(mask::Limits{{}, 0, View(keys.tensor), {}}), text("prefix(", n, ")"), {keys},
+               [=](const Lengths&) { check_values(keys, INT64_MAX); });
+}
+
+Mask padding(const Tensor& kv_lengths, const OptionalTensor& q_lengths) {
+  std::vector<Operand> operands{per_entry("kv_lengths", kv_lengths)};
+  if (q_lengths) operands.push_back(per_entry("q_lengths", *q_lengths));
+  const mask::Limits kind{{}, 0, View(operands[0].tensor), q_lengths ? View(operands[1].tensor) : View()};
+  const auto check = [=](const Lengths&) {
+    for (const Operand& lengths : operands) check_values(lengths, INT64_MAX);
+  };
+  return named(of_kind(kind), text("padding(", kv_lengths, and_maybe(q_lengths), ")"), operands, check);
+}
+
+Mask keys(const Tensor& valid) {
+  const Operand flags = per_token(Argument{"valid", valid}.is_flag());
+  return named(of_kind(mask::ValidKeys{View(flags.tensor)}), text("keys(", valid, ")"), {flags},
+               [=](const Lengths& lengths) { check_axis(flags, 1, lengths.keys, "keys"); });
+}
+
+Mask documents(const Tensor& ids, const OptionalTensor& kv_ids) {
+  const Operand rows = per_token(Argument{"ids", ids}.is_index());
+  const Operand columns = kv_ids ? per_token(Argument{"kv_ids", *kv_ids}.is_index()) : rows;
+  const bool shared = !kv_ids;
+  const auto same_digit = [&](bool high) {
+    return of_kind(mask::SameId{View(rows.tensor), View(columns.tensor), shared, high});
+  };
+  const bool wide = rows.tensor.dtype == DType::kInt64 || columns.tensor.dtype == DType::kInt64;
+  const auto check = [=](const Lengths& lengths) {
+    check_axis(columns, 1, lengths.keys, "keys");
+    if (!shared) check_axis(rows, 1, lengths.queries, "queries");
+  };
+  return named(wide ? same_digit(false) & same_digit(true) : same_digit(false),
+               text("documents(", ids, and_maybe(kv_ids), ")"), {rows, columns}, check);
+}
+
+Mask documents_from_positions(const Tensor& position_ids) {
+  const Operand positions = per_token(Argument{"position_ids", position_ids}.is_index());
+  const mask::PositionRuns kind{View(positions.tensor), static_cast<int>(positions.batch),
+                                static_cast<int>(positions.tensor.shape[1])};
+  return named(of_kind(kind), text("documents_from_positions(", position_ids, ")"), {positions},
+               [=](const Lengths& lengths) { check_axis(positions, 1, lengths.keys, "keys"); });
+}
+
+Mask ragged(const Tensor& q_offsets, const OptionalTensor& kv_offsets, const Mask& each) {
+  const Operand rows = per_token(Argument{"q_offsets", q_offsets}.is_index());
+  const Operand columns = kv_offsets ? per_token(Argument{"kv_offsets", *kv_offsets}.is_index()) : rows;
+  const int64_t count = rows.tensor.shape[1];
+  require(0 < count && count <= kMaxLength, "q_offsets has ", count, " offsets; n segments need n + 1");
+  check_axis(columns, 1, count, "q_offsets");
+  // Rows of bits are let through: they are how a function reaches the planner from Python.
+  const auto has_tensors = [](const mask::Node& node) { return !node.operands.empty() && node.operands[0].name != "bits"; };
+  require(!mask::any_node(each, has_tensors), "each is ", each,
+          ", but must be a mask without tensors; join it to the ragged mask with & instead");
+
+  const mask::Segments segments{{}, View(rows.tensor), View(columns.tensor), static_cast<int>(count - 1)};
+  Mask result = of_kind(segments);
+  if (each.node() != nullptr) result = result & mask::make_mask({mask::Reindexed{mask::WithinSegments{segments}, each}});
+  const auto check = [=](const Lengths& lengths) {
+    check_offsets(rows, lengths.queries);
+    check_offsets(columns, lengths.keys);
+  };
+  const std::string last = each.node() != nullptr ? text(", each=", each) : "";
+  return named(result, text("ragged(", q_offsets, and_maybe(kv_offsets), last, ")"), {rows, columns}, check);
+}
+
+Mask intervals(const Tensor& starts, const Tensor& ends) {
+  Argument{"starts", starts}.is_index().has_rank(4, "[batch, heads, queries, intervals]");
+  Argument{"ends", ends}.is_index().has_shape(starts.sizes());
+  std::vector<Mask> parts;
+  parts.reserve(starts.shape[3]);
+  for (int n = 0; n < starts.shape[3]; ++n) {
+    parts.push_back(of_kind(mask::Interval{{}, View(starts), View(ends), static_cast<int>(starts.shape[1]), n}));
+  }
+  const Operand first{"starts", starts, starts.shape[0], starts.shape[1]};
+  return named(mask::join(false, parts), text("intervals(", starts, ", ", ends, ")"), {first, {"ends", ends}},
+               [=](const Lengths& lengths) { check_axis(first, 2, lengths.queries, "queries"); });
+}
+
+Mask blocks(const Tensor& grid, int64_t q_size, int64_t kv_size) {
+  const Operand flags = per_pair({"grid", grid});
+  const int64_t rows = at_least(1, "size", q_size), columns = at_least(1, "size", kv_size);
+  const auto check = [=](const Lengths& lengths) {
+    check_axis(flags, 2, ceil_div(lengths.queries, rows), "blocks of queries");
+    check_axis(flags, 3, ceil_div(lengths.keys, columns), "blocks of keys");
+  };
+  const std::string size = q_size == kv_size ? text(q_size) : text("(", q_size, ", ", kv_size, ")");
+  return named(of_blocks(flags, rows, columns), text("blocks(", grid, ", ", size, ")"), {flags}, check);
+}
+
+Mask neighborhood(const std::vector<int64_t>& shape, const std::vector<int64_t>& radius) {
+  require(!shape.empty() && shape.size() <= 3, "shape is ", shape, ", but must have 1 to 3 axes");
+  require(radius.size() == shape.size(), "radius is ", radius, ", but must have one entry for each axis of ", shape);
+  Mask result;
+  int64_t tokens = 1;
+  for (auto axis = std::ssize(shape) - 1; axis >= 0; --axis) {
+    const int64_t size = at_least(1, "a size in shape", shape[axis]), reach = at_least(0, "radius", radius[axis]);
+    require(tokens * size <= kMaxLength, "shape ", shape, " has more than ", kMaxLength, " tokens");
+    result = result & of_kind(mask::GridAxis{static_cast<int>(tokens), static_cast<int>(size), static_cast<int>(reach)});
+    tokens *= size;
+  }
+  const auto check = [=](const Lengths& lengths) {
+    require(!lengths.exact || (lengths.queries == tokens && lengths.keys == tokens), "the mask's shape ", shape,
+            " has ", tokens, " tokens, but there are ", lengths.queries, " queries and ", lengths.keys,
+            " keys; use select for a part of the grid");
+  };
+  return named(result, text("neighborhood(", shape, ", ", radius, ")"), {}, check);
+}
+
+Mask dense(const Tensor& visible) {
+  const Operand flags = per_pair({"visible", visible});
+  const auto block = [&](int axis) { return flags.tensor.shape[axis] == 1 ? kMaxLength : 1; };
+  const auto check = [=](const Lengths& lengths) {
+    if (flags.tensor.shape[2] != 1) check_axis(flags, 2, lengths.queries, "queries");
+    if (flags.tensor.shape[3] != 1) check_axis(flags, 3, lengths.keys, "keys");
+  };
+  return named(of_blocks(flags, block(2), block(3)), text("dense(", visible, ")"), {flags}, check);
+}
+
+Mask bit_rows(const Tensor& bits) {
+  const Operand bytes = per_pair(Argument{"bits", bits}.has_type(DType::kUInt8));
+  require(bytes.tensor.shape[3] <= 1 || bytes.tensor.strides[3] == 1, "the last axis of bits must be contiguous");
+  const auto check = [=](const Lengths& lengths) {
+    check_axis(bytes, 2, lengths.queries, "queries");
+    check_axis(bytes, 3, ceil_div(lengths.keys, 8), "bytes for the keys");
+  };
+  return named(of_kind(mask::BitRows{{}, View(bytes.tensor), static_cast<int>(bytes.heads)}),
+               text("bit_rows(", bits, ")"), {bytes}, check);
+}
+
+Mask from_function(Predicate f, int64_t batch, int64_t heads) {
+  require(static_cast<bool>(f), "f is empty, but must be a function of (b, h, i, j)");
+  const auto entries = static_cast<int>(at_least(1, "batch", batch));
+  return named(of_kind(mask::Function{std::move(f), entries, static_cast<int>(at_least(1, "heads", heads))}),
+               "from_function(f)");
+}
+
+}  // namespace anymask::masks

@@ -1,0 +1,221 @@
+// The kinds of mask. Each is defined here, once, by what it says of single tokens:
+//
+//   a span kind gives each key a coordinate, and each query the span of coordinates that it sees;
+//   a table kind gives each query a row and each key a column of a table of flags.
+//
+// That is all the planner asks. Whole rectangles are judged from the least and greatest of these numbers, and
+// kernels never meet a kind at all.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "anymask/mask.h"
+#include "core/portability.h"
+#include "core/view.h"
+
+namespace anymask::mask {
+
+/// The coordinate of a key that no query sees.
+inline constexpr uint32_t kNowhere = 0xffffffff;
+/// The row of a query that sees nothing.
+inline constexpr int64_t kNoRow = INT64_MIN;
+
+struct Span {
+  uint32_t first = 0, count = 0;
+
+  /// The coordinates from `begin` up to `end`, which may be any numbers.
+  ANYMASK_HD static Span between(int64_t begin, int64_t end) {
+    begin = clamped<int64_t>(begin, 0, kNowhere);
+    return {static_cast<uint32_t>(begin), static_cast<uint32_t>(clamped<int64_t>(end, begin, kNowhere) - begin)};
+  }
+
+  ANYMASK_HD bool contains(uint32_t coordinate) const { return coordinate - first < count; }
+};
+
+/// A query or a key, in the sequence that the kind speaks of. The lengths are known to queries only.
+struct Token {
+  int batch, head, heads;
+  int index, q_len, kv_len;
+
+  ANYMASK_HD int position() const { return index + kv_len - q_len; }
+  /// This token's head in a tensor that has `count` of them.
+  ANYMASK_HD int head_of(int count) const { return head / (heads / count); }
+};
+
+/// For the kinds whose spans are ranges of keys.
+struct KeysByIndex {
+  ANYMASK_HD uint32_t coordinate(Token key) const { return key.index; }
+};
+
+struct Window : KeysByIndex {
+  static constexpr int64_t kUnbounded = int64_t{1} << 40;
+  int64_t left = kUnbounded, right = kUnbounded;
+  bool top_left = false;
+
+  /// The values of j - i that are visible.
+  ANYMASK_HD Range diagonals(int q_len, int kv_len) const {
+    const int64_t centre = top_left ? 0 : kv_len - q_len;
+    return {static_cast<int>(greater<int64_t>(centre - left, -q_len)),
+            static_cast<int>(lesser<int64_t>(centre + right, kv_len)) + 1};
+  }
+
+  ANYMASK_HD Span span(Token query) const {
+    const Range seen = diagonals(query.q_len, query.kv_len);
+    return Span::between(query.index + seen.begin, query.index + seen.end);
+  }
+};
+
+struct Chunks : KeysByIndex {
+  int64_t size;
+
+  ANYMASK_HD Span span(Token query) const {
+    if (query.position() < 0) return {};
+    const int64_t begin = query.position() / size * size;
+    return Span::between(begin, begin + size);
+  }
+};
+
+/// The keys before one limit, for the queries before another. An absent tensor sets no limit.
+struct Limits : KeysByIndex {
+  int64_t keys;
+  View keys_by_entry, queries_by_entry;
+
+  ANYMASK_HD int key_limit(int batch, int kv_len) const {
+    return static_cast<int>(clamped<int64_t>(keys_by_entry ? keys_by_entry.index(batch) : keys, 0, kv_len));
+  }
+  ANYMASK_HD int query_limit(int batch, int q_len) const {
+    return queries_by_entry ? static_cast<int>(clamped<int64_t>(queries_by_entry.index(batch), 0, q_len)) : q_len;
+  }
+
+  ANYMASK_HD Span span(Token query) const {
+    const bool live = query.index < query_limit(query.batch, query.q_len);
+    return Span::between(0, live ? key_limit(query.batch, query.kv_len) : 0);
+  }
+};
+
+struct ValidKeys {
+  View valid;
+
+  ANYMASK_HD uint32_t coordinate(Token key) const { return valid.flag(key.batch, key.index) ? 0 : kNowhere; }
+  ANYMASK_HD Span span(Token /*query*/) const { return {0, 1}; }
+};
+
+/// Compares one digit of the ids, in base 2^32 - 1. An int32 has one digit and an int64 has two.
+struct SameId {
+  View ids, kv_ids;
+  bool queries_by_position;
+  bool high_digit;
+
+  ANYMASK_HD uint32_t digit(int64_t id) const {
+    if (id < 0) return kNowhere;
+    return static_cast<uint32_t>(high_digit ? id / kNowhere : id % kNowhere);
+  }
+
+  ANYMASK_HD uint32_t coordinate(Token key) const { return digit(kv_ids.index(key.batch, key.index)); }
+
+  ANYMASK_HD Span span(Token query) const {
+    const int at = queries_by_position ? query.position() : query.index;
+    const uint32_t own = at < 0 ? kNowhere : digit(ids.index(query.batch, at));
+    return {own, own == kNowhere ? 0U : 1U};
+  }
+};
+
+/// Segments given by offsets. Offsets out of order give some segment or none, and are never read out of bounds.
+struct Segments : KeysByIndex {
+  View q_offsets, kv_offsets;
+  int count;
+
+  /// The segment that holds a token, or -1.
+  ANYMASK_HD int find(const View& offsets, Token token) const {
+    int low = 0, high = count + 1;  // closes in on the first offset above the token
+    while (low < high) {
+      const int middle = low + (high - low) / 2;
+      offsets.index(token.batch, middle) <= token.index ? low = middle + 1 : high = middle;
+    }
+    return low > count ? -1 : low - 1;
+  }
+
+  ANYMASK_HD static Range tokens(const View& offsets, int batch, int segment, int length) {
+    const auto begin = static_cast<int>(clamped<int64_t>(offsets.index(batch, segment), 0, length));
+    return {begin, static_cast<int>(clamped<int64_t>(offsets.index(batch, segment + 1), begin, length))};
+  }
+
+  ANYMASK_HD Span span(Token query) const {
+    const int segment = find(q_offsets, query);
+    if (segment < 0) return {};
+    const Range keys = tokens(kv_offsets, query.batch, segment, query.kv_len);
+    return Span::between(keys.begin, keys.end);
+  }
+};
+
+struct Interval : KeysByIndex {
+  View starts, ends;
+  int heads, which;
+
+  ANYMASK_HD Span span(Token query) const {
+    const int head = query.head_of(heads);
+    return Span::between(starts.index(query.batch, head, query.index, which),
+                         ends.index(query.batch, head, query.index, which));
+  }
+};
+
+/// Nearness along one axis of a row-major grid.
+struct GridAxis {
+  int stride, size, radius;
+
+  ANYMASK_HD uint32_t coordinate(Token key) const { return key.index / stride % size; }
+  ANYMASK_HD Span span(Token query) const {
+    const int64_t own = coordinate(query);
+    return Span::between(own - radius, own + radius + 1);
+  }
+};
+
+/// What the planner needs to read a table: entry (row, column) is element `row + column * column_stride`.
+struct Table {
+  const void* data;
+  int64_t column_stride;
+  int element_bits;
+};
+
+/// A tensor [B, H, rows, columns] of flags, each of which covers a block of pairs.
+struct Blocks {
+  View flags;
+  int shape[4];
+  int q_size, kv_size;
+
+  Table table() const { return {flags.data, flags.strides[3], 8 * size_of(flags.dtype)}; }
+  ANYMASK_HD int64_t row(Token query) const {
+    return flags.offset(query.batch, query.head_of(shape[1]), query.index / q_size);
+  }
+  ANYMASK_HD uint32_t coordinate(Token key) const { return key.index / kv_size; }
+};
+
+/// Bytes [B, H, Lq, Lk / 8] that hold one bit per pair.
+struct BitRows : KeysByIndex {
+  View bytes;
+  int heads;
+
+  Table table() const { return {bytes.data, 1, 1}; }
+  ANYMASK_HD int64_t row(Token query) const { return 8 * bytes.offset(query.batch, query.head_of(heads), query.index); }
+};
+
+template <class Kind>
+concept TableKind = requires(Kind kind) { kind.table(); };
+
+// These two are not told by single tokens. The planner first turns them into SameId and BitRows.
+
+struct PositionRuns {
+  View positions;
+  int batch, length;
+};
+
+struct Function {
+  masks::Predicate visible;
+  int batch, heads;
+};
+
+using Kind = std::variant<Window, Chunks, Limits, ValidKeys, SameId, Segments, Interval, GridAxis, Blocks, BitRows,
+                          PositionRuns, Function>;
+
+}  // namespace anymask::mask

@@ -1,0 +1,47 @@
+// The unit of a plan: a cell of 64 queries by 64 keys, which is empty, full or mixed.
+//
+// A mixed cell is 128 words of 32 bits in accumulator order. Word t belongs to thread t of a warpgroup, and its bit n
+// to that thread's accumulator n, so a kernel applies a cell with one load and a select per score.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portability.h"
+
+namespace anymask::planning {
+
+inline constexpr int kCell = 64;
+inline constexpr int kCellWords = 128;
+inline constexpr int kWordBits = 32;
+inline constexpr uint32_t kAllVisible = 0xffffffff;
+
+/// The row of a thread's accumulator n. It has two, 8 apart.
+ANYMASK_HD constexpr int cell_row(int thread, int n) { return thread / 32 * 16 + thread % 32 / 4 + n / 2 % 2 * 8; }
+/// The column of a thread's accumulator n.
+ANYMASK_HD constexpr int cell_column(int thread, int n) { return n / 4 * 8 + thread % 4 * 2 + n % 2; }
+
+/// The word that holds a pair, and its bit.
+ANYMASK_HD constexpr int word_of(int row, int column) { return row / 16 * 32 + row % 8 * 4 + column % 8 / 2; }
+ANYMASK_HD constexpr int bit_of(int row, int column) { return column / 8 * 4 + row / 8 % 2 * 2 + column % 2; }
+
+/// The bits of a word that lie in its thread's first row.
+inline constexpr uint32_t kFirstRowBits = 0x33333333;
+
+ANYMASK_HD constexpr Range tokens_of(int cell, int cells = 1) { return {cell * kCell, (cell + cells) * kCell}; }
+ANYMASK_HD Range cells_of(Range tokens) {
+  return tokens.empty() ? Range{} : Range{tokens.begin / kCell, ceil_div(tokens.end, kCell)};
+}
+
+/// Which of queries and keys are a kernel's rows. The forward pass owns queries; the backward pass owns keys.
+enum class Major { kQuery, kKey };
+
+/// What is known of a rectangle. The low bit says that some pair may be visible and the high bit that all are, so
+/// & and | combine covers as they combine pairs.
+enum Cover : uint32_t { kNone = 0, kSome = 1, kAll = 3 };
+
+ANYMASK_HD constexpr Cover opposite(Cover cover) { return cover == kSome ? kSome : cover == kAll ? kNone : kAll; }
+
+/// Where a cell's bits are: a place in the plan's pool, or one of these.
+inline constexpr int kEmptySlot = -1, kFullSlot = -2, kUnstoredSlot = -3;
+
+}  // namespace anymask::planning

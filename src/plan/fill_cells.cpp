@@ -1,0 +1,108 @@
+// Decides whether each cell is empty, full or mixed, stores the bits of the mixed ones, and finds the live extents.
+#include "core/for_each.h"
+#include "plan/planner.h"
+
+namespace anymask::planning {
+namespace {
+
+using Warp = Team<kWarp>;
+
+/// The least and greatest visible query and key that one thread has met.
+struct Bounds {
+  GrowingExtent own{{INT32_MIN, INT32_MIN}, {0, 0}};
+
+  ANYMASK_HD void add(Range queries, Range keys) {
+    own = {{greater(own.negated_begin[0], -queries.begin), greater(own.negated_begin[1], -keys.begin)},
+           {greater(own.end[0], queries.end), greater(own.end[1], keys.end)}};
+  }
+
+  ANYMASK_HD void add_word(uint32_t word, int row, int column, int thread) {
+    if (word == 0) return;
+    const int top = cell_row(thread, (word & kFirstRowBits) != 0 ? 0 : 2);
+    const int bottom = cell_row(thread, (word & ~kFirstRowBits) != 0 ? 2 : 0);
+    const uint32_t either_row = (word | word >> 2) & kFirstRowBits;
+    const int left = cell_column(thread, lowest_bit(either_row)), right = cell_column(thread, highest_bit(either_row));
+    add(Range{top, bottom + 1} + row * kCell, Range{left, right + 1} + column * kCell);
+  }
+
+  ANYMASK_HD void grow(GrowingExtent& extent) const {
+    ANYMASK_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const int negated_begin = Warp::most(own.negated_begin[side]), end = Warp::most(own.end[side]);
+      if (!Warp::leads()) continue;
+      atomic_max(&extent.negated_begin[side], negated_begin);
+      atomic_max(&extent.end[side], end);
+    }
+  }
+};
+
+struct FillStrip {
+  using Workers = Team<kCellWords>;
+  PlanView plan;
+
+  ANYMASK_HD void operator()(int64_t index) const {
+    const int64_t line = index / plan.strips_per_row;
+    const auto plane = static_cast<int>(line / plan.rows), row = static_cast<int>(line % plan.rows);
+    const auto first = static_cast<int>(index - line * plan.strips_per_row) * Strip::kCells;
+    const int batch = plane / plan.heads;
+    const Band band = plan.bands.of(batch);
+
+    // Each warp judges the whole strip, which saves them from waiting for one another.
+    uint32_t full = 0, doubtful = 0;
+    for (int n = Warp::rank(); n < Strip::kCells; n += Warp::size()) {
+      uint32_t cover = band.cover(row, first + n);
+      if (cover != kNone) cover &= plan.formula.cover(plane, row, first + n);
+      full |= uint32_t{cover == kAll} << n;
+      doubtful |= uint32_t{cover == kSome} << n;
+    }
+    full = Warp::bit_or(full), doubtful = Warp::bit_or(doubtful);
+
+    Strip strip{full, 0, 0};
+    Bounds bounds;
+    if (full != 0) {
+      const int left = lowest_bit(full);
+      bounds.add(tokens_of(row), tokens_of(first + left, highest_bit(full) + 1 - left));
+    }
+    if (doubtful != 0) settle(strip, bounds, doubtful, band, plane, row, first);
+    if (strip.visited != 0) bounds.grow(plan.extents[batch]);
+    if (Workers::leads()) plan.strips[index] = strip;
+  }
+
+  /// Looks at every pair of the doubtful cells. Only those that prove to be mixed take room in the pool.
+  ANYMASK_HD void settle(Strip& strip, Bounds& bounds, uint32_t doubtful, const Band& band, int plane, int row,
+                         int first) const {
+    ANYMASK_TEAM_SHARED uint32_t words[Strip::kCells][kCellWords];
+    uint32_t some_visible = 0, some_hidden = 0;
+    for (uint32_t left = doubtful; left != 0; left &= left - 1) {
+      const int n = lowest_bit(left);
+      for (int thread = Workers::rank(); thread < kCellWords; thread += Workers::size()) {
+        const uint32_t word = plan.evaluate<Major::kQuery, Tables::kAny>(band, plane, row, first + n, thread);
+        words[n][thread] = word;
+        some_visible |= uint32_t{word != 0} << n;
+        some_hidden |= uint32_t{word != kAllVisible} << n;
+        bounds.add_word(word, row, first + n, thread);
+      }
+    }
+    some_visible = Workers::bit_or(some_visible);
+    strip.visited |= some_visible;
+    strip.mixed = some_visible & Workers::bit_or(some_hidden);
+    if (strip.mixed == 0) return;
+
+    using Count = unsigned long long;
+    const Count claimed = Workers::leads() ? atomic_add<Count>(plan.mixed_cells, count_bits(strip.mixed)) : 0;
+    int slot = strip.first_slot = Workers::most(static_cast<int>(lesser<Count>(claimed, plan.capacity)));
+    for (uint32_t left = strip.mixed; left != 0 && slot < plan.capacity; left &= left - 1, ++slot) {
+      for (int thread = Workers::rank(); thread < kCellWords; thread += Workers::size()) {
+        plan.stored(slot)[thread] = words[lowest_bit(left)][thread];
+      }
+    }
+  }
+};
+
+}  // namespace
+
+void fill_cells(const Executor& executor, const PlanView& plan) {
+  for_each(executor, int64_t{plan.batch} * plan.heads * plan.rows * plan.strips_per_row, FillStrip{plan});
+}
+
+}  // namespace anymask::planning

@@ -1,0 +1,47 @@
+// How a plan's one block of storage is divided. Nothing may wait for the GPU, so it follows from shapes alone. The
+// storage holds no addresses that outlast planning, and may be copied or moved to another device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "plan/plan_view.h"
+#include "plan/recipe.h"
+
+namespace anymask::planning {
+
+/// The most parts that a tile of keys is cut into.
+inline constexpr int kMaxParts = 16;
+
+/// A plan's copy of one batch entry's lengths.
+struct SavedLengths {
+  int filled, keys, queries;
+};
+
+struct Layout {
+  /// With no tensors in it.
+  Bands bands;
+  bool has_lengths;
+  int batch, heads, terms;
+  /// Cells in the pool.
+  int capacity;
+  /// The size of the plan's copies of tables; 0 if the pool can hold every cell, so that none is needed.
+  int64_t table_bytes;
+  size_t bytes;
+
+  struct Parts {
+    PlanView view;
+    SavedLengths* lengths;
+    std::byte* tables;
+    size_t bytes;
+  };
+
+  Parts divide(void* storage) const;
+};
+
+Layout make_layout(const Recipe& recipe);
+
+/// The bytes that a copy of this kind's table takes, or -1 if it has a table that is never copied.
+int64_t copied_table_bytes(const mask::Kind& kind);
+
+}  // namespace anymask::planning

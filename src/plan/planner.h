@@ -1,0 +1,28 @@
+// The planner runs where the tensors live, in four steps:
+//
+//   start       saves the lengths and clears the counters;
+//   tag_tokens  asks each kind about each token, and summarises the answers by 64;
+//   fill_cells  judges each cell from the summaries, and looks at single pairs only where that leaves a doubt;
+//   order_work  measures each tile of queries and of keys, and sorts them.
+#pragma once
+
+#include "core/executor.h"
+#include "plan/layout.h"
+#include "plan/recipe.h"
+
+namespace anymask::planning {
+
+/// Fills `layout.bytes` of storage.
+void build(Executor& executor, const Recipe& recipe, const Layout& layout, void* storage);
+
+/// A plan for one call. A band is not planned at all, and reads its lengths from the user's tensors.
+PlanView plan_for_call(Executor& executor, const Recipe& recipe);
+
+/// Writes a plan's bits into a boolean [B, H, Lq, Lk].
+void expand(const Executor& executor, const PlanView& plan, const Tensor& visible);
+
+void tag_tokens(Executor& executor, const Recipe& recipe, const Layout& layout, const Layout::Parts& parts);
+void fill_cells(const Executor& executor, const PlanView& plan);
+void order_work(const Executor& executor, const PlanView& plan);
+
+}  // namespace anymask::planning

@@ -1,0 +1,99 @@
+#include "plan/prepare_kinds.h"
+
+#include <vector>
+
+#include "core/for_each.h"
+#include "plan/cell.h"
+
+namespace anymask::planning {
+namespace {
+
+/// A document's id is the index of its first token. The first pass finds the last start in each 64 tokens; the second
+/// finds the last start before them, and then each token's own.
+struct NumberDocuments {
+  using Workers = Team<kWarp>;
+  mask::PositionRuns runs;
+  int* last_starts;
+  int* ids;
+
+  ANYMASK_HD void operator()(int64_t index) const {
+    const int cells = ceil_div(runs.length, kCell);
+    const auto batch = static_cast<int>(index / cells), cell = static_cast<int>(index % cells);
+    const Range own = tokens_of(cell) & Range{0, runs.length};
+    uint64_t starts = 0;
+    for (int j = own.begin + Workers::rank(); j < own.end; j += Workers::size()) {
+      const auto position = [&](int at) { return static_cast<uint64_t>(runs.positions.index(batch, at)); };
+      if (j == 0 || position(j) != position(j - 1) + 1) starts |= uint64_t{1} << (j - own.begin);
+    }
+    starts = Workers::bit_or(starts);
+    if (ids == nullptr) {
+      if (Workers::leads()) last_starts[index] = last_start(starts, own.begin, -1);
+      return;
+    }
+    int before = -1;
+    for (int back = 1; back <= cell && before < 0; back += Workers::size()) {
+      const int distance = back + Workers::rank();
+      before = Workers::most(distance <= cell ? last_starts[index - distance] : -1);
+    }
+    for (int j = own.begin + Workers::rank(); j < own.end; j += Workers::size()) {
+      const uint64_t up_to_here = starts & (~uint64_t{0} >> (kCell - 1 - (j - own.begin)));
+      ids[int64_t{batch} * runs.length + j] = last_start(up_to_here, own.begin, before);
+    }
+  }
+
+  ANYMASK_HD static int last_start(uint64_t starts, int first, int otherwise) {
+    if (starts == 0) return otherwise;
+    const auto high = static_cast<uint32_t>(starts >> 32);
+    return first + (high != 0 ? 32 + highest_bit(high) : highest_bit(static_cast<uint32_t>(starts)));
+  }
+};
+
+struct CopyFlag {
+  using Workers = Team<1>;
+  mask::Blocks blocks;
+  std::byte* to;
+
+  ANYMASK_HD void operator()(int64_t index) const {
+    const Index4 at(index, blocks.shape[1], blocks.shape[2], blocks.shape[3]);
+    to[index] = static_cast<std::byte>(blocks.flags.flag(at.a, at.b, at.c, at.d));
+  }
+};
+
+}  // namespace
+
+mask::SameId number_documents(Executor& executor, const mask::PositionRuns& runs) {
+  const int64_t cells = int64_t{runs.batch} * ceil_div(runs.length, kCell);
+  const Tensor ids = executor.scratch_tensor(DType::kInt32, {runs.batch, runs.length});
+  int* last_starts = executor.scratch<int>(cells);
+  for_each(executor, cells, NumberDocuments{runs, last_starts, nullptr});
+  for_each(executor, cells, NumberDocuments{runs, last_starts, static_cast<int*>(ids.data)});
+  return {View(ids), View(ids), true, false};
+}
+
+mask::BitRows tabulate(Executor& executor, const mask::Function& function, const mask::Lengths& lengths) {
+  const int64_t row_bytes = ceil_div(lengths.keys, 8);
+  const Tensor bits =
+      executor.scratch_tensor(DType::kUInt8, {function.batch, function.heads, lengths.queries, row_bytes});
+  std::vector<uint8_t> host(bits.elements());
+  executor.run_tasks(lengths.queries * function.batch * function.heads, [&](int64_t row, int /*thread*/) {
+    const Index4 at(row, function.heads, lengths.queries);
+    for (int j = 0; j < lengths.keys; ++j) {
+      if (function.visible(static_cast<int>(at.a), static_cast<int>(at.b), static_cast<int>(at.c), j)) {
+        host[row * row_bytes + j / 8] |= 1 << j % 8;
+      }
+    }
+  });
+  executor.upload(bits.data, host.data(), host.size());
+  return {{}, View(bits), function.heads};
+}
+
+mask::Blocks copy_table(const Executor& executor, const mask::Blocks& blocks, std::byte* to) {
+  const int* shape = blocks.shape;
+  const Tensor copy(to, DType::kBool, executor.device(), {shape[0], shape[1], shape[2], shape[3]});
+  for_each(executor, copy.elements(), CopyFlag{blocks, to});
+  mask::Blocks result = blocks;
+  result.flags = View(copy);
+  return result;
+}
+
+}  // namespace anymask::planning

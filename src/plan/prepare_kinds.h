@@ -1,0 +1,21 @@
+// Work that some kinds need before they can be asked about single tokens.
+#pragma once
+
+#include <cstddef>
+
+#include "core/executor.h"
+#include "mask/kinds.h"
+#include "mask/node.h"
+
+namespace anymask::planning {
+
+/// Gives each run of consecutive positions an id.
+mask::SameId number_documents(Executor& executor, const mask::PositionRuns& runs);
+
+/// Calls the function for every pair, on the host.
+mask::BitRows tabulate(Executor& executor, const mask::Function& function, const mask::Lengths& lengths);
+
+/// Copies the flags to contiguous bytes.
+mask::Blocks copy_table(const Executor& executor, const mask::Blocks& blocks, std::byte* to);
+
+}  // namespace anymask::planning

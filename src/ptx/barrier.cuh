@@ -1,0 +1,64 @@
+// Hopper's ways for warps to wait for one another, and for the copy engine.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "ptx/basics.cuh"
+
+namespace anymask::ptx {
+
+/// An mbarrier in shared memory. A phase ends when all expected arrivals have come and all expected bytes have
+/// landed; the next then begins. Waiters name a phase by its parity.
+class Barrier {
+ public:
+  ANYMASK_DEVICE void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
+
+  ANYMASK_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
+
+  /// Arrives, and keeps the phase open until copies have delivered this many bytes.
+  ANYMASK_DEVICE void arrive_expecting(uint32_t bytes) {
+    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta, cuda::ptx::space_shared, &state_,
+                                         bytes);
+  }
+
+  /// A new barrier acts as if a phase of parity 1 had just ended.
+  ANYMASK_DEVICE void wait(uint32_t parity) {
+    while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) continue;
+  }
+
+  ANYMASK_DEVICE uint64_t* native() { return &state_; }
+
+ private:
+  uint64_t state_;
+};
+
+/// wgmma and TMA see shared memory through another path than loads and stores do. A thread calls this between its
+/// own writes and the barrier that lets them read.
+ANYMASK_DEVICE void publish_shared_writes() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+
+/// __syncthreads for some of a block's warps. Barrier 0 is that of __syncthreads itself.
+template <int kBarrier, int kThreads>
+ANYMASK_DEVICE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+/// True in one lane of a converged warp, and always the same one.
+ANYMASK_DEVICE bool elect() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+/// A warpgroup gives up registers, so that another may take them.
+template <int kRegisters>
+ANYMASK_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+ANYMASK_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace anymask::ptx

@@ -1,0 +1,104 @@
+// Single instructions that every GPU back end uses.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/elements.h"
+
+#define ANYMASK_DEVICE __device__ __forceinline__
+
+namespace anymask::ptx {
+
+inline constexpr uint32_t kAllLanes = 0xffffffff;
+
+/// Read afresh at each use. Otherwise all that follows from it is hoisted out of the main loop, and holds registers.
+ANYMASK_DEVICE uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
+
+ANYMASK_DEVICE int lane() { return thread_index() % 32; }
+ANYMASK_DEVICE int thread_in_warpgroup() { return thread_index() % 128; }
+
+/// Tells the compiler that a value is the same across the warp, so that it may use uniform registers and branches.
+template <class T>
+ANYMASK_DEVICE T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+ANYMASK_DEVICE int warp() { return uniform(threadIdx.x / 32); }
+
+ANYMASK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+ANYMASK_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+ANYMASK_DEVICE float tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Rounds two floats into one register, the first in its low half.
+template <class Element>
+ANYMASK_DEVICE uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
+  } else {
+    return bits_as<uint32_t>(__floats2half2_rn(low, high));
+  }
+}
+
+template <class Element>
+ANYMASK_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    return {bits_as<float>(pair << 16), bits_as<float>(pair & 0xffff0000)};
+  } else {
+    return __half22float2(bits_as<__half2>(pair));
+  }
+}
+
+/// A load from read-only global memory that gives 0 unless `wanted`, with no branch.
+ANYMASK_DEVICE uint16_t load_if(const uint16_t* from, uint32_t wanted) {
+  uint16_t value = 0;
+  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b16 %0, [%1];}" : "+h"(value) : "l"(from), "r"(wanted));
+  return value;
+}
+
+ANYMASK_DEVICE float load_if(const float* from, uint32_t wanted) {
+  float value = 0;
+  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.f32 %0, [%1];}" : "+f"(value) : "l"(from), "r"(wanted));
+  return value;
+}
+
+ANYMASK_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+/// Adds to four floats in global memory, atomically and without waiting.
+ANYMASK_DEVICE void add_to_global(float4* to, float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c), "f"(d)
+               : "memory");
+#else
+  atomicAdd(&to->x, a), atomicAdd(&to->y, b), atomicAdd(&to->z, c), atomicAdd(&to->w, d);
+#endif
+}
+
+ANYMASK_DEVICE void zero_shared_chunk(uint32_t address) {
+  asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(address) : "memory");
+}
+
+/// Stores four 8 x 8 matrices of 16-bit elements. Lane n gives the address of row n % 8 of matrix n / 8.
+ANYMASK_DEVICE void store_matrices(uint32_t row_address, const uint32_t* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(pairs[0]),
+               "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+}  // namespace anymask::ptx

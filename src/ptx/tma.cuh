@@ -1,0 +1,55 @@
+// The tensor memory accelerator: one thread asks, and a whole box moves between global and shared memory. A load
+// gives zeros for what lies outside the tensor, and a store leaves that out.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "ptx/barrier.cuh"
+#include "ptx/tensor_map.h"
+
+namespace anymask::ptx {
+
+/// A box's first element, in the tensor's own order of axes.
+template <int kRank>
+struct Corner {
+  int32_t innermost_first[kRank];
+
+  template <class... Indices>
+  ANYMASK_DEVICE Corner(Indices... indices) {
+    static_assert(sizeof...(Indices) == kRank);
+    int axis = kRank;
+    ((innermost_first[--axis] = indices), ...);
+  }
+};
+
+template <int kRank>
+ANYMASK_DEVICE void prefetch(const TensorMap<kRank>& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map.native) : "memory");
+}
+
+/// The box's bytes count towards those that `barrier` expects, zeros included.
+template <int kRank>
+ANYMASK_DEVICE void load_box(void* shared, const TensorMap<kRank>& map, Corner<kRank> corner, Barrier& barrier) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, &map.native,
+                                  corner.innermost_first, barrier.native());
+}
+
+/// Contiguous bytes, in multiples of 16, need no map.
+ANYMASK_DEVICE void load_bytes(void* shared, const void* global, uint32_t bytes, Barrier& barrier) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, global, bytes, barrier.native());
+}
+
+template <int kRank>
+ANYMASK_DEVICE void store_box(const TensorMap<kRank>& map, Corner<kRank> corner, const void* shared) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map.native, corner.innermost_first,
+                                  shared);
+}
+
+/// Makes a group of this thread's stores so far.
+ANYMASK_DEVICE void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
+
+/// Waits until this thread's committed stores have read their shared memory, which may then be reused.
+ANYMASK_DEVICE void wait_for_store_sources() { cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{}); }
+
+}  // namespace anymask::ptx

@@ -1,0 +1,67 @@
+// What a score is, for every back end:
+//
+//   softcap * tanh(scale * q·k / softcap) + bias - slope * |p - j|
+//
+// The templates take a float or a vector of floats.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/portability.h"
+#include "core/view.h"
+
+namespace anymask::score {
+
+struct Scoring {
+  float scale;
+  /// 0 if there is none.
+  float softcap;
+  /// scale / softcap
+  float scale_before_cap;
+  View bias;  // [B, H, Lq, Lk]
+  /// A bias this low hides its pair.
+  float lowest_bias;
+  View alibi_slopes;  // [B, H]
+  View sinks;         // [H]
+
+  /// Whether a score is just q·k times a positive number, which a kernel can fold into its exponential.
+  bool is_plain() const { return scale > 0x1p-100F && scale < 0x1p120F && softcap == 0 && !bias && !alibi_slopes; }
+
+  /// The score up to the cap, and its derivative with respect to scale * q·k.
+  template <class Value, class Tanh>
+  ANYMASK_HD Value capped(Value product, Value& derivative, Tanh tanh) const {
+    const Value squashed = tanh(product * scale_before_cap);
+    derivative = 1.0F - squashed * squashed;
+    return squashed * softcap;
+  }
+
+  template <class Value>
+  ANYMASK_HD Value biased(Value score, Value own_bias) const {
+    return own_bias <= lowest_bias ? Value{} - kInfinity : score + own_bias;
+  }
+
+  /// `distance` is p - j.
+  template <class Value>
+  ANYMASK_HD static Value with_alibi(Value score, float slope, Value distance) {
+    return score - slope * (distance < 0.0F ? -distance : distance);
+  }
+
+  ANYMASK_HD float sink(int head) const { return sinks ? sinks.real(head) : -kInfinity; }
+};
+
+/// What a row's weighted sum of values is multiplied by, and its log-sum-exp.
+struct RowTotal {
+  float factor, lse;
+};
+
+/// Ends a row whose weights, taken against the score `reference`, add up to `sum`.
+ANYMASK_HD RowTotal finish_row(float reference, float sum, float sink) {
+  if (sum == 0) return {0, sink};
+  if (sink == -kInfinity) return {1 / sum, reference + logf(sum)};
+  const float top = fmaxf(reference, sink), own = expf(reference - top);
+  const float total = sum * own + expf(sink - top);
+  return {own / total, top + logf(total)};
+}
+
+}  // namespace anymask::score

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/barrier.cuh"
+
+namespace anymask::tile {
+
+/// The barriers of a ring of buffers between one producer and some consumer warps. Each side counts its own turns
+/// from 0, and turn n uses buffer n % kStages.
+///
+///   producer:  acquire(n), fill the buffer, publish(n); or have copies complete on full(n)
+///   consumer:  wait(n), read the buffer, release(n)
+template <int kStages>
+class Pipeline {
+ public:
+  ANYMASK_DEVICE static constexpr uint32_t stage(uint32_t turn) { return turn % kStages; }
+
+  /// One thread calls this, before the block synchronises.
+  ANYMASK_DEVICE void init(int consumer_warps) {
+    for (int n = 0; n < kStages; ++n) full_[n].init(1), empty_[n].init(consumer_warps);
+  }
+
+  ANYMASK_DEVICE void acquire(uint32_t turn) { empty_[stage(turn)].wait(parity(turn) ^ 1); }
+  ANYMASK_DEVICE ptx::Barrier& full(uint32_t turn) { return full_[stage(turn)]; }
+  ANYMASK_DEVICE void publish(uint32_t turn) { arrive_once(full(turn)); }
+
+  ANYMASK_DEVICE void wait(uint32_t turn) { full(turn).wait(parity(turn)); }
+  ANYMASK_DEVICE void release(uint32_t turn) { arrive_once(empty_[stage(turn)]); }
+
+ private:
+  ANYMASK_DEVICE static constexpr uint32_t parity(uint32_t turn) { return turn / kStages % 2; }
+
+  /// Electing a lane also waits for the warp's other lanes.
+  ANYMASK_DEVICE static void arrive_once(ptx::Barrier& barrier) {
+    if (ptx::elect()) barrier.arrive();
+  }
+
+  ptx::Barrier full_[kStages], empty_[kStages];
+};
+
+}  // namespace anymask::tile
