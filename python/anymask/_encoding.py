@@ -14,6 +14,7 @@ from . import _C, _native
 from ._mask import Mask, construct
 
 _TYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _C.element_types}
+_INTEGERS = (int, torch.SymInt)
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
@@ -24,27 +25,27 @@ class Encoded(NamedTuple):
 
 
 def encode(values: tuple[Any, ...]) -> Encoded:
-    words: list[str] = []
+    words = [f"list/{len(values)}"]
     integers: list[int] = []
     tensors: list[Tensor] = []
-
-    def write(value: Any) -> None:
-        if value is None:
+    pending = list(values[::-1])
+    while pending:
+        value = pending.pop()
+        if type(value) is Mask:
+            words.append(f"{value._kind}/{len(value._arguments)}")
+            pending += value._arguments[::-1]
+        elif value is None:
             words.append("none")
-        elif isinstance(value, Tensor):
-            words.append(f"{_TYPE_NAMES[value.dtype]}/{value.dim()}")
-            integers.extend(value.shape)
-            tensors.append(value)
-        elif isinstance(value, Mask | tuple):
-            kind, parts = (value._kind, value._arguments) if isinstance(value, Mask) else ("tuple", value)
-            words.append(f"{kind}/{len(parts)}")
-            for part in parts:
-                write(part)
-        else:
+        elif isinstance(value, _INTEGERS):
             words.append("int")
-            integers.append(value)
-
-    write(values)
+            integers.append(value)  # type: ignore[arg-type]
+        elif isinstance(value, tuple):
+            words.append(f"ints/{len(value)}")
+            integers += value
+        else:
+            words.append(f"{_TYPE_NAMES[value.dtype]}/{value.dim()}")
+            integers += value.shape
+            tensors.append(value)
     return Encoded(" ".join(words), tuple(integers), tensors)
 
 
@@ -57,8 +58,10 @@ def _read(words: Iterator[str], integers: Iterator[int], tensors: Iterator[Tenso
     kind, _, count = next(words).partition("/")
     if not count:
         return next(integers) if kind == "int" else None
-    if kind in _TYPES:
+    if kind == "ints" or kind in _TYPES:
         shape = [next(integers) for _ in range(int(count))]
+        if kind == "ints":
+            return shape
         return _native.outline(shape, _TYPES[kind]) if tensors is None else _native.view(next(tensors))
     parts = [_read(words, integers, tensors) for _ in range(int(count))]
-    return parts if kind == "tuple" else construct(kind, parts)
+    return parts if kind == "list" else construct(kind, parts)

@@ -13,6 +13,7 @@ from torch.utils import _pytree
 from . import _C, _functions, _native
 
 _JOINS = ("all_of", "any_of")
+_CONSTANTS = frozenset((int, tuple, type(None)))
 
 
 class Mask:
@@ -24,6 +25,10 @@ class Mask:
     def __init__(self, kind: str, *arguments: Any) -> None:
         self._kind = kind
         self._arguments = arguments
+        self._has_functions = kind == "from_function"
+        for argument in arguments:
+            if type(argument) is Mask and argument._has_functions:
+                self._has_functions = True
         self._constant: _C.Mask | None = None  # the core's mask, kept if there are no tensors in it
 
     def __and__(self, other: Mask) -> Mask:
@@ -98,7 +103,7 @@ class Mask:
         """The same mask with each function replaced by its bits."""
         if self._kind == "from_function":
             return Mask("bit_rows", _functions.tabulate(self._arguments[0], grid))
-        if not any(isinstance(argument, Mask) for argument in self._arguments):
+        if not self._has_functions:
             return self
         if self._kind == "select":
             length = self._arguments[2]
@@ -109,13 +114,13 @@ class Mask:
         """The core's mask, which is good only while this one lives. With `outlines` it has no data."""
         if self._constant is not None:
             return self._constant
-
-        def convert(argument: Any) -> Any:
-            if isinstance(argument, Tensor):
-                return _native.outline(argument.shape, argument.dtype) if outlines else _native.view(argument)
-            return argument._to_core(outlines) if isinstance(argument, Mask) else argument
-
-        return construct(self._kind, [] if self._kind == "from_function" else list(map(convert, self._arguments)))
+        arguments = [] if self._kind == "from_function" else list(self._arguments)
+        for n, argument in enumerate(arguments):
+            if type(argument) is Mask:
+                arguments[n] = argument._to_core(outlines)
+            elif type(argument) is not int and isinstance(argument, Tensor):
+                arguments[n] = _native.outline(argument.shape, argument.dtype) if outlines else _native.view(argument)
+        return construct(self._kind, arguments)
 
 
 def construct(kind: str, arguments: list[Any]) -> _C.Mask:
@@ -129,7 +134,7 @@ def checked(kind: str, *arguments: Any) -> Mask:
     mask = Mask(kind, *arguments)
     if not torch.compiler.is_compiling():
         core = mask._to_core(outlines=True)
-        if not any(isinstance(argument, Tensor | Mask) for argument in arguments):
+        if _CONSTANTS.issuperset(map(type, arguments)):
             mask._constant = core
     return mask
 

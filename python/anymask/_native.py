@@ -37,6 +37,8 @@ def optional_tensor(name: str, value: Any) -> Tensor | None:
 
 
 def integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, bool | Tensor) or not (isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")):
         raise TypeError(f"{name} is {value!r}, but must be an integer")
     return value if isinstance(value, int | torch.SymInt) else operator.index(value)  # type: ignore[return-value]

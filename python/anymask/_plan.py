@@ -62,14 +62,20 @@ def plan(mask: Mask | Tensor | None, q: Tensor, k: Tensor, *, kv_lengths: Tensor
     if k.device != q.device:
         raise ValueError(f"k is on device {k.device}; move it to q's, {q.device}")
     lengths = _native.optional_tensor("kv_lengths", kv_lengths)
-    expression, integers, tensors = encode((tabulated(mask, q, k), lengths, tuple(q.shape), tuple(k.shape)))
+    mask = tabulated(mask, q, k)
+    expression, integers, tensors = encode((mask, lengths, tuple(q.shape), tuple(k.shape)))
     if _native.is_traced(q):
         return Plan(torch.ops.anymask.plan(q.new_empty(0), expression, integers, tensors), expression, integers)
-    return Plan(_fill(q, expression, integers, tensors), expression, integers)
+    storage = _empty_storage(q, expression, integers)
+    if storage.numel():
+        core = None if mask is None else mask._to_core()
+        views = _native.optional_view(lengths), _native.view(q), _native.view(k), _native.view(storage)
+        _C.fill_plan(core, *views, _native.context(q))
+    return Plan(storage, expression, integers)
 
 
 def tabulated(mask: Mask | None, q: Tensor, k: Tensor) -> Mask | None:
-    if mask is None or q.dim() != 4 or k.dim() != 4:  # the core will name the bad shape
+    if mask is None or not mask._has_functions or q.dim() != 4 or k.dim() != 4:  # the core names bad shapes
         return mask
     return mask._tabulated(Grid(q.shape[0], q.shape[1], q.shape[2], k.shape[2], q.device))
 
@@ -84,8 +90,12 @@ def _layout(expression: str, integers: tuple[int, ...]) -> _C.Layout:
     return _C.lay_out(*_arguments(expression, integers, None))
 
 
+def _empty_storage(like: Tensor, expression: str, integers: tuple[int, ...]) -> Tensor:
+    return like.new_empty(_layout(expression, integers).bytes, dtype=torch.uint8)
+
+
 def _fill(like: Tensor, expression: str, integers: Sequence[int], tensors: Sequence[Tensor]) -> Tensor:
-    storage = like.new_empty(_layout(expression, tuple(integers)).bytes, dtype=torch.uint8)
+    storage = _empty_storage(like, expression, tuple(integers))
     _C.fill_plan(*_arguments(expression, integers, tensors), _native.view(storage), _native.context(storage))
     return storage
 

@@ -1,7 +1,8 @@
 """The kinds of mask. Combine them with `&`, `|` and `~`.
 
 Below, `b` and `h` are a batch entry and a head, `i` is a query, `j` is a key, and `p = i + Lk - Lq` is the query's
-position. Each docstring says when the pair is visible. A tensor's batch axis is 1 or B, and its head axis is 1, Hkv or H.
+position. Each docstring says when the pair is visible. A tensor's batch axis is 1 or B, and its head axis is 1, Hkv
+or H.
 """
 
 from collections.abc import Sequence

@@ -104,14 +104,15 @@ void bind_plans(nb::module_& module) {
 
 void bind_attention(nb::module_& module) {
   nb::class_<AttentionOptions>(module, "Options")
-      .def("__init__", [](AttentionOptions* self, const std::optional<std::variant<Mask, Plan>>& mask,
-                          const OptionalTensor& kv_lengths, const OptionalTensor& bias,
-                          const OptionalTensor& alibi_slopes, const OptionalTensor& sinks, const OptionalTensor& seed,
-                          std::optional<double> scale, std::optional<double> softcap, double dropout_p,
-                          bool deterministic, std::string_view backend) {
-        new (self) AttentionOptions{mask.value_or(Mask()), kv_lengths, scale, softcap,       bias,
-                                    alibi_slopes,          sinks,      dropout_p, seed, deterministic, backend_named(backend)};
-      });
+      .def("__init__",
+           [](AttentionOptions* self, const std::optional<std::variant<Mask, Plan>>& mask,
+              const OptionalTensor& kv_lengths, const OptionalTensor& bias, const OptionalTensor& alibi_slopes,
+              const OptionalTensor& sinks, const OptionalTensor& seed, std::optional<double> scale,
+              std::optional<double> softcap, double dropout_p, bool deterministic, std::string_view backend) {
+             new (self) AttentionOptions{mask.value_or(Mask()), kv_lengths, scale,     softcap, bias,
+                                         alibi_slopes,          sinks,      dropout_p, seed,    deterministic,
+                                         backend_named(backend)};
+           });
   module.def(
       "attention",
       [](const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs, const AttentionOptions& options,
@@ -123,7 +124,8 @@ void bind_attention(nb::module_& module) {
          const std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor>& gradients,
          const AttentionOptions& options, const Context& context) {
         const auto& [dq, dk, dv, d_bias, d_sinks] = gradients;
-        attention_backward({q, k, v}, unpack(outputs), unpack(d_outputs), {dq, dk, dv, d_bias, d_sinks}, options, context);
+        attention_backward({q, k, v}, unpack(outputs), unpack(d_outputs), {dq, dk, dv, d_bias, d_sinks}, options,
+                           context);
       },
       WithoutGil());
   module.def(
@@ -137,7 +139,9 @@ void bind_attention(nb::module_& module) {
   module.def(
       "merge_backward",
       [](const Outputs& part, const Outputs& merged, const Outputs& d_merged, const Outputs& d_part,
-         const Context& context) { merge_backward(unpack(part), unpack(merged), unpack(d_merged), unpack(d_part), context); },
+         const Context& context) {
+        merge_backward(unpack(part), unpack(merged), unpack(d_merged), unpack(d_part), context);
+      },
       WithoutGil());
 }
 
@@ -154,7 +158,8 @@ void bind(nb::module_& module) {
   nb::register_exception_translator(translate_errors);
   module.attr("version") = ANYMASK_VERSION;
   nb::list types;
-  for (int code = 0; code <= static_cast<int>(DType::kFloat64); ++code) types.append(to_string(static_cast<DType>(code)));
+  for (int code = 0; code <= static_cast<int>(DType::kFloat64); ++code)
+    types.append(to_string(static_cast<DType>(code)));
   module.attr("element_types") = types;
 
   nb::class_<Context>(module, "Context")
@@ -163,7 +168,8 @@ void bind(nb::module_& module) {
       });
   module.def("backends", [] {
     std::vector<std::tuple<std::string, bool, std::string>> rows;
-    for (const BackendStatus& status : backends()) rows.emplace_back(to_string(status.backend), status.available, status.detail);
+    for (const BackendStatus& status : backends())
+      rows.emplace_back(to_string(status.backend), status.available, status.detail);
     return rows;
   });
   bind_masks(module);

@@ -67,7 +67,8 @@ std::vector<BackendStatus> backends() {
 const Implementation& api::choose_backend(Backend wanted, Device device, DType dtype) {
   std::string reasons;
   for (const Entry& entry : kEntries) {
-    if (wanted == Backend::kAuto ? device.is_cpu() != (entry.backend == Backend::kCpu) : wanted != entry.backend) continue;
+    if (wanted == Backend::kAuto ? device.is_cpu() != (entry.backend == Backend::kCpu) : wanted != entry.backend)
+      continue;
     const BackendStatus status = status_on(entry, device);
     if (status.available) {
       const std::string refusal = entry.implementation->refusal(device, dtype);

@@ -29,7 +29,8 @@ score::Scoring make_scoring(const planning::Shape& shape, int64_t dim, const Att
   }
   if (options.alibi_slopes) {
     const Argument slopes{"alibi_slopes", *options.alibi_slopes};
-    scoring.alibi_slopes = View(slopes.is_real().is_on(device).broadcast_to({shape.batch, shape.heads}, "[batch, heads]"));
+    scoring.alibi_slopes =
+        View(slopes.is_real().is_on(device).broadcast_to({shape.batch, shape.heads}, "[batch, heads]"));
   }
   if (options.sinks) {
     scoring.sinks = View(Argument{"sinks", *options.sinks}.is_real().is_on(device).has_shape({shape.heads}).tensor);
@@ -102,8 +103,10 @@ void check_outputs(const AttentionInputs& inputs, const AttentionOutputs& output
   Argument{prefix.empty() ? "out" : "d_out", outputs.out}.has_type(q.dtype).is_on(q.device).has_shape(
       {q.shape[0], q.shape[1], q.shape[2], inputs.v.shape[3]});
   if (!outputs.lse) return;
-  Argument{prefix.empty() ? "lse" : "d_lse", *outputs.lse}.has_type(DType::kFloat32).is_on(q.device).has_shape(
-      q.sizes().first(3));
+  Argument{prefix.empty() ? "lse" : "d_lse", *outputs.lse}
+      .has_type(DType::kFloat32)
+      .is_on(q.device)
+      .has_shape(q.sizes().first(3));
 }
 
 void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <sstream>
 #include <utility>
 
 #include "core/view.h"
@@ -11,8 +12,14 @@ namespace anymask {
 
 std::string list_text(Sizes sizes) {
   std::string result = "[";
-  for (const int64_t size : sizes) result += (result.size() > 1 ? ", " : "") + std::to_string(size);
+  for (const int64_t size : sizes) result += text(result.size() > 1 ? ", " : "", size);
   return result + "]";
+}
+
+std::string real_text(double value) {
+  std::ostringstream out;
+  out << value;
+  return out.str();
 }
 
 const Argument& Argument::is_real() const {

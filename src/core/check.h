@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <initializer_list>
 #include <span>
-#include <sstream>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -20,22 +19,26 @@ inline constexpr int64_t kMaxLength = 1'000'000'000;
 using Sizes = std::span<const int64_t>;
 
 std::string list_text(Sizes sizes);
+std::string real_text(double value);
 
 /// Joins strings, numbers, lists of sizes and anything with a `to_string`.
 template <class... Parts>
 std::string text(const Parts&... parts) {
-  std::ostringstream out;
-  const auto write = [&out]<class Part>(const Part& part) {
-    if constexpr (std::is_arithmetic_v<Part> || std::is_convertible_v<Part, std::string_view>) {
-      out << part;
+  std::string result;
+  const auto write = [&result]<class Part>(const Part& part) {
+    if constexpr (std::is_convertible_v<Part, std::string_view>) {
+      result += part;
+    } else if constexpr (std::is_floating_point_v<Part>) {
+      result += real_text(part);
     } else if constexpr (std::is_convertible_v<Part, Sizes>) {
-      out << list_text(part);
+      result += list_text(part);
     } else {
-      out << to_string(part);
+      using std::to_string;
+      result += to_string(part);
     }
   };
   (write(parts), ...);
-  return out.str();
+  return result;
 }
 
 template <class Error = ValueError, class... Parts>

@@ -53,7 +53,8 @@ const Inventory& inventory() {
 void check(int status, std::string_view action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that the next call does not report it again
-  throw std::runtime_error(text("anymask: ", action, " failed: ", cudaGetErrorString(static_cast<cudaError_t>(status))));
+  throw std::runtime_error(
+      text("anymask: ", action, " failed: ", cudaGetErrorString(static_cast<cudaError_t>(status))));
 }
 
 int make_current(int index) {

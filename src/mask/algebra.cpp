@@ -92,7 +92,8 @@ Mask Mask::select(const Tensor& kept, int64_t length, const OptionalTensor& kv_k
 std::string to_string(const Mask& mask) {
   const mask::Node* node = mask.node();
   if (node == nullptr) return "window(None, None)";
-  if (const auto* negation = std::get_if<mask::Not>(&node->value)) return text("~", mask::as_operand(negation->operand));
+  if (const auto* negation = std::get_if<mask::Not>(&node->value))
+    return text("~", mask::as_operand(negation->operand));
   const mask::Join* join = mask::bare_join(mask);
   if (join == nullptr) return node->call;
   std::string result;

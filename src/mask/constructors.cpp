@@ -94,7 +94,9 @@ Mask chunked(int64_t size) {
   return named(of_kind(mask::Chunks{{}, at_least(1, "size", size)}), text("chunked(", size, ")"));
 }
 
-Mask prefix(int64_t n) { return named(of_kind(mask::Limits{{}, at_least(0, "n", n), {}, {}}), text("prefix(", n, ")")); }
+Mask prefix(int64_t n) {
+  return named(of_kind(mask::Limits{{}, at_least(0, "n", n), {}, {}}), text("prefix(", n, ")"));
+}
 
 Mask prefix(const Tensor& n) {
   const Operand keys = per_entry("n", n);
@@ -149,13 +151,16 @@ Mask ragged(const Tensor& q_offsets, const OptionalTensor& kv_offsets, const Mas
   require(0 < count && count <= kMaxLength, "q_offsets has ", count, " offsets; n segments need n + 1");
   check_axis(columns, 1, count, "q_offsets");
   // Rows of bits are let through: they are how a function reaches the planner from Python.
-  const auto has_tensors = [](const mask::Node& node) { return !node.operands.empty() && node.operands[0].name != "bits"; };
+  const auto has_tensors = [](const mask::Node& node) {
+    return !node.operands.empty() && node.operands[0].name != "bits";
+  };
   require(!mask::any_node(each, has_tensors), "each is ", each,
           ", but must be a mask without tensors; join it to the ragged mask with & instead");
 
   const mask::Segments segments{{}, View(rows.tensor), View(columns.tensor), static_cast<int>(count - 1)};
   Mask result = of_kind(segments);
-  if (each.node() != nullptr) result = result & mask::make_mask({mask::Reindexed{mask::WithinSegments{segments}, each}});
+  if (each.node() != nullptr)
+    result = result & mask::make_mask({mask::Reindexed{mask::WithinSegments{segments}, each}});
   const auto check = [=](const Lengths& lengths) {
     check_offsets(rows, lengths.queries);
     check_offsets(columns, lengths.keys);
@@ -196,7 +201,8 @@ Mask neighborhood(const std::vector<int64_t>& shape, const std::vector<int64_t>&
   for (auto axis = std::ssize(shape) - 1; axis >= 0; --axis) {
     const int64_t size = at_least(1, "a size in shape", shape[axis]), reach = at_least(0, "radius", radius[axis]);
     require(tokens * size <= kMaxLength, "shape ", shape, " has more than ", kMaxLength, " tokens");
-    result = result & of_kind(mask::GridAxis{static_cast<int>(tokens), static_cast<int>(size), static_cast<int>(reach)});
+    result =
+        result & of_kind(mask::GridAxis{static_cast<int>(tokens), static_cast<int>(size), static_cast<int>(reach)});
     tokens *= size;
   }
   const auto check = [=](const Lengths& lengths) {

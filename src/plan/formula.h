@@ -83,8 +83,8 @@ struct Formula {
       const uint32_t* keys = key_tags + column_index(plane, n, column) * kCell;
       const auto in_span = [&](int i, int j) { return queries[i].span.contains(keys[j]); };
       const auto in_table = [&](int i, int j) { return entry<kTables>(own, queries[i].row, keys[j]); };
-      const uint32_t bits = own.element_bits == 0 ? gather<kMajor, kTables>(thread, in_span)
-                                                  : gather<kMajor, kTables>(thread, in_table);
+      const uint32_t bits =
+          own.element_bits == 0 ? gather<kMajor, kTables>(thread, in_span) : gather<kMajor, kTables>(thread, in_table);
       return own.negated ? ~bits : bits;
     });
   }

@@ -104,8 +104,8 @@ class Lowering {
   }
 
   void add_axes(std::string_view name, int64_t batch, int64_t heads) {
-    require(batch == 1 || batch == shape_.batch, "the mask's ", name, " has batch size ", batch, ", but must have 1 or ",
-            shape_.batch);
+    require(batch == 1 || batch == shape_.batch, "the mask's ", name, " has batch size ", batch,
+            ", but must have 1 or ", shape_.batch);
     require(heads == 1 || heads == shape_.heads || heads == shape_.kv_heads, "the mask's ", name, " has ", heads,
             " heads, but must have 1, the keys' ", shape_.kv_heads, " or the queries' ", shape_.heads);
     if (batch != 1) recipe_.batch = shape_.batch;

@@ -43,6 +43,18 @@ ANYMASK_DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 
+/// Two warps take turns at a stretch of code. They have a hardware barrier each, `own` and `other`.
+class Baton {
+ public:
+  ANYMASK_DEVICE Baton(int own, int other) : own_(own), other_(other) {}
+
+  ANYMASK_DEVICE void take() const { asm volatile("bar.sync %0, 64;" ::"r"(own_) : "memory"); }
+  ANYMASK_DEVICE void pass() const { asm volatile("bar.arrive %0, 64;" ::"r"(other_) : "memory"); }
+
+ private:
+  int own_, other_;
+};
+
 /// True in one lane of a converged warp, and always the same one.
 ANYMASK_DEVICE bool elect() {
   uint32_t elected;

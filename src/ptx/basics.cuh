@@ -10,6 +10,7 @@
 #include "core/elements.h"
 
 #define ANYMASK_DEVICE __device__ __forceinline__
+#define ANYMASK_RARELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
 
 namespace anymask::ptx {
 
@@ -65,17 +66,19 @@ ANYMASK_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
-/// A load from read-only global memory that gives 0 unless `wanted`, with no branch.
-ANYMASK_DEVICE uint16_t load_if(const uint16_t* from, uint32_t wanted) {
-  uint16_t value = 0;
-  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b16 %0, [%1];}" : "+h"(value) : "l"(from), "r"(wanted));
-  return value;
-}
-
-ANYMASK_DEVICE float load_if(const float* from, uint32_t wanted) {
-  float value = 0;
-  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.f32 %0, [%1];}" : "+f"(value) : "l"(from), "r"(wanted));
-  return value;
+/// A load from read-only global memory if it is `wanted`, with no branch.
+template <class T>
+ANYMASK_DEVICE T load_if(const T* from, uint32_t wanted, T otherwise) {
+  if constexpr (sizeof(T) == 2) {
+    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b16 %0, [%1];}"
+        : "+h"(otherwise)
+        : "l"(from), "r"(wanted));
+    return otherwise;
+  } else {
+    auto bits = bits_as<uint32_t>(otherwise);
+    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1];}" : "+r"(bits) : "l"(from), "r"(wanted));
+    return bits_as<T>(bits);
+  }
 }
 
 ANYMASK_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
@@ -92,6 +95,23 @@ ANYMASK_DEVICE void add_to_global(float4* to, float a, float b, float c, float d
 
 ANYMASK_DEVICE void zero_shared_chunk(uint32_t address) {
   asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(address) : "memory");
+}
+
+/// Loads four 8 x 8 matrices of 16-bit elements, or their transposes. Lane n gives the address of row n % 8 of matrix
+/// n / 8.
+template <bool kTranspose = false>
+ANYMASK_DEVICE void load_matrices(uint32_t* pairs, uint32_t row_address) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(row_address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(row_address)
+                 : "memory");
+  }
 }
 
 /// Stores four 8 x 8 matrices of 16-bit elements. Lane n gives the address of row n % 8 of matrix n / 8.

@@ -46,10 +46,25 @@ ANYMASK_DEVICE void store_box(const TensorMap<kRank>& map, Corner<kRank> corner,
                                   shared);
 }
 
+/// Adds contiguous floats to those in global memory, atomically. It counts as a store.
+ANYMASK_DEVICE void add_floats(float* global, const float* shared, uint32_t bytes) {
+  cuda::ptx::cp_reduce_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, cuda::ptx::op_add, global, shared,
+                                  bytes);
+}
+
+/// Orders this thread's own accesses to global memory, such as those to a lock, against the copies that it asks for.
+ANYMASK_DEVICE void order_global_copies() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
+
 /// Makes a group of this thread's stores so far.
 ANYMASK_DEVICE void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
 
 /// Waits until this thread's committed stores have read their shared memory, which may then be reused.
 ANYMASK_DEVICE void wait_for_store_sources() { cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{}); }
+
+/// Waits until this thread's committed stores are done, as if it had made them itself.
+ANYMASK_DEVICE void wait_for_store_targets() {
+  cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
+  order_global_copies();
+}
 
 }  // namespace anymask::ptx

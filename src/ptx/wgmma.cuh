@@ -19,6 +19,14 @@ ANYMASK_DEVICE void pin(float (&d)[kCount]) {
   for (float& value : d) asm volatile("" : "+f"(value)::"memory");
 }
 
+/// A copy of a wgmma's register operand. ptxas would merge the two ends of a plain copy, and then have to serialise
+/// every wgmma, so this one is an XOR with a 0 that it cannot see.
+ANYMASK_DEVICE uint32_t opaque_copy(uint32_t value, uint32_t zero) {
+  uint32_t copy;
+  asm volatile("xor.b32 %0, %1, %2;" : "=r"(copy) : "r"(value), "r"(zero));
+  return copy;
+}
+
 /// Orders earlier register writes before the wgmmas that follow.
 template <int kCount>
 ANYMASK_DEVICE void wgmma_begin(float (&d)[kCount]) {
@@ -48,27 +56,27 @@ ANYMASK_DEVICE void wgmma_wait(Results&... results) {
 #define ANYMASK_NAMES_64(n) ANYMASK_NAMES_32(n), ANYMASK_NAMES_32(n + 32)
 
 // p0 to p6 are the numbers of the operands that follow the accumulators.
-#define ANYMASK_WGMMA(N, count, type, p0, p1, p2, p3, p4, p5, p6)                                                     \
-  if constexpr (std::is_same_v<A, Descriptor>) {                                                                      \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #p0 ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type    \
-                 "." type " {" ANYMASK_NUMBERS_##count "}, %" #p3 ", %" #p1 ", p, 1, 1, %" #p4 ", %" #p2 ";}"         \
-                 : ANYMASK_NAMES_##count(0)                                                                           \
-                 : "r"(add), "l"(b.bits()), "n"(int{kTransposeB}), "l"(a.bits()), "n"(int{kTransposeA}));             \
-  } else {                                                                                                            \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #p0 ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type    \
-                 "." type " {" ANYMASK_NUMBERS_##count "}, {%" #p3 ", %" #p4 ", %" #p5 ", %" #p6 "}, %" #p1           \
-                 ", p, 1, 1, %" #p2 ";}"                                                                              \
-                 : ANYMASK_NAMES_##count(0)                                                                           \
-                 : "r"(add), "l"(b.bits()), "n"(int{kTransposeB}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));       \
+#define ANYMASK_WGMMA(N, count, type, p0, p1, p2, p3, p4, p5, p6)                                                  \
+  if constexpr (std::is_same_v<A, Descriptor>) {                                                                   \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #p0 ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type \
+                 "." type " {" ANYMASK_NUMBERS_##count "}, %" #p3 ", %" #p1 ", p, 1, 1, %" #p4 ", %" #p2 ";}"      \
+                 : ANYMASK_NAMES_##count(0)                                                                        \
+                 : "r"(add), "l"(b.bits()), "n"(int{kTransposeB}), "l"(a.bits()), "n"(int{kTransposeA}));          \
+  } else {                                                                                                         \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #p0 ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type \
+                 "." type " {" ANYMASK_NUMBERS_##count "}, {%" #p3 ", %" #p4 ", %" #p5 ", %" #p6 "}, %" #p1        \
+                                                       ", p, 1, 1, %" #p2 ";}"                                     \
+                 : ANYMASK_NAMES_##count(0)                                                                        \
+                 : "r"(add), "l"(b.bits()), "n"(int{kTransposeB}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));    \
   }
 
-#define ANYMASK_WGMMA_OF_TYPE(type)                            \
-  if constexpr (kN == 32) {                                    \
-    ANYMASK_WGMMA(32, 16, type, 16, 17, 18, 19, 20, 21, 22)    \
-  } else if constexpr (kN == 64) {                             \
-    ANYMASK_WGMMA(64, 32, type, 32, 33, 34, 35, 36, 37, 38)    \
-  } else {                                                     \
-    ANYMASK_WGMMA(128, 64, type, 64, 65, 66, 67, 68, 69, 70)   \
+#define ANYMASK_WGMMA_OF_TYPE(type)                          \
+  if constexpr (kN == 32) {                                  \
+    ANYMASK_WGMMA(32, 16, type, 16, 17, 18, 19, 20, 21, 22)  \
+  } else if constexpr (kN == 64) {                           \
+    ANYMASK_WGMMA(64, 32, type, 32, 33, 34, 35, 36, 37, 38)  \
+  } else {                                                   \
+    ANYMASK_WGMMA(128, 64, type, 64, 65, 66, 67, 68, 69, 70) \
   }
 
 /// d = A B, plus d if `accumulate`. `a` is a Descriptor or points to four registers; `d` points to kN / 2.

@@ -39,17 +39,20 @@ struct CellShare {
   ANYMASK_DEVICE uint32_t visible(int slot) const {
     const planning::PlanView& plan = setting.plan;
     if (slot == planning::kUnstoredSlot) return plan.evaluate<kMajor>(head.band, head.plane, row, column, thread);
-    if (slot < 0) return slot == planning::kFullSlot ? planning::kAllVisible : 0;
     const uint32_t* words = plan.stored(slot);
-    if constexpr (kMajor == Major::kQuery) return __ldg(words + thread);
-    return transposed_word(thread, [&](int word, int byte) { return __ldg(bits_as<const uint8_t*>(words + word) + byte); });
+    const uint32_t plain = slot == planning::kFullSlot ? planning::kAllVisible : 0;
+    if constexpr (kMajor == Major::kQuery) return ptx::load_if(words + thread, slot >= 0, plain);
+    if (slot < 0) return plain;
+    return transposed_word(thread,
+                           [&](int word, int byte) { return __ldg(bits_as<const uint8_t*>(words + word) + byte); });
   }
 
   /// A bit for each pair that dropout keeps.
   ANYMASK_DEVICE uint32_t kept() const {
     const int unit = setting.unit(head.batch, head.head);
     if constexpr (kMajor == Major::kQuery) return setting.dropout.kept_word(unit, row, column, thread);
-    return transposed_word(thread, [&](int word, int byte) { return setting.dropout.kept_byte(unit, row, column, word, byte); });
+    return transposed_word(
+        thread, [&](int word, int byte) { return setting.dropout.kept_byte(unit, row, column, word, byte); });
   }
 
   /// Turns the products q·k of accumulators `first` and on into scores, and gives the softcap's derivatives.
@@ -89,7 +92,8 @@ struct CellShare {
   template <class Raw, int kCount>
   ANYMASK_DEVICE void add_bias(float* values, int first, uint32_t visible) const {
     const View& bias = setting.scoring.bias;
-    const int64_t down = bias.strides[kMajor == Major::kQuery ? 2 : 3], across = bias.strides[kMajor == Major::kQuery ? 3 : 2];
+    const int64_t down = bias.strides[kMajor == Major::kQuery ? 2 : 3],
+                  across = bias.strides[kMajor == Major::kQuery ? 3 : 2];
     const Raw* at = bias.as<Raw>() + bias.offset(head.batch, head.head, query(first), key(first));
     const bool is_bfloat16 = bias.dtype == DType::kBFloat16;
 #pragma unroll
@@ -97,7 +101,7 @@ struct CellShare {
       const Raw* places[] = {at, at + across, at + 8 * down, at + 8 * down + across};
 #pragma unroll
       for (int corner = 0; corner < 4; ++corner) {
-        const Raw raw = ptx::load_if(places[corner], visible & 1U << (n + corner));
+        const Raw raw = ptx::load_if(places[corner], visible & 1U << (n + corner), Raw{});
         values[n + corner] = setting.scoring.biased(values[n + corner], widen(raw, is_bfloat16));
       }
     }

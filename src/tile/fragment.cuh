@@ -38,6 +38,12 @@ ANYMASK_DEVICE void clear(float (&values)[kCount]) {
 }
 
 template <int kCount>
+ANYMASK_DEVICE void add(float (&values)[kCount], const float (&more)[kCount]) {
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) values[n] += more[n];
+}
+
+template <int kCount>
 ANYMASK_DEVICE void scale_rows(float (&values)[kCount], const float (&factor)[2]) {
 #pragma unroll
   for (int n = 0; n < kCount; ++n) values[n] *= factor[half_of(n)];

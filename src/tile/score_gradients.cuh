@@ -18,32 +18,40 @@ ANYMASK_DEVICE float2 of_queries(const float* statistic, int n) {
   return *reinterpret_cast<const float2*>(statistic + planning::cell_column(0, n));
 }
 
-/// Products q·k, with hidden ones at minus infinity, become weights.
-template <class Element, int kCount>
-ANYMASK_DEVICE void recompute_weights(uint32_t (&weights)[kCount / 2], const float (&products)[kCount],
-                                      const RowStatistics& rows, int first, float scale) {
+/// Gives the accumulators of q·k the values -lse / scale, so that the product leaves the exponents but for their scale.
+template <int kCount>
+ANYMASK_DEVICE void preset_scores(float (&scores)[kCount], const RowStatistics& rows, int first, float scale) {
   const float* own = rows.lse_in_bits + first_query(first);
+  const float factor = -kLn2 / scale;
 #pragma unroll
-  for (int n = 0; n < kCount; n += 2) {
-    const float2 lse = of_queries(own, n);
-    weights[n / 2] = ptx::pack<Element>(ptx::exp2(fmaf(products[n], scale * kLog2E, -lse.x)),
-                                        ptx::exp2(fmaf(products[n + 1], scale * kLog2E, -lse.y)));
+  for (int n = 0; n < kCount; ++n) {
+    const float2 lse = of_queries(own, n & ~1);
+    scores[n] = (n % 2 == 0 ? lse.x : lse.y) * factor;
   }
 }
 
-/// It reads the rounded weights, since there are no registers to keep the others in.
+/// Preset scores become weights, both in place and rounded.
 template <class Element, int kCount>
-ANYMASK_DEVICE void differentiate(uint32_t (&d_scores)[kCount / 2], const uint32_t (&weights)[kCount / 2],
-                                  const float (&d_weights)[kCount], const RowStatistics& rows, int first) {
+ANYMASK_DEVICE void recompute_weights(uint32_t (&weights)[kCount / 2], float (&scores)[kCount], float scale) {
+#pragma unroll
+  for (float& score : scores) score = ptx::exp2(score * (scale * kLog2E));
+#pragma unroll
+  for (int n = 0; n < kCount; n += 2) weights[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
+}
+
+/// `weights(n)` gives those of accumulators n and n + 1.
+template <class Element, int kCount, class Weights>
+ANYMASK_DEVICE void differentiate(uint32_t (&d_scores)[kCount / 2], Weights weights, const float (&d_weights)[kCount],
+                                  const RowStatistics& rows, int first) {
   const float* own = rows.delta + first_query(first);
 #pragma unroll
   for (int n = 0; n < kCount; n += 2) {
-    const float2 delta = of_queries(own, n), weight = ptx::unpack<Element>(weights[n / 2]);
+    const float2 delta = of_queries(own, n), weight = weights(n);
     d_scores[n / 2] = ptx::pack<Element>(weight.x * (d_weights[n] - delta.x), weight.y * (d_weights[n + 1] - delta.y));
   }
 }
 
-/// Both steps at once, with every option. It takes a few pairs at a time, since registers are short.
+/// The same from plain products q·k, with every option. It takes a few pairs at a time, since registers are short.
 template <class Element, int kCount>
 ANYMASK_DEVICE void differentiate_with_options(uint32_t (&weights)[kCount / 2], uint32_t (&d_scores)[kCount / 2],
                                                const float (&products)[kCount], const float (&d_weights)[kCount],

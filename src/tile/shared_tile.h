@@ -55,8 +55,9 @@ struct KMajor {
   Descriptor start;
 
   /// The stride offset leads to the next 8 rows. The leading offset, to the next slab, is read only without a swizzle.
-  ANYMASK_HD constexpr explicit KMajor(uint32_t tile_address, int first_row = 0)
-      : start(tile_address + Tile::plain_offset(first_row, 0), Tile::kSlabBytes, 8 * Tile::kRowBytes, Tile::kSwizzle) {}
+  ANYMASK_HD constexpr explicit KMajor(uint32_t tile_address, int first_row = 0, int first_column = 0)
+      : start(tile_address + Tile::plain_offset(first_row, first_column), Tile::kSlabBytes, 8 * Tile::kRowBytes,
+              Tile::kSwizzle) {}
 
   /// The operand of step `k`, from M or N index `first` on.
   ANYMASK_HD constexpr Descriptor at(int k, int first = 0) const {

@@ -36,7 +36,7 @@ class Softmax {
       added = exponentiate(scores, weights, {reference_[0] * scale_in_bits_, reference_[1] * scale_in_bits_});
       again = __any_sync(ptx::kAllLanes, !(added.x + added.y <= kWeightLimit));
     }
-    if (again) {
+    if (ANYMASK_RARELY(again)) {
       float offset[2];
       move_references(scores, factor, offset);
       added = exponentiate(scores, weights, offset);
@@ -45,12 +45,14 @@ class Softmax {
     return again;
   }
 
+  ANYMASK_DEVICE bool settled() const { return settled_; }
+
   ANYMASK_DEVICE score::RowTotal total(int half, float sink) const {
     return score::finish_row(reference_[half] * scale_, row_sum(sum_[half]), sink);
   }
 
  private:
-  static constexpr int kLimitBits = std::is_same_v<Element, Float16> ? 15 : 32;
+  static constexpr int kLimitBits = std::is_same_v<Element, Float16> ? 15 : 60;
   static constexpr float kWeightLimit = static_cast<float>(uint64_t{1} << kLimitBits);
   /// Past this, the rounding of reference * scale would show in the weights.
   static constexpr float kLargestOffset = 1024;

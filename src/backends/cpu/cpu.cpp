@@ -47,10 +47,11 @@ void run_with_workspaces(Executor& executor, int64_t count, Task task) {
 void forward(Executor& executor, const ForwardProblem& problem) {
   const planning::Shape& shape = problem.setting.shape;
   const int tiles = problem.setting.plan.side<planning::Major::kQuery>().tiles;
-  run_with_workspaces(executor, int64_t{shape.batch} * shape.heads * tiles, [&](int64_t index, int /*thread*/, void* workspace) {
-    const Index4 at(index, shape.heads, tiles);
-    kernels().forward(problem, static_cast<int>(at.a), static_cast<int>(at.b), static_cast<int>(at.c), workspace);
-  });
+  run_with_workspaces(
+      executor, int64_t{shape.batch} * shape.heads * tiles, [&](int64_t index, int /*thread*/, void* workspace) {
+        const Index4 at(index, shape.heads, tiles);
+        kernels().forward(problem, static_cast<int>(at.a), static_cast<int>(at.b), static_cast<int>(at.c), workspace);
+      });
 }
 
 /// Adds up `shares` arrays of [key, padded dim], which lie `stride` apart, into some keys of one head.

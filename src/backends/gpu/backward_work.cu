@@ -11,6 +11,8 @@ namespace {
 using planning::kCell;
 
 constexpr int kMostSplits = 8;
+constexpr int kBlocksInTurn = 8;
+constexpr int kLastItemsPerBlock = 2;
 constexpr int kShortestSplit = 8;  // cells of queries
 
 /// A thread takes eight columns of two rows, which four neighbouring lanes of the kernel held.
@@ -51,19 +53,20 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
 
   const int units = shape.batch * shape.kv_heads, per_tile = planning::kTileCells / key_cells;
   const int64_t owners = int64_t{units} * side.tiles * per_tile;
-  const int64_t most_splits = std::clamp<int64_t>(setting.group() * int64_t{plan.rows} / kShortestSplit, 1, kMostSplits);
+  const int64_t most_splits =
+      std::clamp<int64_t>(setting.group() * int64_t{plan.rows} / kShortestSplit, 1, kMostSplits);
   const auto splits = static_cast<int>(std::min(ceil_div(int64_t{2} * blocks, owners), most_splits));
   work.head_splits = std::min(splits, setting.group());
   work.row_splits = splits / work.head_splits;
 
-  // A head's queries, output gradients and dQ sums are what its blocks share through L2.
-  const int64_t unit_bytes = int64_t{setting.group()} * shape.q_len * (6 * dim + 2 * value_dim);
-  const int64_t ranks = work.masks_differ_in_group ? side.tiles : side.pieces;
-  work.order = WorkOrder::make(units, ranks * per_tile * work.head_splits * work.row_splits,
-                               properties(executor.device()).l2_bytes * 2 / 3 / unit_bytes);
+  // Blocks that take turns at a head's dQ start one after another, so few of them should be at each head.
+  const int64_t pieces = work.masks_differ_in_group ? side.tiles : side.pieces;
+  const int set_size = work.deterministic ? ceil_div(blocks, kBlocksInTurn * per_tile) : 1;
+  work.order = WorkOrder::make(units, pieces * per_tile * work.head_splits * work.row_splits, set_size,
+                               kLastItemsPerBlock * blocks);
 
   const int64_t rows = int64_t{shape.batch} * shape.heads * plan.rows;
-  const bool may_split = work.head_splits * work.row_splits > 1 || ranks > side.tiles;
+  const bool may_split = work.head_splits * work.row_splits > 1 || pieces > side.tiles;
   const int64_t floats = rows * kCell * dim, dq_turns = work.deterministic ? rows : 0;
   const int64_t key_turns = may_split ? owners * kMostKeyWarps : 0;
   work.dq_sums = executor.zeroed_scratch<float>(floats + 1 + dq_turns + key_turns);

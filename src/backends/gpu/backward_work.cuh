@@ -74,13 +74,18 @@ ANYMASK_DEVICE int dq_turn(const planning::PlanView& plan, const tile::Head& hea
   return earlier;
 }
 
-/// Adds a warp's 16 queries to the dQ sums. `cell` is unit * rows + row.
-template <int kDim, int kCount>
-ANYMASK_DEVICE void add_dq(const BackwardWork& work, int cell, int warp, int first_column, const float (&dq)[kCount]) {
-  float4* to = reinterpret_cast<float4*>(work.dq_sums) + int64_t{cell} * (planning::kCell * kDim / 4) +
-               ((warp * (kDim / 8) + first_column / 8) * 32 + ptx::lane());
+/// The dQ sums of one cell of queries, which is unit * rows + row.
+template <int kDim>
+ANYMASK_DEVICE float4* dq_sums(const BackwardWork& work, int cell) {
+  return reinterpret_cast<float4*>(work.dq_sums) + int64_t{cell} * (planning::kCell * kDim / 4);
+}
+
+/// Calls `put(place, a, b, c, d)` for each four of a thread's dQ, with their place among a cell's sums.
+template <int kDim, int kCount, class Put>
+ANYMASK_DEVICE void scatter_dq(float4* sums, int warp, int first_column, const float (&dq)[kCount], Put put) {
+  sums += (warp * (kDim / 8) + first_column / 8) * 32 + ptx::lane();
 #pragma unroll
-  for (int n = 0; n < kCount; n += 4) ptx::add_to_global(to + n * 8, dq[n], dq[n + 1], dq[n + 2], dq[n + 3]);
+  for (int n = 0; n < kCount; n += 4) put(sums + n * 8, dq[n], dq[n + 1], dq[n + 2], dq[n + 3]);
 }
 
 /// Joins a warp's dK and dV with those of the tile's earlier parts. Says whether they are now whole.
@@ -99,6 +104,7 @@ ANYMASK_DEVICE bool join_parts(const Setting& setting, const BackwardWork& work,
     for (int n = 0; n < kCount; n += 4) {
       const float4 sum = first ? float4{} : __ldcg(at + n * 8);
       values[n] += sum.x, values[n + 1] += sum.y, values[n + 2] += sum.z, values[n + 3] += sum.w;
+      if (n % 32 == 28) __syncwarp();  // or all the loads would be hoisted, and spill
     }
     if (last) return;
 #pragma unroll

@@ -1,16 +1,22 @@
 // The backward kernel. A block owns 128 keys, 64 for each math warpgroup, and streams 64 queries at a time past them.
-// Scores are computed transposed, so that P and dS are already laid out as the left operands of dV and dK.
+// Scores are computed transposed, so that P and dS are already laid out as the left operands of dV and dK:
 //
-// One step of a math warpgroup; each stretch of thread work hides behind a product:
-//
-//   tensor cores  | dPᵀ = V dOᵀ | dV += Pᵀ dO | dK += dSᵀ Q  | dQ = dS K | Sᵀ = K Qᵀ of the next step |
-//   threads       | Pᵀ from Sᵀ  | dSᵀ         | exchange dSᵀ |           | add dQ to global memory    |
+//   Sᵀ = K Qᵀ      dPᵀ = V dOᵀ      dV += Pᵀ dO      dK += dSᵀ Q      dQ = dS K
 //
 // dQ needs the dS of all the block's keys, so the warpgroups exchange it through shared memory, and each computes half
-// of dQ's columns. At head dim 128 a thread holds dK and dV (64 registers each), and at most 64 of the rest.
+// of dQ's columns. They do so one step late, which lets them drift half a step apart and fill each other's gaps:
 //
-// At head dim 256, dK and dV of 64 keys fill both warpgroups. They then share one cell of keys: each scores half of
-// the queries, they exchange P as well, and each keeps half of the columns of dK and dV.
+//   tensor cores  | S | dP       | dV           | dQ of the step before | dK                          |
+//   threads       |   | P from S | dS, offer it |                       | stage dQ, preset the next S |
+//
+// A product with both operands in shared memory takes all of its bandwidth. So the threads' own reads and writes run
+// beside dV and dK, whose left operands are in registers, and only the exponentials run beside the others.
+//
+// At head dim 128 a thread holds dK and dV (64 registers each) and at most 64 of the rest. Shared memory holds two
+// stages of K and of Q with dO, and one each of V, the exchange and dQ, 32 KB apiece.
+//
+// At head dim 256, dK and dV of 64 keys fill both warpgroups, so they share one cell of keys. Each scores half of the
+// queries, they exchange P as well, within the step, and each keeps half of the columns of dK and dV.
 #pragma once
 
 #include "backends/hopper/backward_producer.cuh"
@@ -30,162 +36,258 @@ class BackwardMath {
       shared_.keys.wait(item_);
       const BackwardItem& item = shared_.items[shared_.keys.stage(item_)];
       if (!item.work.exists()) break;
-      if (item.has_steps) {
-        shared_.queries.wait(n_);
-        start_scores(n_);
-        fetch_bits();
-        ptx::wgmma_wait<0>(scores_);
-      }
-      // The last item's stores have had time to read the stage that they were staged in.
-      if (Config::kKeyStages > 1 && item_ > 0) release_keys(item_ - 1);
+      shared_.values.wait(item_);
       tile::clear(dk_);
       tile::clear(dv_);
-      for (bool more = item.has_steps; more;) more = step();
+      if (item_ > 0) finish_stores();
+      item.has_steps ? run_steps() : shared_.values.release(item_);
       store(item.work);
-      if (Config::kKeyStages == 1) release_keys(item_);
     }
     wait_for_stores();
   }
 
  private:
   using Element = typename Config::Element;
-  static constexpr bool kSharesKeys = Config::kKeyCells == 1;
+  static constexpr bool kSharesKeys = Config::kSharesKeys, kWithOptions = Config::kWithOptions;
   static constexpr int kShares = kSharesKeys ? 2 : 1;
   static constexpr int kQueries = kCell / kShares;
   static constexpr int kKeyColumns = Config::kDim / kShares, kValueColumns = Config::kValueDim / kShares;
   static constexpr int kQueryColumns = Config::kDim / 2;
-  using Packed = tile::Packed<kQueries>;
+  /// Whether there are registers to keep P unrounded until dS is made.
+  static constexpr bool kKeepsWeights = Config::kDim != 128;
 
-  // This warpgroup's keys, and its share of what the two divide.
+  /// Whether there are registers for K and V themselves, which halves what S and dP read from shared memory.
+  static constexpr bool kHoldsKeys = Config::kDim == 64;
+  /// Whether `lse` goes in before the product. With shared keys, reading it then would queue behind the adds to dQ.
+  static constexpr bool kPresets = !kSharesKeys && !kWithOptions;
+  using Scores = tile::Accumulator<kQueries>;
+  using Packed = tile::Packed<kQueries>;
+  using Dq = tile::Accumulator<kQueryColumns>;
+
+  ANYMASK_DEVICE void run_steps() {
+    if constexpr (kSharesKeys) {
+      while (step_with_shared_keys()) continue;
+    } else {
+      if constexpr (kHoldsKeys) tile::read_rows(held_k_, k(), warp_row()), tile::read_rows(held_v_, v(), warp_row());
+      get_ready(true);
+      for (bool first = true; step_with_own_keys(first);) first = false;
+      Dq dq;
+      wait_for_exchange(n_ - 1);
+      start_dq(dq, n_ - 1);
+      ptx::wgmma_wait<0>(dq);
+      stage_dq(dq, n_ - 1);
+    }
+  }
+
+  /// Says whether the item has another step. In its first, the dQ is of stale data, and unused.
+  ANYMASK_DEVICE bool step_with_own_keys(bool first) {
+    Scores d_weights;
+    Packed weights, d_scores;
+    Dq dq;
+    start_scores();
+    start_d_weights(d_weights);
+    differentiate<1>(weights, d_scores, d_weights, [&] { start_dv(weights); });
+    const bool more = !step().last;
+    wait_for_exchange(n_ - 1);
+    offer(d_scores, d_scores_column(n_));
+    start_dq(dq, n_ - 1);
+    start_dk(d_scores);
+    if (!more) shared_.values.release(item_);
+
+    ptx::wgmma_wait<1>(dq);
+    first ? ptx::publish_shared_writes() : stage_dq(dq, n_ - 1);
+    if (ptx::elect()) shared_.exchanged.arrive();
+    ++n_;
+    get_ready(more);
+    ptx::wgmma_wait<0>(dk_, dv_);
+    shared_.queries.release(n_ - 1);
+    return more;
+  }
+
+  ANYMASK_DEVICE bool step_with_shared_keys() {
+    Scores d_weights;
+    Packed weights, d_scores;
+    Dq dq;
+    const int weights_column = d_scores_column(n_) + 2 * kCell;
+    shared_.queries.wait(n_);
+    start_scores();
+    fetch_bits(step().slots[0]);
+    start_d_weights(d_weights);
+    differentiate<0>(weights, d_scores, d_weights, [&] { offer(weights, weights_column); });
+    const int cell = step().cell;
+    const bool more = !step().last;
+    offer(d_scores, d_scores_column(n_));
+    ptx::publish_shared_writes();
+    sync_math_warps();
+    start_dq(dq, n_);
+    start_dv(tile::k_major(shared_.exchange, 0, weights_column));
+    start_dk(tile::k_major(shared_.exchange, 0, d_scores_column(n_)));
+    if (!more) shared_.values.release(item_);
+
+    ptx::wgmma_wait<2>(dq);
+    add_dq(dq, cell);
+    ptx::wgmma_wait<0>(dk_, dv_);
+    shared_.queries.release(n_++);
+    return more;
+  }
+
+  /// Makes P and dS from the running S and dP. `use_weights` is called as soon as there is a P, and starts `kStarted`
+  /// products.
+  template <int kStarted, class UseWeights>
+  ANYMASK_DEVICE void differentiate(Packed& weights, Packed& d_scores, Scores& d_weights, UseWeights use_weights) {
+    const RowStatistics& rows = shared_.statistics[stage()];
+    const float scale = setting_.scoring.scale;
+    if constexpr (kWithOptions) {
+      const uint32_t kept = setting_.dropout ? cell_share().kept() >> first_accumulator() : planning::kAllVisible;
+      ptx::wgmma_wait<0>(scores_, d_weights);
+      tile::differentiate_with_options<Element>(weights, d_scores, scores_, d_weights, cell_share(), visible_, kept,
+                                                rows, first_accumulator(), params_.d_bias);
+      use_weights();
+    } else {
+      Scores start;
+      if constexpr (!kPresets) tile::preset_scores(start, rows, first_accumulator(), scale);
+      ptx::wgmma_wait<1>(scores_);
+      if constexpr (!kPresets) tile::add(scores_, start);
+      if (mixed_) tile::keep<kQueries / 2>(scores_, visible_, -kInfinity);
+      tile::recompute_weights<Element>(weights, scores_, scale);
+      use_weights();
+      ptx::wgmma_wait<kStarted>(d_weights);
+      const auto pair = [&](int n) {
+        return kKeepsWeights ? float2{scores_[n], scores_[n + 1]} : ptx::unpack<Element>(weights[n / 2]);
+      };
+      tile::differentiate<Element>(d_scores, pair, d_weights, rows, first_accumulator());
+    }
+  }
+
+  /// Waits for step n_, if there is one, fetches its bits and presets its scores.
+  ANYMASK_DEVICE void get_ready(bool exists) {
+    if (exists) shared_.queries.wait(n_);
+    fetch_bits(exists ? step().slots[group_] : planning::kFullSlot);
+    if constexpr (kPresets) {
+      tile::preset_scores(scores_, shared_.statistics[stage()], first_accumulator(), setting_.scoring.scale);
+    }
+  }
+
+  ANYMASK_DEVICE void fetch_bits(int slot) {
+    mixed_ = slot != planning::kFullSlot;
+    visible_ = mixed_ ? cell_share().visible(slot) >> first_accumulator() : planning::kAllVisible;
+  }
+
+  // The five products.
+
+  /// K or V as the left operand.
+  template <class Tile>
+  ANYMASK_DEVICE decltype(auto) owned(const tile::Packed<Config::kDim>& held, const Tile& tile) const {
+    if constexpr (kHoldsKeys) {
+      return held;
+    } else {
+      return tile::k_major(tile, first_key());
+    }
+  }
+
+  ANYMASK_DEVICE void start_scores() {
+    tile::start_product<Config::kDim>(scores_, owned(held_k_, k()), tile::k_major(q(), share() * kQueries), kPresets);
+  }
+
+  ANYMASK_DEVICE void start_d_weights(Scores& d_weights) {
+    tile::start_product<Config::kValueDim>(d_weights, owned(held_v_, v()), tile::k_major(d_out(), share() * kQueries),
+                                           false);
+  }
+
+  template <class Weights>
+  ANYMASK_DEVICE void start_dv(const Weights& weights) {
+    tile::start_product<kCell>(dv_, weights, tile::mn_major(d_out(), share() * kValueColumns), true);
+  }
+
+  template <class DScores>
+  ANYMASK_DEVICE void start_dk(const DScores& d_scores) {
+    tile::start_product<kCell>(dk_, d_scores, tile::mn_major(q(), share() * kKeyColumns), true);
+  }
+
+  ANYMASK_DEVICE void start_dq(Dq& dq, uint32_t n) {
+    tile::start_product<Config::kKeys>(dq, tile::mn_major(shared_.exchange, d_scores_column(n)),
+                                       tile::mn_major(k(), group_ * kQueryColumns), false);
+  }
+
+  // This warpgroup's keys, its share of what the two divide, and the buffers of step n_.
+
   ANYMASK_DEVICE int first_key() const { return kSharesKeys ? 0 : group_ * kCell; }
   ANYMASK_DEVICE int share() const { return kSharesKeys ? group_ : 0; }
   ANYMASK_DEVICE int warp_row() const { return first_key() + warp_ % 4 * tile::kWarpRows; }
   ANYMASK_DEVICE int first_accumulator() const { return share() * kQueries / 2; }
-
-  ANYMASK_DEVICE auto& k() const { return shared_.k[shared_.keys.stage(item_)]; }
-  ANYMASK_DEVICE auto& v() const { return shared_.v[shared_.keys.stage(item_)]; }
+  ANYMASK_DEVICE static int d_scores_column(uint32_t n) { return n % 2 * kCell; }
   ANYMASK_DEVICE uint32_t stage() const { return shared_.queries.stage(n_); }
+  ANYMASK_DEVICE auto& k() const { return shared_.k[shared_.keys.stage(item_)]; }
+  ANYMASK_DEVICE auto& v() const { return shared_.v[shared_.values.stage(item_)]; }
+  ANYMASK_DEVICE auto& q() const { return shared_.q[stage()]; }
+  ANYMASK_DEVICE auto& d_out() const { return shared_.d_out[stage()]; }
+  ANYMASK_DEVICE const BackwardStep& step() const { return shared_.steps[stage()]; }
 
-  ANYMASK_DEVICE tile::CellShare<Major::kKey> cell() const {
-    const BackwardStep& step = shared_.steps[stage()];
-    return {setting_, step.head, step.row, step.column + first_key() / kCell, ptx::thread_in_warpgroup()};
+  ANYMASK_DEVICE tile::CellShare<Major::kKey> cell_share() const {
+    return {setting_, step().head, step().row, step().column + first_key() / kCell, ptx::thread_in_warpgroup()};
   }
 
-  ANYMASK_DEVICE void start_scores(uint32_t n) {
-    tile::start_product<Config::kDim>(scores_, tile::k_major(k(), first_key()),
-                                      tile::k_major(shared_.q[shared_.queries.stage(n)], share() * kQueries), false);
+  // Handing things on.
+
+  ANYMASK_DEVICE void offer(const Packed& pairs, int column) {
+    tile::write_rows<kQueries>(shared_.exchange, warp_row(), column + share() * kQueries, pairs);
   }
 
-  ANYMASK_DEVICE void fetch_bits() {
-    const int slot = shared_.steps[stage()].slots[group_];
-    mixed_ = slot != planning::kFullSlot;
-    visible_ = mixed_ ? cell().visible(slot) >> first_accumulator() : planning::kAllVisible;
-  }
+  ANYMASK_DEVICE static void sync_math_warps() { ptx::sync_threads<1, kMathThreads>(); }
 
-  /// Starts with this step's scores, and ends with the next one's, if it returns true.
-  ANYMASK_DEVICE bool step() {
-    const auto& q = shared_.q[stage()];
-    const auto& d_out = shared_.d_out[stage()];
-    const RowStatistics& rows = shared_.statistics[stage()];
-    auto& exchange = shared_.exchange[n_ % 2];
-    tile::Accumulator<kQueries> d_weights;
-    Packed weights, d_scores;
-    const auto start_dv = [&](const auto& left) {
-      tile::start_product<kCell>(dv_, left, tile::mn_major(d_out, share() * kValueColumns), true);
-    };
-    const auto start_dk = [&](const auto& left) {
-      tile::start_product<kCell>(dk_, left, tile::mn_major(q, share() * kKeyColumns), true);
-    };
+  ANYMASK_DEVICE void wait_for_exchange(uint32_t n) { shared_.exchanged.wait(n % 2); }
 
-    tile::start_product<Config::kValueDim>(d_weights, tile::k_major(v(), first_key()),
-                                           tile::k_major(d_out, share() * kQueries), false);
-    if constexpr (Config::kWithOptions) {
-      const uint32_t kept = setting_.dropout ? cell().kept() >> first_accumulator() : planning::kAllVisible;
-      ptx::wgmma_wait<0>(d_weights);
-      tile::differentiate_with_options<Element>(weights, d_scores, scores_, d_weights, cell(), visible_, kept, rows,
-                                                first_accumulator(), params_.d_bias);
-      if constexpr (!kSharesKeys) start_dv(weights);
-    } else {
-      if (mixed_) tile::keep<kQueries / 2>(scores_, visible_, -kInfinity);
-      tile::recompute_weights<Element>(weights, scores_, rows, first_accumulator(), setting_.scoring.scale);
-      if constexpr (!kSharesKeys) start_dv(weights);
-      ptx::wgmma_wait<kSharesKeys ? 0 : 1>(d_weights);
-      tile::differentiate<Element>(d_scores, weights, d_weights, rows, first_accumulator());
-    }
-
-    tile::write_rows<kQueries>(exchange[0], warp_row(), share() * kQueries, d_scores);
-    if constexpr (kSharesKeys) {
-      tile::write_rows<kQueries>(exchange[1], warp_row(), share() * kQueries, weights);
-    } else {
-      start_dk(d_scores);
-    }
+  ANYMASK_DEVICE void stage_dq(const Dq& dq, uint32_t n) {
+    shared_.dq_turns.wait(n);
+    gpu::scatter_dq<Config::kDim>(shared_.dq, warp_ % 4, group_ * kQueryColumns, dq,
+                                  [](float4* to, auto... four) { *to = {four...}; });
     ptx::publish_shared_writes();
-    ptx::sync_threads<1, kMathThreads>();
-
-    tile::Accumulator<kQueryColumns> dq;
-    tile::start_product<Config::kKeys>(dq, tile::mn_major(exchange[0]), tile::mn_major(k(), group_ * kQueryColumns), false);
-    const int dq_cell = shared_.steps[stage()].cell;
-    const bool more = !shared_.steps[stage()].last;
-    // After the last step, the next scores are of stale queries, and unused.
-    const auto start_next_scores = [&] {
-      if (more) shared_.queries.wait(n_ + 1);
-      start_scores(n_ + 1);
-    };
-    const auto release_queries = [&] {
-      ptx::wgmma_wait<1>(dk_, dv_);
-      shared_.queries.release(n_);
-    };
-    if constexpr (kSharesKeys) {
-      start_dv(tile::k_major(exchange[1]));
-      start_dk(tile::k_major(exchange[0]));
-      ptx::wgmma_wait<2>(dq);
-      add_dq(dq_cell, dq);
-      start_next_scores();
-      release_queries();
-    } else {
-      release_queries();
-      start_next_scores();
-      ptx::wgmma_wait<1>(dq);
-      add_dq(dq_cell, dq);
-    }
-    ++n_;
-    if (more) fetch_bits();
-    ptx::wgmma_wait<0>(scores_);
-    return more;
+    shared_.dq_turns.release(n);
   }
 
-  ANYMASK_DEVICE void add_dq(int cell, const tile::Accumulator<kQueryColumns>& dq) {
-    if (params_.work.deterministic) shared_.turns.wait(n_);
-    gpu::add_dq<Config::kDim>(params_.work, cell, warp_ % 4, group_ * kQueryColumns, dq);
-    if (params_.work.deterministic) shared_.turns.release(n_);
+  ANYMASK_DEVICE void add_dq(const Dq& dq, int cell) {
+    if (params_.work.deterministic) shared_.dq_turns.wait(n_);
+    gpu::scatter_dq<Config::kDim>(gpu::dq_sums<Config::kDim>(params_.work, cell), warp_ % 4, group_ * kQueryColumns, dq,
+                                  ptx::add_to_global);
+    if (params_.work.deterministic) shared_.dq_turns.release(n_);
   }
 
-  /// dK and dV are staged where K and V were.
+  /// dK is staged where K was, and dV in the exchange.
   ANYMASK_DEVICE void store(const gpu::KeyWork& work) {
-    ptx::sync_threads<1, kMathThreads>();
-    if (!gpu::join_parts<kMathWarps>(setting_, params_.work, work, warp_, dk_, dv_)) return;
-    const int token = work.column * kCell + warp_row();
-    const int key_column = share() * kKeyColumns, value_column = share() * kValueColumns;
-    const float scale = setting_.scoring.scale;
-    store_rows<kKeyColumns>({params_.dk, work.batch, work.kv_head, token, key_column}, k(), warp_row(), key_column, dk_,
-                            {scale, scale});
-    store_rows<kValueColumns>({params_.dv, work.batch, work.kv_head, token, value_column}, v(), warp_row(), value_column,
-                              dv_, {1, 1});
+    sync_math_warps();
+    if (gpu::join_parts<kMathWarps>(setting_, params_.work, work, warp_, dk_, dv_)) {
+      const int token = work.column * kCell + warp_row();
+      const int key_column = share() * kKeyColumns, value_column = share() * kValueColumns;
+      const float scale = setting_.scoring.scale;
+      store_rows<kKeyColumns>({params_.dk, work.batch, work.kv_head, token, key_column}, k(), warp_row(), key_column,
+                              dk_, {scale, scale});
+      store_rows<kValueColumns>({params_.dv, work.batch, work.kv_head, token, value_column}, shared_.exchange,
+                                warp_row(), value_column, dv_, {1, 1});
+    }
+    if constexpr (Config::kKeyStages == 1) {
+      wait_for_stores();
+      shared_.keys.release(item_);
+    }
   }
 
-  ANYMASK_DEVICE void release_keys(uint32_t item) {
-    wait_for_stores();
-    shared_.keys.release(item);
+  /// With a second stage of keys, the last item's stores are not waited for until this item is about to start.
+  /// With one, that the new keys have come shows that every warp's stores are over.
+  ANYMASK_DEVICE void finish_stores() {
+    if constexpr (Config::kKeyStages > 1) {
+      wait_for_stores();
+      shared_.keys.release(item_ - 1);
+    }
   }
 
   const BackwardParams& params_;
   const Setting& setting_;
   typename Config::Shared& shared_;
   int warp_, group_;
+  tile::Packed<Config::kDim> held_k_, held_v_;
   uint32_t item_ = 0, n_ = 0;
   tile::Accumulator<kKeyColumns> dk_;
   tile::Accumulator<kValueColumns> dv_;
-  tile::Accumulator<kQueries> scores_;
+  Scores scores_;
   uint32_t visible_;
   bool mixed_;
 };
@@ -197,14 +299,16 @@ struct BackwardKernel {
 
   ANYMASK_DEVICE static void prepare(const Params& params, Shared& shared) {
     shared.keys.init(kMathWarps);
-    shared.queries.init(kMathWarps + (params.work.deterministic ? 1 : 0));
-    shared.turns.init(kMathWarps);
+    shared.values.init(kMathWarps);
+    shared.queries.init(kMathWarps + (Config::uses_dq_warps(params) ? 1 : 0));
+    shared.dq_turns.init(kMathWarps);
+    shared.exchanged.init(kMathWarps);
     shared.landed.init(1);
   }
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
-    if (warp == kTurnWarps) BackwardLoader<Config>(params, shared).run();
-    if (warp < kTurnWarps && params.work.deterministic) keep_turns<Config>(params, shared, warp);
+    if (warp == kDqWarps) BackwardLoader<Config>(params, shared).run();
+    if (warp < kDqWarps && Config::uses_dq_warps(params)) deliver_dq<Config>(params, shared, warp);
   }
 
   ANYMASK_DEVICE static void compute(const Params& params, Shared& shared, int warp) {

@@ -9,8 +9,8 @@
 
 namespace anymask::hopper {
 
-/// Warps that wait for turns at dQ in deterministic mode, each for every second step.
-inline constexpr int kTurnWarps = 2;
+/// Warps that see dQ into global memory, each for every second step.
+inline constexpr int kDqWarps = 2;
 
 struct BackwardParams {
   HeadsMap q, k, v, d_out, dk, dv;
@@ -43,23 +43,36 @@ struct BackwardConfig {
   static constexpr bool kWithOptions = kOptions;
   static constexpr BackwardShape kShape = kBackwardShapes[kShapeIndex];
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kKeyCells = kShape.key_cells;
-  static constexpr int kKeyStages = kShape.key_stages, kQueryStages = kShape.query_stages;
+  static constexpr int kKeyStages = kShape.key_stages, kValueStages = kShape.value_stages;
+  static constexpr int kQueryStages = kShape.query_stages;
   static constexpr int kKeys = kKeyCells * kCell;
-  static_assert(kQueryStages % kTurnWarps == 0);
+  /// The warpgroups share one cell of keys.
+  static constexpr bool kSharesKeys = kKeyCells == 1;
+  /// dQ goes through shared memory and TMA, if there is room. Otherwise the math warps add it themselves.
+  static constexpr bool kStagesDq = !kSharesKeys;
+
+  ANYMASK_DEVICE static bool uses_dq_warps(const BackwardParams& params) {
+    return kStagesDq || params.work.deterministic;
+  }
 
   struct Shared {
     tile::SharedTile<Element, kKeys, kDim> k[kKeyStages];
-    tile::SharedTile<Element, kKeys, kValueDim> v[kKeyStages];
+    tile::SharedTile<Element, kKeys, kValueDim> v[kValueStages];
     tile::SharedTile<Element, kCell, kDim> q[kQueryStages];
     tile::SharedTile<Element, kCell, kValueDim> d_out[kQueryStages];
-    /// For even and odd steps: dSᵀ, and with one cell of keys also Pᵀ.
-    tile::SharedTile<Element, kKeys, kCell> exchange[2][2 / kKeyCells];
+    /// A slab each for dSᵀ of even and of odd steps; with shared keys, the same for Pᵀ. At the end, dV.
+    tile::SharedTile<Element, kKeys, (kSharesKeys ? 4 : 2) * kCell> exchange;
+    float4 dq[kStagesDq ? kCell * kDim / 4 : 1];
     RowStatistics statistics[kQueryStages];
     BackwardStep steps[kQueryStages];
     BackwardItem items[kKeyStages];
     tile::Pipeline<kKeyStages> keys;
+    tile::Pipeline<kValueStages> values;
     tile::Pipeline<kQueryStages> queries;
-    tile::Pipeline<kTurnWarps> turns;
+    /// Published when the math warps may put a step's dQ; released when they have.
+    tile::Pipeline<kDqWarps> dq_turns;
+    /// A phase for each step: every math warp has offered its dS, and is done reading that of the step before.
+    ptx::Barrier exchanged;
     ptx::Barrier landed;
   };
 };

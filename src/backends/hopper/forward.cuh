@@ -5,8 +5,11 @@
 //
 // Turn n of a math warpgroup:
 //
-//   tensor cores   | S = Q Kᵀ of step n   | O += P V of step n - 1 |
-//   threads        | fetch the mask bits  | mask S, and weigh it   | rescale O, or store it if its tile has ended
+//   tensor cores   | S = Q Kᵀ of step n | O += P V of step n - 1 |
+//   threads        | copy P             | mask S, and weigh it   | rescale O, or store it if its tile has ended
+//
+// What bounds the speed is the length of one warp's path through a turn, so a step with no mask, no seam and no new
+// maximum takes a path of its own, on which every branch falls through.
 //
 // The stream never drains: the first product of a tile runs beside the last of the tile before. The first turn has no
 // P V and the last has no Q Kᵀ; both multiply stale data and ignore the result, so that there is just one loop.
@@ -21,6 +24,27 @@
 
 namespace anymask::hopper {
 
+/// A math warp shares its scheduler, and so its unit for exponentials, with one warp of the other warpgroup. Where
+/// exponentials take as long as products, the two must take turns at them, or they fall into step and overlap nothing.
+template <bool kNeeded>
+class ExponentTurns {
+ public:
+  ANYMASK_DEVICE explicit ExponentTurns(int warp) : baton_(kFirstBarrier + warp, kFirstBarrier + (warp ^ 4)) {
+    if (kNeeded && warp >= 4) baton_.pass();
+  }
+
+  template <int kCount, class Work>
+  ANYMASK_DEVICE void in_turn(float (&scores)[kCount], Work work) const {
+    if constexpr (kNeeded) baton_.take(), ptx::pin(scores);
+    work();
+    if constexpr (kNeeded) baton_.pass();
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 2;
+  ptx::Baton baton_;
+};
+
 template <class Config>
 class ForwardMath {
  public:
@@ -30,54 +54,39 @@ class ForwardMath {
         shared_(shared),
         warp_(warp),
         group_(warp / 4),
+        exponents_(warp),
         softmax_(Config::kWithOptions ? 1 : params.setting.scoring.scale) {}
 
   ANYMASK_DEVICE void run() {
-    tile::Accumulator<kKeys> scores;
-    tile::Accumulator<Config::kValueDim> out;
-    tile::Packed<kKeys> weights = {}, next_weights;  // P V still reads the first while softmax writes the second
-    bool accumulate = false;
+    tile::Packed<kKeys> weights;
     shared_.queries.wait(0);
-    for (uint32_t n = 0, tile = 0;; ++n) {
+    for (uint32_t n = 0;; ++n) {
       const uint32_t stage = shared_.keys.stage(n);
       shared_.keys.wait(n);
-      tile::start_product<Config::kDim>(scores, tile::k_major(shared_.q[shared_.queries.stage(tile)], group_ * kCell),
-                                        tile::k_major(shared_.k[stage]), false);
-      shared_.values.wait(n);
-      tile::start_product<kKeys>(out, weights, tile::mn_major(shared_.v[stage]), accumulate);
-
       const ForwardStep& step = shared_.step(n);
-      const ForwardStep::ForGroup own = step.groups[group_];
-      const bool mixed = own.slots[0] != planning::kFullSlot || own.slots[kCells - 1] != planning::kFullSlot;
-      uint32_t visible[kCells];
-      float factor[2] = {1, 1};
-      if (mixed || Config::kWithOptions) fetch_bits(step, own, visible);
-      if (own.flags & ForwardStep::kEndsTile) end_rows(step.ended, factor);
-
-      ptx::wgmma_wait<1>(scores);
-      shared_.keys.release(n);
-      if (own.flags & ForwardStep::kLast) shared_.queries.release(tile++);
-      if (Config::kWithOptions && !(own.flags & ForwardStep::kEnd)) apply_options(step, visible, scores);
-      if (mixed) {
+      const int flags = step.groups[group_].flags;
+      tile::start_product<Config::kDim>(scores_, tile::k_major(shared_.q[shared_.queries.stage(tile_)], group_ * kCell),
+                                        tile::k_major(shared_.k[stage]), false);
 #pragma unroll
-        for (int cell = 0; cell < kCells; ++cell) tile::keep<32>(scores + 32 * cell, visible[cell], -kInfinity);
-      }
-      const bool rescale = softmax_.weigh(scores, next_weights, factor);
-      if constexpr (Config::kWithOptions) apply_dropout(step, next_weights);
+      for (int pair = 0; pair < kKeys / 4; ++pair) weights[pair] = ptx::opaque_copy(next_weights_[pair], params_.zero);
+      shared_.values.wait(n);
+      tile::start_product<kKeys>(out_, weights, tile::mn_major(shared_.v[stage]), owed_ != Owed::kRestart);
 
-      ptx::wgmma_wait<0>(out);
+      if (ANYMASK_RARELY(Config::kWithOptions || flags != 0 || !softmax_.settled())) {
+        weigh_any_step(step, n);
+      } else {
+        ptx::wgmma_wait<1>(scores_);
+        shared_.keys.release(n);
+        factor_[0] = factor_[1] = 1;
+        weigh();
+      }
+      ptx::wgmma_wait<0>(out_);
       shared_.values.release(n);
-      accumulate = !(own.flags & ForwardStep::kFirst);
-      if (own.flags & ForwardStep::kEndsTile) {
-        store(step.ended, out, factor);
-      } else if (rescale) {
-        tile::scale_rows(out, factor);
+      if (ANYMASK_RARELY(owed_ != Owed::kNothing)) {
+        if (owed_ == Owed::kRescale) tile::scale_rows(out_, factor_);
+        if (flags & ForwardStep::kEndsTile) store(step.ended, out_, factor_);
+        if (flags & ForwardStep::kEnd) break;
       }
-      if (own.flags & ForwardStep::kEnd) break;
-      // ptxas would merge the two ends of a plain copy, and then have to serialise every wgmma.
-#pragma unroll
-      for (int n = 0; n < kKeys / 4; ++n) weights[n] = next_weights[n] ^ params_.zero;
-      if (own.flags & ForwardStep::kLast) shared_.queries.wait(tile);
     }
     wait_for_stores();
   }
@@ -85,8 +94,40 @@ class ForwardMath {
  private:
   static constexpr int kCells = Config::kStepCells, kKeys = Config::kStepKeys;
 
+  /// What must be done to O before the next P V.
+  enum class Owed { kNothing, kRescale, kRestart };
+
+  ANYMASK_DEVICE void weigh() {
+    exponents_.in_turn(
+        scores_, [&] { owed_ = softmax_.weigh(scores_, next_weights_, factor_) ? Owed::kRescale : Owed::kNothing; });
+  }
+
+  /// All that a step may need beyond the plain case: a mask, options, or the seam between two tiles.
+  ANYMASK_DEVICE void weigh_any_step(const ForwardStep& step, uint32_t n) {
+    const ForwardStep::ForGroup own = step.groups[group_];
+    const bool mixed = own.flags & ForwardStep::kMixed;
+    uint32_t visible[kCells];
+    factor_[0] = factor_[1] = 1;
+    if (mixed || Config::kWithOptions) fetch_bits(step, own, visible);
+    if (own.flags & ForwardStep::kEndsTile) end_rows(step.ended, factor_);
+
+    ptx::wgmma_wait<1>(scores_);
+    shared_.keys.release(n);
+    if (own.flags & ForwardStep::kLast) shared_.queries.release(tile_++);
+    if (Config::kWithOptions && !(own.flags & ForwardStep::kEnd)) apply_options(step, visible, scores_);
+    if (mixed) {
+#pragma unroll
+      for (int cell = 0; cell < kCells; ++cell) tile::keep<32>(scores_ + 32 * cell, visible[cell], -kInfinity);
+    }
+    weigh();
+    if (own.flags & ForwardStep::kFirst) owed_ = Owed::kRestart;
+    if constexpr (Config::kWithOptions) apply_dropout(step, next_weights_);
+    if (own.flags & ForwardStep::kLast) shared_.queries.wait(tile_);
+  }
+
   ANYMASK_DEVICE tile::CellShare<Major::kQuery> share(const ForwardStep& step, int cell) const {
-    return {setting_, step.head, step.queries.tile * planning::kTileCells + group_, step.columns[cell], ptx::thread_in_warpgroup()};
+    return {setting_, step.head, step.queries.tile * planning::kTileCells + group_, step.columns[cell],
+            ptx::thread_in_warpgroup()};
   }
 
   ANYMASK_DEVICE void fetch_bits(const ForwardStep& step, const ForwardStep::ForGroup& own,
@@ -99,7 +140,8 @@ class ForwardMath {
                                     tile::Accumulator<kKeys>& scores) const {
     float unused[32];
 #pragma unroll
-    for (int cell = 0; cell < kCells; ++cell) share(step, cell).apply_options(scores + 32 * cell, 0, visible[cell], unused);
+    for (int cell = 0; cell < kCells; ++cell)
+      share(step, cell).apply_options(scores + 32 * cell, 0, visible[cell], unused);
   }
 
   ANYMASK_DEVICE void apply_dropout(const ForwardStep& step, tile::Packed<kKeys>& weights) const {
@@ -140,6 +182,13 @@ class ForwardMath {
   const Setting& setting_;
   typename Config::Shared& shared_;
   int warp_, group_;
+  uint32_t tile_ = 0;
+  tile::Accumulator<kKeys> scores_;
+  tile::Accumulator<Config::kValueDim> out_;
+  tile::Packed<kKeys> next_weights_ = {};  // P V still reads a copy while softmax writes these
+  float factor_[2];
+  Owed owed_ = Owed::kNothing;
+  ExponentTurns<Config::kDim == 64> exponents_;
   tile::Softmax<typename Config::Element> softmax_;
 };
 

@@ -35,7 +35,8 @@ class ForwardScheduler {
   using Walk = tile::Walk<Major::kQuery, planning::kTileCells>;
 
   ANYMASK_DEVICE int claim() const {
-    return ptx::lane() == 0 && params_.next_ticket != nullptr ? gridDim.x + atomicAdd(params_.next_ticket, 1) : INT32_MAX;
+    return ptx::lane() == 0 && params_.next_ticket != nullptr ? gridDim.x + atomicAdd(params_.next_ticket, 1)
+                                                              : INT32_MAX;
   }
 
   /// Tells step n of the tile that the step before it belonged to, if there was one.
@@ -54,24 +55,27 @@ class ForwardScheduler {
     for (bool first = true; !walk.done(); first = false, ++n_) {
       shared_.steps.acquire(n_);
       ForwardStep& step = shared_.step(n_);  // every lane writes the same
+      bool has_dead_keys = false, mixed[2] = {};
       int flags = first ? ForwardStep::kFirst | ends_tile() : 0;
 #pragma unroll
       for (int cell = 0; cell < Config::kStepCells; ++cell) {
         // A cell past the end of the keys makes up an odd number. TMA fills it with zeros.
-        const Walk::Stop stop =
-            walk.done() ? Walk::Stop{setting_.plan.columns, {planning::kEmptySlot, planning::kEmptySlot}} : walk.next(head);
+        const Walk::Stop stop = walk.done()
+                                    ? Walk::Stop{setting_.plan.columns, {planning::kEmptySlot, planning::kEmptySlot}}
+                                    : walk.next(head);
         step.columns[cell] = stop.index;
-        if (has_dead_tokens(planning::tokens_of(stop.index), live_keys, setting_.shape.kv_len)) {
-          flags |= ForwardStep::kDeadKeys;
-        }
+        has_dead_keys |= has_dead_tokens(planning::tokens_of(stop.index), live_keys, setting_.shape.kv_len);
 #pragma unroll
         for (int group = 0; group < 2; ++group) {
           step.groups[group].slots[cell] = stop.slots[group];
+          mixed[group] |= stop.slots[group] != planning::kFullSlot;
           tile::prefetch_bits(setting_.plan, stop.slots[group]);
         }
       }
       if (walk.done()) flags |= ForwardStep::kLast;
-      step.groups[0].flags = step.groups[1].flags = flags;
+      for (int group = 0; group < 2; ++group)
+        step.groups[group].flags = flags | (mixed[group] ? ForwardStep::kMixed : 0);
+      step.has_dead_keys = has_dead_keys;
       step.live_keys = live_keys;
       step.head = head;
       step.queries = queries;
@@ -134,7 +138,8 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
     if (ptx::elect()) {
       ptx::Barrier& full = shared.queries.full(tile);
       full.arrive_expecting(sizeof(shared.q[0]));
-      params.q.load(shared.q[shared.queries.stage(tile)], 0, queries.batch, queries.head, queries.tile * kQueryRows, full);
+      params.q.load(shared.q[shared.queries.stage(tile)], 0, queries.batch, queries.head, queries.tile * kQueryRows,
+                    full);
     }
     ++tile;
   }
@@ -160,7 +165,7 @@ ANYMASK_DEVICE void load_values(const ForwardParams& params, typename Config::Sh
         zero_dead_rows(values, cell * kCell, kCell, step.live_keys - step.columns[cell] * kCell);
       }
     };
-    filler.fill(shared.values.full(n), sizeof(values), flags & ForwardStep::kDeadKeys, load, trim);
+    filler.fill(shared.values.full(n), sizeof(values), step.has_dead_keys, load, trim);
   }
 }
 

@@ -31,14 +31,15 @@ struct alignas(16) QueryTile {
 
 /// Up to two cells of keys, which need not be neighbours, for one tile of queries.
 struct ForwardStep {
-  enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kDeadKeys = 16 };
+  enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kMixed = 16 };
 
   struct alignas(16) ForGroup {
     int slots[2];
     int flags;
   } groups[2];
-  alignas(16) int columns[2];
+  int columns[2];
   Range live_keys;
+  bool has_dead_keys;
   tile::Head head;
   QueryTile queries;
   /// With kEndsTile: the tile whose last step came before this one.

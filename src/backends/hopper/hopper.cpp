@@ -22,7 +22,8 @@ std::string refusal(Device /*device*/, DType dtype) {
 template <class Problem, class Launch>
 void with_variant(const Problem& problem, Launch launch) {
   const auto with_element = [&]<class Element>() {
-    problem.setting.is_plain() ? launch.template operator()<Element, false>() : launch.template operator()<Element, true>();
+    problem.setting.is_plain() ? launch.template operator()<Element, false>()
+                               : launch.template operator()<Element, true>();
   };
   problem.q.dtype == DType::kBFloat16 ? with_element.template operator()<BFloat16>()
                                       : with_element.template operator()<Float16>();

@@ -4,6 +4,8 @@
 namespace anymask::hopper {
 namespace {
 
+constexpr int kLastTilesPerBlock = 3;
+
 template <class Element, bool kWithOptions, int kShapeIndex = 0>
 void launch_first_that_fits(Executor& executor, const ForwardProblem& problem) {
   using Config = ForwardConfig<Element, kShapeIndex, kWithOptions>;
@@ -15,9 +17,9 @@ void launch_first_that_fits(Executor& executor, const ForwardProblem& problem) {
   }
   const Setting& setting = problem.setting;
   const gpu::Properties& card = gpu::properties(executor.device());
-  const int64_t kv_head_bytes = setting.shape.kv_len * (dim + value_dim) * sizeof(Element);
-  const auto order = gpu::WorkOrder::make(setting.shape.batch * setting.shape.heads, setting.plan.side<Major::kQuery>().tiles,
-                                          card.l2_bytes * 2 / 3 / kv_head_bytes, setting.group());
+  const int tiles = setting.plan.side<Major::kQuery>().tiles;
+  const auto order = gpu::WorkOrder::make(setting.shape.batch * setting.shape.heads, tiles, setting.group(),
+                                          kLastTilesPerBlock * card.multiprocessors);
   const int blocks = lesser(order.tickets(), card.multiprocessors);
   launch_blocks<ForwardKernel<Config>>(
       executor, blocks,

@@ -20,23 +20,26 @@ struct ForwardShape {
 
 inline constexpr std::array kForwardShapes = {
     ForwardShape{.dim = 64, .value_dim = 64, .step_cells = 2, .query_stages = 4, .key_stages = 4, .staged_columns = 64},
-    ForwardShape{.dim = 128, .value_dim = 128, .step_cells = 2, .query_stages = 2, .key_stages = 2, .staged_columns = 128},
-    ForwardShape{.dim = 192, .value_dim = 128, .step_cells = 2, .query_stages = 1, .key_stages = 2, .staged_columns = 64},
-    ForwardShape{.dim = 256, .value_dim = 256, .step_cells = 1, .query_stages = 1, .key_stages = 2, .staged_columns = 128},
+    ForwardShape{
+        .dim = 128, .value_dim = 128, .step_cells = 2, .query_stages = 2, .key_stages = 2, .staged_columns = 128},
+    ForwardShape{
+        .dim = 192, .value_dim = 128, .step_cells = 2, .query_stages = 1, .key_stages = 2, .staged_columns = 64},
+    ForwardShape{
+        .dim = 256, .value_dim = 256, .step_cells = 1, .query_stages = 1, .key_stages = 2, .staged_columns = 128},
 };
 
 struct BackwardShape {
   int dim, value_dim;
   /// Cells of keys that a block owns.
   int key_cells;
-  /// Buffers for keys and values, and for queries and output gradients.
-  int key_stages, query_stages;
+  /// Buffers for keys, for values, and for queries with their output gradients.
+  int key_stages, value_stages, query_stages;
 };
 
 inline constexpr std::array kBackwardShapes = {
-    BackwardShape{.dim = 64, .value_dim = 64, .key_cells = 2, .key_stages = 2, .query_stages = 4},
-    BackwardShape{.dim = 128, .value_dim = 128, .key_cells = 2, .key_stages = 2, .query_stages = 2},
-    BackwardShape{.dim = 256, .value_dim = 256, .key_cells = 1, .key_stages = 1, .query_stages = 2},
+    BackwardShape{.dim = 64, .value_dim = 64, .key_cells = 2, .key_stages = 2, .value_stages = 2, .query_stages = 6},
+    BackwardShape{.dim = 128, .value_dim = 128, .key_cells = 2, .key_stages = 2, .value_stages = 1, .query_stages = 2},
+    BackwardShape{.dim = 256, .value_dim = 256, .key_cells = 1, .key_stages = 1, .value_stages = 1, .query_stages = 2},
 };
 
 /// Each shape is built for both types, and with and without the score options and dropout.
