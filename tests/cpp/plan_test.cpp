@@ -1,0 +1,132 @@
+// The format of a plan, as kernels rely on it.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <vector>
+
+#include "anymask/anymask.h"
+#include "plan/layout.h"
+
+namespace anymask::planning {
+namespace {
+
+Tensor ints(const std::vector<int32_t>& values) {
+  return {values.data(), DType::kInt32, Device::cpu(), {std::ssize(values)}};
+}
+
+struct Planned {
+  Plan plan;
+  PlanView view = plan.layout().divide(plan.storage()).view;
+  Band band = view.bands.of(0);
+
+  Planned(const Mask& mask, int64_t length) : plan(anymask::plan(mask, shape(length), shape(length))) {}
+  static Tensor shape(int64_t length) { return {nullptr, DType::kFloat32, Device::cpu(), {1, 1, length, 1}}; }
+  int slot(int row, int column) const { return view.slot(band, 0, row, column); }
+};
+
+TEST(Cell, WordsAndBitsAreInAccumulatorOrder) {
+  EXPECT_EQ(word_of(17, 34), 37);
+  EXPECT_EQ(bit_of(17, 34), 16);
+  for (int pair = 0; pair < kCell * kCell; ++pair) {
+    const int row = pair / kCell, column = pair % kCell;
+    ASSERT_EQ(cell_row(word_of(row, column), bit_of(row, column)), row);
+    ASSERT_EQ(cell_column(word_of(row, column), bit_of(row, column)), column);
+  }
+}
+
+TEST(Band, CoversAndWordsMatchThePairsFromBothSides) {
+  std::mt19937 random(0);
+  const auto draw = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
+  for (int trial = 0; trial < 300; ++trial) {
+    const int lowest = draw(-200, 130), row = draw(0, 2), column = draw(0, 2);
+    const Band band{{lowest, lowest + draw(1, 300)}, draw(0, 260), draw(0, 260)};
+    int visible = 0;
+    for (int pair = 0; pair < kCell * kCell; ++pair) {
+      const int r = pair / kCell, c = pair % kCell, i = row * kCell + r, j = column * kCell + c;
+      const bool seen = i < band.rows && j < band.columns && band.diagonals.contains(j - i);
+      visible += seen ? 1 : 0;
+      ASSERT_EQ(band.word(row, column, word_of(r, c)) >> bit_of(r, c) & 1, seen);
+      ASSERT_EQ(band.seen_from<Major::kKey>().word(column, row, word_of(c, r)) >> bit_of(c, r) & 1, seen);
+    }
+    ASSERT_EQ(band.cover(row, column), visible == 0 ? kNone : visible == kCell * kCell ? kAll : kSome);
+  }
+}
+
+TEST(Plan, ABandHasNoStorage) {
+  EXPECT_EQ(Planned(masks::causal() & masks::sliding_window(100) & masks::prefix(5000), 1 << 20).plan.bytes(), 0U);
+}
+
+TEST(Plan, ADoubtfulCellThatProvesEmptyOrFullTakesNoSlot) {
+  const Planned planned(masks::prefix(10) | ~masks::prefix(10), 256);
+  EXPECT_EQ(planned.slot(1, 0), kFullSlot);
+  EXPECT_EQ(*planned.view.mixed_cells, 0U);
+}
+
+TEST(Plan, EveryCellMayBeMixed) {
+  constexpr int kLength = 130 * kCell;
+  std::vector<int32_t> ids(kLength);
+  for (int n = 0; n < kLength; ++n) ids[n] = n % 7;
+  const Planned planned(masks::documents(ints(ids)), kLength);
+  ids.assign(kLength, 0);  // the plan is a snapshot, also for the cells that it works out later
+
+  int unstored = 0;
+  for (int cell = 0; cell < 130 * 130; ++cell) {
+    const int row = cell / 130, column = cell % 130, slot = planned.slot(row, column), thread = cell % kCellWords;
+    unstored += slot == kUnstoredSlot ? 1 : 0;
+    const uint32_t word = planned.view.word(planned.band, 0, row, column, slot, thread);
+    for (int n = 0; n < kWordBits; ++n) {
+      ASSERT_EQ(word >> n & 1,
+                (row * kCell + cell_row(thread, n)) % 7 == (column * kCell + cell_column(thread, n)) % 7);
+    }
+  }
+  EXPECT_EQ(unstored, 130 * 130 - planned.view.capacity);
+  EXPECT_GT(unstored, 0);
+}
+
+TEST(Plan, TheExtentIsTheBoxOfVisiblePairs) {
+  const std::vector<int32_t> q_offsets = {70, 75, 201}, kv_offsets = {3, 100, 131};
+  const Planned planned(masks::ragged(ints(q_offsets), ints(kv_offsets)), 300);
+  const Extent extent = planned.view.extent(planned.band, 0);
+  EXPECT_EQ(std::tuple(extent.queries.begin, extent.queries.end), std::tuple(70, 201));
+  EXPECT_EQ(std::tuple(extent.keys.begin, extent.keys.end), std::tuple(3, 131));
+}
+
+TEST(Plan, AKeyThatEveryQuerySeesIsCutIntoParts) {
+  const Planned planned(masks::sliding_window(128) | masks::prefix(4), 256 * kCell);
+  const Side& side = planned.view.side<Major::kKey>();
+  int next_row = 0, longest = 0;
+  for (int rank = 0; rank < side.pieces; ++rank) {
+    const Piece piece = side.in_order[rank];
+    longest = std::max(longest, piece.cells.size());
+    if (!piece.exists() || piece.tile != 0) continue;
+    EXPECT_EQ(piece.cells.begin, next_row);
+    next_row = piece.cells.end;
+  }
+  EXPECT_EQ(next_row, 256);
+  EXPECT_LE(longest, 16);
+}
+
+TEST(Plan, TilesRunLongestFirst) {
+  std::vector<int32_t> ids(4096);
+  for (int n = 0; n < 4096; ++n) ids[n] = n < 500 ? 0 : n < 3000 ? 1 : 2;
+  const Planned planned(masks::causal() & masks::documents(ints(ids)), 4096);
+  const Side& side = planned.view.side<Major::kQuery>();
+  std::vector<int> tiles, lengths;
+  for (int rank = 0; rank < side.pieces; ++rank) {
+    tiles.push_back(side.longest_first[rank].tile);
+    lengths.push_back(side.lines[tiles.back()].length);
+  }
+  EXPECT_TRUE(std::is_sorted(lengths.rbegin(), lengths.rend()));
+  std::sort(tiles.begin(), tiles.end());
+  EXPECT_EQ(std::adjacent_find(tiles.begin(), tiles.end()), tiles.end());
+}
+
+TEST(Plan, AMillionPackedTokensFitIn256MB) {
+  const Tensor ids(nullptr, DType::kInt64, Device::cpu(), {1, 1 << 20});
+  const Recipe recipe = make_recipe(masks::causal() & masks::documents(ids), {1, 32, 8, 1 << 20, 1 << 20}, {});
+  EXPECT_LE(make_layout(recipe).bytes, 256'000'000U);
+}
+
+}  // namespace
+}  // namespace anymask::planning

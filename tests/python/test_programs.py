@@ -1,0 +1,57 @@
+"""The command line and the examples, as a user runs them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+EXAMPLES = TESTS.parents[1] / "examples"
+
+
+def run(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=False)
+
+
+def output_of(*arguments, **environment):
+    result = run(*arguments, **environment)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_info_explains_each_back_end():
+    lines = output_of("-m", "anymask", "info", CUDA_VISIBLE_DEVICES="").splitlines()
+    assert "cannot run" in lines[1] and lines[1].split()[0] == "hopper" and "works" in lines[-1]
+
+
+def test_bench_times_anymask_beside_pytorch(tmp_path):
+    output_of("-m", "anymask", "bench", "--only", "causal-d64", "--json", tmp_path / "rows.json")
+    (row,) = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert {"anymask", "sdpa-flash"} <= set(row["forward_us"])
+    assert "matches none" in run("-m", "anymask", "bench", "--only", "nothing").stderr
+
+
+@pytest.mark.parametrize("name", ["baseline", "avx2", "avx512"])
+def test_each_instruction_set(name):
+    if "runs only" in run("-m", "anymask", "info", ANYMASK_CPU_ISA=name).stderr:
+        pytest.skip(f"this processor has no {name}")
+    chosen = "cpu-bfloat16 and (random or extreme)"
+    assert " passed" in output_of("-m", "pytest", TESTS / "test_attention.py", "-k", chosen, ANYMASK_CPU_ISA=name)
+
+
+def test_training_follows_the_dense_mask():
+    assert "ms per step" in output_of(EXAMPLES / "train_packed.py", "--steps", 10)
+
+
+def test_packed_texts_have_their_own_perplexities(tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("openai-community/gpt2", "config.json")
+    except Exception as error:
+        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+    assert "12 layers" in output_of(EXAMPLES / "packed_perplexity.py", "--save", tmp_path / "layers.pt")
+    assert "layer 10" in output_of(EXAMPLES / "real_scores.py", tmp_path / "layers.pt")
