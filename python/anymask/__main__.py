@@ -1,0 +1,48 @@
+"""The command line: `python -m anymask info` and `python -m anymask bench`."""
+
+import argparse
+import re
+from pathlib import Path
+
+import torch
+
+from . import __version__, _bench, backends
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
+
+
+def _info() -> None:
+    print(f"anymask {__version__}, PyTorch {torch.__version__}")
+    for status in backends():
+        print(f"  {status.name:<9} {'works:' if status.available else 'cannot run:':<12} {status.detail}")
+    if any(status.available and status.name != "cpu" for status in backends()) and not torch.cuda.is_available():
+        print("This PyTorch cannot use the GPU; install a build of it with CUDA.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m anymask")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="say which back ends work here, and why the others do not")
+    bench = commands.add_parser("bench", help="time anymask beside PyTorch's attention")
+    bench.add_argument("--backend", choices=[status.name for status in backends()], help="default: the fastest here")
+    bench.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16; on CPUs float32")
+    bench.add_argument("--only", type=_pattern, default="", help="a regular expression over the rows' names")
+    bench.add_argument("--backward", action="store_true", help="time the backward pass too")
+    bench.add_argument("--flex", action="store_true", help="add FlexAttention, which compiles for each row")
+    bench.add_argument("--json", type=Path, help="write the rows to this file")
+    args = parser.parse_args()
+    if args.command == "info":
+        return _info()
+    try:
+        _bench.run(_bench.Settings(args.backend, args.dtype, args.only, args.backward, args.flex, args.json))
+    except (ValueError, TypeError, OSError) as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
