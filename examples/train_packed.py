@@ -2,7 +2,6 @@
 dense mask. Both start from the same weights and see the same batches, so their losses should follow each other."""
 
 import argparse
-import functools
 import statistics
 import sys
 import time
@@ -16,8 +15,9 @@ from torch import Tensor, nn
 import anymask
 import corpus
 from anymask import masks
+from anymask.token_drop import RandomTokenDrop
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attend = Callable[..., Tensor]
 HEAD_DIM = 64
 LONGEST_DOCUMENT = 1024
 
@@ -28,13 +28,8 @@ class Size(NamedTuple):
     layers: int
 
 
-def with_anymask(mask: anymask.Mask, like: Tensor) -> Attend:
-    return functools.partial(anymask.attention, mask=anymask.plan(mask, like, like))
-
-
-def with_dense_mask(mask: anymask.Mask, like: Tensor) -> Attend:
-    visible = mask.to_dense(1, 1, like.shape[2], like.shape[2])
-    return functools.partial(F.scaled_dot_product_attention, attn_mask=visible)
+def with_dense_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
 
 
 def split_heads(x: Tensor) -> Tensor:
@@ -42,33 +37,41 @@ def split_heads(x: Tensor) -> Tensor:
 
 
 class Layer(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, attend: Attend) -> None:
         super().__init__()
+        self.attend = attend
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        x = x + self.out(attend(*map(split_heads, self.qkv(x).chunk(3, -1))).transpose(1, 2).flatten(2))
+    def forward(self, x: Tensor, mask: object) -> Tensor:
+        q, k, v = map(split_heads, self.qkv(x).chunk(3, -1))
+        x = x + self.out(self.attend(q, k, v, mask).transpose(1, 2).flatten(2))
         return x + self.mlp(x)  # type: ignore[no-any-return]
 
 
 class Transformer(nn.Module):
-    def __init__(self, size: Size, prepare: Callable[[anymask.Mask, Tensor], Attend]) -> None:
+    def __init__(self, size: Size, dense: bool = False, drop: float = 0.0) -> None:
         super().__init__()
-        self.prepare = prepare
+        self.dense = dense
         self.bytes = nn.Embedding(256, size.width)
         self.positions = nn.Embedding(LONGEST_DOCUMENT, size.width)
-        self.layers = nn.ModuleList(Layer(size.width) for _ in range(size.layers))
+        self.layers = nn.ModuleList(
+            Layer(size.width, with_dense_mask if dense else anymask.attention) for _ in range(size.layers)
+        )
         self.head = nn.Sequential(nn.LayerNorm(size.width), nn.Linear(size.width, 256))
+        for n in range(1, size.layers - 1) if drop else ():
+            self.layers[n] = RandomTokenDrop(self.layers[n], keep=max(1, round(size.length * (1 - drop))))
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self.bytes(tokens) + self.positions(positions)
-        attend = self.prepare(masks.causal() & masks.documents_from_positions(positions), split_heads(x))
+        mask = masks.causal() & masks.documents_from_positions(positions)
+        heads, length = split_heads(x), tokens.shape[1]
+        prepared = mask.to_dense(1, 1, length, length) if self.dense else anymask.plan(mask, heads, heads)
         for layer in self.layers:
-            x = layer(x, attend)
+            x = layer(x, mask if isinstance(layer, RandomTokenDrop) else prepared)  # which narrows it to its tokens
         return self.head(x)  # type: ignore[no-any-return]
 
 
@@ -89,7 +92,7 @@ def train(name: str, make_model: Callable[[], nn.Module], data: Tensor) -> tuple
     """Each step's loss, and the median milliseconds per step."""
     torch.manual_seed(0)
     model = make_model().to(data.device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=data.is_cuda)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4 if data.is_cuda else 1e-3, fused=data.is_cuda)
     losses, times = [], []
     for step, (tokens, positions, targets) in enumerate(data, 1):
         start = time.perf_counter()
@@ -109,15 +112,19 @@ def train(name: str, make_model: Callable[[], nn.Module], data: Tensor) -> tuple
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument(
+        "--drop", type=float, default=0, help="also train with this share of tokens dropped in the middle layers"
+    )
     args = parser.parse_args()
+    if not 0 <= args.drop < 1:
+        parser.error(f"--drop is {args.drop}, but must be at least 0 and less than 1")
     if args.steps < 1:
         parser.error(f"--steps is {args.steps}, but must be at least 1")
     device = corpus.best_device()
-    size = Size(16384, 512, 8) if device == "cuda" else Size(1024, 128, 4)
-    models = {
-        "dense mask": lambda: Transformer(size, with_dense_mask),
-        "anymask": lambda: Transformer(size, with_anymask),
-    }
+    size = Size(16384, 1024, 8) if device == "cuda" else Size(1024, 128, 4)
+    models = {"dense mask": lambda: Transformer(size, dense=True), "anymask": lambda: Transformer(size)}
+    if args.drop:
+        models["dropping"] = lambda: Transformer(size, drop=args.drop)
     data = batches(args.steps, size.length, device)
     print(f"{size} on {device}", flush=True)
     runs = {name: train(name, make_model, data) for name, make_model in models.items()}

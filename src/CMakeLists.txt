@@ -1,6 +1,6 @@
 add_library(anymask STATIC
   core/check.cpp core/executor.cpp core/gpu.cpp core/tensor.cpp
-  mask/algebra.cpp mask/constructors.cpp
+  mask/algebra.cpp mask/constructors.cpp mask/packed.cpp
   plan/layout.cpp plan/recipe.cpp
   backends/cpu/cpu.cpp
   api/attention.cpp api/dispatch.cpp api/plan.cpp api/staging.cpp api/validate.cpp)
@@ -29,7 +29,8 @@ set(passes
   core/copy.cpp
   plan/fill_cells.cpp plan/order_work.cpp plan/planner.cpp plan/prepare_kinds.cpp plan/tag_tokens.cpp
   backends/row_statistics.cpp
-  api/merge.cpp)
+  tokens/dense_masks.cpp tokens/gather_scatter.cpp tokens/sample.cpp
+  api/formats.cpp api/inspect.cpp api/merge.cpp)
 target_sources(anymask PRIVATE ${passes})
 
 # Compiles one source again, with other flags, into the library.
@@ -68,6 +69,10 @@ foreach(pass forward backward)
     foreach(options false true)
       add_variant(anymask_hopper_${pass}_${element}_${options} backends/hopper/launch_${pass}.cu
                   -DANYMASK_ELEMENT=${element} -DANYMASK_OPTIONS=${options} ${ANYMASK_HOPPER_CODE} ${kernel_flags})
+      if(ANYMASK_STRICT)
+        set_target_properties(anymask_hopper_${pass}_${element}_${options} PROPERTIES
+                              CUDA_COMPILER_LAUNCHER "bash;${PROJECT_SOURCE_DIR}/cmake/refuse_slow_wgmma.sh")
+      endif()
     endforeach()
   endforeach()
 endforeach()

@@ -1,11 +1,26 @@
 """Fused attention in which any mask runs at the speed of the built-in ones."""
 
-from . import _C, masks
+from . import _C, formats, masks, token_drop
 from ._attention import attention, attention_backward
 from ._backends import BackendStatus, backends
 from ._mask import Mask
 from ._merge import merge
-from ._plan import Plan, plan
+from ._picture import Picture
+from ._plan import Plan, PlanStats, plan
 
 __version__: str = _C.version
-__all__ = ["BackendStatus", "Mask", "Plan", "attention", "attention_backward", "backends", "masks", "merge", "plan"]
+__all__ = [
+    "BackendStatus",
+    "Mask",
+    "Picture",
+    "Plan",
+    "PlanStats",
+    "attention",
+    "attention_backward",
+    "backends",
+    "formats",
+    "masks",
+    "merge",
+    "plan",
+    "token_drop",
+]

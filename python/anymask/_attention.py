@@ -12,6 +12,7 @@ from ._operators import Options, empty_lse, empty_out
 from ._plan import Plan, plan, tabulated
 
 AnyMask = Mask | Plan | Tensor | None
+_NO_OPTIONS = Options(None, None, None, None, None, None, 0.0, False, "auto")
 
 
 @overload
@@ -64,7 +65,11 @@ def attention(  # type: ignore[misc]
         raise ValueError(f"q_scale, k_scale and v_scale are for 8-bit inputs, but q has type {q.dtype}; use scale")
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    options = _options(q, bias, alibi_slopes, sinks, scale, softcap, dropout_p, deterministic, backend)
+    plain = bias is alibi_slopes is sinks is softcap is backend is scale is None and not deterministic
+    if plain and type(dropout_p) is float and dropout_p == 0:
+        options = _NO_OPTIONS
+    else:
+        options = _options(q, bias, alibi_slopes, sinks, scale, softcap, dropout_p, deterministic, backend)
     needs_grad = torch.is_grad_enabled() and _any_requires_grad(q, k, v, options)
     if out is not None and (needs_grad or (tensor("out", out).requires_grad and torch.is_grad_enabled())):
         raise ValueError("out cannot be given where a gradient is needed; leave it out, or use torch.no_grad()")

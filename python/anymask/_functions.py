@@ -11,6 +11,7 @@ from torch import Tensor
 Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _PAIRS_AT_ONCE = 1 << 24
+_SAMPLES = 2048
 
 
 class Grid(NamedTuple):
@@ -19,6 +20,7 @@ class Grid(NamedTuple):
     q_len: int
     kv_len: int
     device: torch.device
+    most_pairs: int | None = None  # a picture of more than this is drawn from samples
 
 
 def device_of(function: Predicate) -> torch.device | None:
@@ -29,21 +31,51 @@ def device_of(function: Predicate) -> torch.device | None:
     return next((x.device for x in (*used.nonlocals.values(), *used.globals.values()) if isinstance(x, Tensor)), None)
 
 
+def check_kept(kept: Tensor, kv_kept: Tensor | None, grid: Grid) -> None:
+    """The core checks these too, but only after the function has been evaluated."""
+    for name, indices, count in (
+        ("kept", kept, grid.q_len),
+        ("kv_kept", kept if kv_kept is None else kv_kept, grid.kv_len),
+    ):
+        if indices.shape not in ((count,), (1, count), (grid.batch, count)):
+            raise ValueError(f"the mask's {name} has shape {list(indices.shape)}, but must be [batch, {count}]")
+
+
+def among(function: Predicate, kept: Tensor, kv_kept: Tensor, length: int) -> Predicate:
+    """The function of some tokens of a longer sequence."""
+
+    def original(indices: Tensor, b: Tensor, n: Tensor) -> Tensor:
+        indices = indices.reshape(-1, indices.shape[-1])
+        return (indices[0][n] if len(indices) == 1 else indices[b, n]).long().clamp(0, length - 1)
+
+    return lambda b, h, i, j: function(b, h, original(kept, b, i), original(kv_kept, b, j))
+
+
+def sample(function: Predicate, grid: Grid) -> tuple[Tensor, int, int]:
+    """The arguments of `blocks` for a likeness of the function, from one pair in each block."""
+    sizes = [64 * -(-n // (64 * _SAMPLES)) for n in (grid.q_len, grid.kv_len)]
+    function, b, h, i, j = _over_axes(function, grid)
+    return function(b, h, i[:: sizes[0]], j[:: sizes[1]]).to(grid.device, torch.bool), sizes[0], sizes[1]
+
+
+def _over_axes(function: Predicate, grid: Grid) -> tuple[Predicate, Tensor, Tensor, Tensor, Tensor]:
+    """The function of four vectors of indices, and the indices that it needs."""
+    for axis in (3, 2, 1, 0):
+        function = torch.vmap(function, in_dims=tuple(0 if n == axis else None for n in range(4)))
+    b, h, i, j = (torch.arange(size, device=grid.device) for size in grid[:4])
+    probe = function(b, h, i[:1], j[:1])
+    if probe.dim() != 4 or probe.is_floating_point():
+        raise TypeError(f"f gave {probe.dtype} of shape {list(probe.shape[4:])} for one pair, but must give a boolean")
+    # vmap expands its result along each axis whose index was not used.
+    return function, b if probe.stride(0) else b[:1], h if probe.stride(1) else h[:1], i, j
+
+
 def tabulate(function: Predicate, grid: Grid) -> Tensor:
     """uint8 [batch, heads, q_len, ceil(kv_len / 8)], with size 1 on the axes that the function does not look at."""
     row_bytes = (grid.kv_len + 7) // 8
     if grid.batch * grid.heads * grid.q_len * grid.kv_len == 0:
         return torch.zeros(1, 1, grid.q_len, row_bytes, dtype=torch.uint8, device=grid.device)
-    for axis in (3, 2, 1, 0):
-        function = torch.vmap(function, in_dims=tuple(0 if n == axis else None for n in range(4)))
-    b, h, i, j = (torch.arange(size, device=grid.device) for size in grid[:4])
-
-    # vmap expands its result along each axis whose index was not used.
-    probe = function(b, h, i[:1], j[:1])
-    if probe.dim() != 4 or probe.is_floating_point():
-        raise TypeError(f"f gave {probe.dtype} of shape {list(probe.shape[4:])} for one pair, but must give a boolean")
-    b, h = b if probe.stride(0) else b[:1], h if probe.stride(1) else h[:1]
-
+    function, b, h, i, j = _over_axes(function, grid)
     bits = torch.empty(len(b), len(h), grid.q_len, row_bytes, dtype=torch.uint8, device=grid.device)
     shifts = torch.arange(8, dtype=torch.uint8, device=grid.device)
     rows = max(1, _PAIRS_AT_ONCE // (len(b) * len(h) * grid.kv_len))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from . import _C, _functions, _native
+from ._picture import Picture
 
 _JOINS = ("all_of", "any_of")
 _CONSTANTS = frozenset((int, tuple, type(None)))
@@ -70,6 +71,23 @@ class Mask:
         _C.to_dense(mask._to_core(), _native.view(visible), _native.context(visible))
         return visible
 
+    def show(self, q_len: int, kv_len: int, *, batch: int = 0, head: int = 0, size: int | None = None) -> None:
+        """Draws one batch entry and head in the terminal, in at most `size` parts along each side."""
+        from . import _drawing  # it plans, and plans are made of masks
+
+        _drawing.show(self, q_len, kv_len, batch, head, size)
+
+    def plot(self, q_len: int, kv_len: int, *, batch: int = 0, head: int = 0, size: int = 512) -> Picture:
+        """A picture of one batch entry and head, at most `size` pixels along each side, to show or to `save`."""
+        from . import _drawing
+
+        return _drawing.plot(self, q_len, kv_len, batch, head, size)
+
+    def _repr_png_(self) -> bytes | None:
+        from . import _drawing
+
+        return _drawing.notebook_png(self)
+
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Mask:
         """The same mask, with its tensors on `device`."""
         return self._map_tensors(lambda tensor: tensor.to(torch.device(device), non_blocking=non_blocking))
@@ -102,12 +120,19 @@ class Mask:
     def _tabulated(self, grid: _functions.Grid) -> Mask:
         """The same mask with each function replaced by its bits."""
         if self._kind == "from_function":
+            if grid.most_pairs is not None and grid.q_len * grid.kv_len > grid.most_pairs:
+                return Mask("blocks", *_functions.sample(self._arguments[0], grid))
             return Mask("bit_rows", _functions.tabulate(self._arguments[0], grid))
         if not self._has_functions:
             return self
         if self._kind == "select":
-            length = self._arguments[2]
-            grid = _functions.Grid(grid.batch, grid.heads, length, length, grid.device)
+            inner, kept, length, kv_kept = self._arguments
+            if inner._kind == "from_function":  # it is asked about the kept tokens only
+                _functions.check_kept(kept, kv_kept, grid)
+                function = _functions.among(inner._arguments[0], kept, kept if kv_kept is None else kv_kept, length)
+                in_range = Mask("select", Mask("window", None, None), kept, length, kv_kept)
+                return in_range & Mask("from_function", function)._tabulated(grid)
+            grid = _functions.Grid(grid.batch, grid.heads, length, length, grid.device, grid.most_pairs)
         return Mask(self._kind, *[x._tabulated(grid) if isinstance(x, Mask) else x for x in self._arguments])
 
     def _to_core(self, outlines: bool = False) -> _C.Mask:

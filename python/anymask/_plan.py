@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +14,18 @@ from . import _C, _native
 from ._encoding import decode, encode
 from ._functions import Grid
 from ._mask import Mask, as_mask
+
+
+class PlanStats(NamedTuple):
+    """Counts of 64 x 64 tiles, over the mask's own batch entries and heads."""
+
+    empty: int
+    mixed: int
+    full: int
+    unstored: int  # mixed tiles whose bits are not stored, so that kernels work them out
+    visible_pairs: int
+    visible_share: float  # of the pairs in the tiles that are computed
+    bytes: int
 
 
 class Plan:
@@ -31,6 +43,10 @@ class Plan:
     @property
     def nbytes(self) -> int:
         return self._storage.numel()
+
+    def stats(self) -> PlanStats:
+        """What the plan will skip and compute. It waits for the GPU."""
+        return PlanStats(*_C.stats(self._to_core(), _native.context(self._storage)))
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Plan:
         return Plan(self._storage.to(torch.device(device), non_blocking=non_blocking), self._expression, self._integers)

@@ -7,12 +7,13 @@ or H.
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from . import _mask
+from . import _C, _mask, formats
 from ._functions import Predicate
 from ._mask import Mask, checked
-from ._native import integer, optional_tensor, tensor
+from ._native import context, integer, is_traced, optional_tensor, tensor, view
 
 __all__ = [
     "Mask",
@@ -26,6 +27,7 @@ __all__ = [
     "intervals",
     "keys",
     "neighborhood",
+    "packed",
     "padding",
     "prefix",
     "ragged",
@@ -114,6 +116,27 @@ def neighborhood(shape: int | Sequence[int], radius: int | Sequence[int]) -> Mas
 def dense(visible: Tensor) -> Mask:
     """`visible[i, j]`, or `visible[b, h, i, j]` with broadcasting."""
     return _mask.dense(tensor("visible", visible))
+
+
+def packed(
+    words: Tensor,
+    format: str,
+    *,
+    q_lengths: formats.Lengths,
+    kv_lengths: formats.Lengths,
+    warps: tuple[int, int] | None = None,
+) -> Mask:
+    """The pair lies within the lengths, and its bit is set in `words`, which are in one of `formats.FORMATS`.
+
+    This call waits for the GPU, to check the number of words. Planning the mask does not.
+    """
+    if isinstance(words, Tensor) and words.dtype == torch.uint32:
+        words = words.view(torch.int32)
+    words = tensor("words", words).reshape(-1).contiguous()
+    code, rows, columns, pair = formats._packing(format, q_lengths, kv_lengths, warps, words.device)
+    if not is_traced(words):
+        _C.check_packed(view(words), _C.packing(code, view(rows), view(columns), pair), context(words))
+    return Mask("packed", words, code, rows, columns, pair)
 
 
 def from_function(f: Predicate) -> Mask:

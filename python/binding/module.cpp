@@ -1,5 +1,6 @@
 // anymask._C: the C++ API, one call for one. python/anymask/_C.pyi has the signatures.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -96,6 +97,15 @@ void bind_plans(nb::module_& module) {
         planning::build(executor, recipe, layout, storage.data);
       },
       WithoutGil());
+  module.def("density", density, WithoutGil());
+  module.def(
+      "stats",
+      [](const Plan& plan, const Context& context) {
+        const PlanStats own = stats(plan, context);
+        return std::tuple(own.empty, own.mixed, own.full, own.unstored, own.visible_pairs, own.visible_share(),
+                          own.bytes);
+      },
+      WithoutGil());
   nb::class_<Plan>(module, "Plan").def("__init__", [](Plan* self, const LayoutPointer& layout, const Tensor& storage) {
     Argument{"the plan's storage", storage}.has_type(DType::kUInt8).has_shape({static_cast<int64_t>(layout->bytes)});
     new (self) Plan(layout, std::shared_ptr<void>(std::shared_ptr<void>(), storage.data), storage.device);
@@ -145,6 +155,33 @@ void bind_attention(nb::module_& module) {
       WithoutGil());
 }
 
+void bind_formats(nb::module_& module) {
+  using Warps = std::optional<std::array<int64_t, 2>>;
+  const auto packing = [](int format, const Tensor& q_lengths, const Tensor& kv_lengths, const Warps& warps) {
+    return formats::Packing{static_cast<formats::Format>(format), q_lengths, kv_lengths, warps};
+  };
+  const nb::class_<formats::Packing> opaque(module, "Packing");
+  module.def("packing", packing);
+  module.def("word_count", formats::word_count, WithoutGil());
+  module.def("pack", formats::pack, WithoutGil());
+  // Python makes the core's mask again for each plan, but checks the number of words just once.
+  module.def("check_packed", masks::packed, WithoutGil());
+  module.def("packed", [=](const Tensor& words, int format, const Tensor& q_lengths, const Tensor& kv_lengths,
+                           const Warps& warps) {
+    return mask::packed_without_waiting(words, packing(format, q_lengths, kv_lengths, warps));
+  });
+}
+
+void bind_token_drop(nb::module_& module) {
+  module.def("sample", token_drop::sample, WithoutGil());
+  module.def("gather", token_drop::gather, WithoutGil());
+  module.def("gather_backward", token_drop::gather_backward, WithoutGil());
+  module.def("scatter", token_drop::scatter, WithoutGil());
+  module.def("scatter_backward", token_drop::scatter_backward, WithoutGil());
+  module.def("crop_mask", token_drop::crop_mask, WithoutGil());
+  module.def("slice_mask", token_drop::slice_mask, WithoutGil());
+}
+
 void translate_errors(const std::exception_ptr& error, void* /*payload*/) {
   try {
     std::rethrow_exception(error);
@@ -175,6 +212,8 @@ void bind(nb::module_& module) {
   bind_masks(module);
   bind_plans(module);
   bind_attention(module);
+  bind_formats(module);
+  bind_token_drop(module);
 }
 
 }  // namespace

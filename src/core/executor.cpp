@@ -25,6 +25,11 @@ int thread_count([[maybe_unused]] int wanted) {
 #endif
 }
 
+void transfer(const Executor& executor, decltype(gpu::copy) on_gpu, void* to, const void* from, size_t bytes) {
+  if (bytes == 0) return;
+  executor.device().is_cpu() ? void(std::memcpy(to, from, bytes)) : on_gpu(to, from, bytes, executor.stream());
+}
+
 }  // namespace
 
 Executor::Executor(Device device, const Context& context)
@@ -62,9 +67,12 @@ void Executor::zero(void* data, size_t bytes) const {
   device_.is_cpu() ? void(std::memset(data, 0, bytes)) : gpu::zero(data, bytes, stream());
 }
 
-void Executor::upload(void* to, const void* from, size_t bytes) const {
-  if (bytes == 0) return;
-  device_.is_cpu() ? void(std::memcpy(to, from, bytes)) : gpu::upload(to, from, bytes, stream());
+void Executor::upload(void* to, const void* from, size_t bytes) const { transfer(*this, gpu::upload, to, from, bytes); }
+void Executor::download(void* to, const void* from, size_t bytes) const {
+  transfer(*this, gpu::download, to, from, bytes);
+}
+void Executor::copy_bytes(void* to, const void* from, size_t bytes) const {
+  transfer(*this, gpu::copy, to, from, bytes);
 }
 
 void Executor::run_tasks(int64_t count, const std::function<void(int64_t, int)>& task) const {

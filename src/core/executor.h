@@ -43,8 +43,10 @@ class Executor {
   Tensor scratch_tensor(DType dtype, std::initializer_list<int64_t> shape);
 
   void zero(void* data, size_t bytes) const;
-  /// Copies from the host to this device.
+  /// Copies from the host to this device, back (which waits for it), and within it.
   void upload(void* to, const void* from, size_t bytes) const;
+  void download(void* to, const void* from, size_t bytes) const;
+  void copy_bytes(void* to, const void* from, size_t bytes) const;
 
   /// Calls `task(index, thread)` for each index below `count` on the CPU's threads, which claim indices in order.
   /// The first exception is thrown again here.

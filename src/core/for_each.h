@@ -48,9 +48,22 @@ struct Team {
     }
     return value;
   }
+
+  /// The sum over the threads of lower rank, in a whole-block team.
+  ANYMASK_HD static int sum_before(int value) {
+    static_assert(Size == kPassThreads);
+    __shared__ int values[Size];
+    __syncthreads();
+    values[rank()] = value;
+    __syncthreads();
+    int total = 0;
+    for (int n = 0; n < rank(); ++n) total += values[n];
+    return total;
+  }
 #else
   ANYMASK_HD static int rank() { return 0; }
   ANYMASK_HD static constexpr int size() { return 1; }
+  ANYMASK_HD static int sum_before(int /*value*/) { return 0; }
 
   template <class T, class Join>
   ANYMASK_HD static T reduce(T value, Join /*join*/) {
@@ -84,6 +97,14 @@ ANYMASK_HD T atomic_add(T* total, T value) {
   return atomicAdd(total, value);
 #else
   return std::atomic_ref(*total).fetch_add(value, std::memory_order_relaxed);
+#endif
+}
+
+ANYMASK_HD int atomic_exchange(int* place, int value) {
+#ifdef __CUDA_ARCH__
+  return atomicExch(place, value);
+#else
+  return std::atomic_ref(*place).exchange(value, std::memory_order_relaxed);
 #endif
 }
 

@@ -83,6 +83,15 @@ void upload(void* to, const void* from, size_t bytes, Stream stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream), "copying to the GPU");
 }
 
+void download(void* to, const void* from, size_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "copying from the GPU");
+  check(cudaStreamSynchronize(stream), "waiting for the GPU");
+}
+
+void copy(void* to, const void* from, size_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream), "copying on the GPU");
+}
+
 #else
 
 const Inventory& inventory() {
@@ -97,6 +106,8 @@ void restore(int) noexcept {}
 std::shared_ptr<void> allocate(size_t, Stream) { return nullptr; }
 void zero(void*, size_t, Stream) {}
 void upload(void*, const void*, size_t, Stream) {}
+void download(void*, const void*, size_t, Stream) {}
+void copy(void*, const void*, size_t, Stream) {}
 
 #endif
 

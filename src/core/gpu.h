@@ -40,5 +40,8 @@ std::shared_ptr<void> allocate(size_t bytes, Stream stream);
 void zero(void* data, size_t bytes, Stream stream);
 /// The host's memory may be reused as soon as this returns.
 void upload(void* to, const void* from, size_t bytes, Stream stream);
+/// It waits for the stream.
+void download(void* to, const void* from, size_t bytes, Stream stream);
+void copy(void* to, const void* from, size_t bytes, Stream stream);
 
 }  // namespace anymask::gpu

@@ -73,7 +73,7 @@ ANYMASK_HD int highest_bit(uint32_t word) {
 #ifdef __CUDA_ARCH__
   return 31 - __clz(static_cast<int>(word));
 #else
-  return 31 - std::countl_zero(word);
+  return 31 - std::countl_zero(word | 1);
 #endif
 }
 

@@ -81,8 +81,9 @@ Mask Mask::select(const Tensor& kept, int64_t length, const OptionalTensor& kv_k
     Argument{"the mask's kept", rows}.has_values_in(0, length - 1);
     Argument{"the mask's kv_kept", columns}.has_values_in(0, length - 1);
   };
-  // The open window hides tokens whose index is out of range, whatever this mask says of them.
-  const Mask inner = *this & mask::make_mask({mask::Window{}});
+  // Every kind hides a token whose index is out of range. An open window hides it again after a negation.
+  const auto negates = [](const mask::Node& node) { return std::holds_alternative<mask::Not>(node.value); };
+  const Mask inner = mask::any_node(*this, negates) ? *this & mask::make_mask({mask::Window{}}) : *this;
   return mask::named(
       mask::make_mask({mask::Reindexed{mask::Selection{View(rows), View(columns), static_cast<int>(length)}, inner}}),
       text(mask::bracketed(*this), ".select(", kept, ", ", length, kv_kept ? text(", ", *kv_kept) : "", ")"),

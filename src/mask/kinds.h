@@ -13,6 +13,7 @@
 #include "anymask/mask.h"
 #include "core/portability.h"
 #include "core/view.h"
+#include "mask/packed_layout.h"
 
 namespace anymask::mask {
 
@@ -200,6 +201,24 @@ struct BitRows : KeysByIndex {
   ANYMASK_HD int64_t row(Token query) const { return 8 * bytes.offset(query.batch, query.head_of(heads), query.index); }
 };
 
+/// Words in another library's format. The planner first finds where each batch entry lies in them.
+struct Packed {
+  PackedLayout layout;
+  const void* words;
+  int64_t bits;
+  const PackedEntry* entries;
+
+  Table table() const { return {words, 1, 1}; }
+  ANYMASK_HD const PackedEntry& entry(Token token) const { return entries[layout.batch == 1 ? 0 : token.batch]; }
+  ANYMASK_HD int64_t row(Token query) const {
+    const PackedEntry& own = entry(query);
+    return query.index < own.q_len ? own.first_bit + layout.query_part(own, query.index) : kNoRow;
+  }
+  ANYMASK_HD uint32_t coordinate(Token key) const {
+    return key.index < entry(key).kv_len ? layout.key_part(key.index) : kNowhere;
+  }
+};
+
 template <class Kind>
 concept TableKind = requires(Kind kind) { kind.table(); };
 
@@ -216,6 +235,6 @@ struct Function {
 };
 
 using Kind = std::variant<Window, Chunks, Limits, ValidKeys, SameId, Segments, Interval, GridAxis, Blocks, BitRows,
-                          PositionRuns, Function>;
+                          Packed, PositionRuns, Function>;
 
 }  // namespace anymask::mask

@@ -11,18 +11,24 @@ using Warp = Team<kWarp>;
 struct Bounds {
   GrowingExtent own{{INT32_MIN, INT32_MIN}, {0, 0}};
 
-  ANYMASK_HD void add(Range queries, Range keys) {
-    own = {{greater(own.negated_begin[0], -queries.begin), greater(own.negated_begin[1], -keys.begin)},
-           {greater(own.end[0], queries.end), greater(own.end[1], keys.end)}};
+  ANYMASK_HD void add(Major side, Range tokens) {
+    const auto n = static_cast<int>(side);
+    own.negated_begin[n] = greater(own.negated_begin[n], -tokens.begin);
+    own.end[n] = greater(own.end[n], tokens.end);
   }
 
-  ANYMASK_HD void add_word(uint32_t word, int row, int column, int thread) {
+  ANYMASK_HD void add_rows(uint32_t word, int row, int thread) {
     if (word == 0) return;
     const int top = cell_row(thread, (word & kFirstRowBits) != 0 ? 0 : 2);
     const int bottom = cell_row(thread, (word & ~kFirstRowBits) != 0 ? 2 : 0);
+    add(Major::kQuery, Range{top, bottom + 1} + row * kCell);
+  }
+
+  ANYMASK_HD void add_columns(uint32_t word, int column, int thread) {
+    if (word == 0) return;
     const uint32_t either_row = (word | word >> 2) & kFirstRowBits;
     const int left = cell_column(thread, lowest_bit(either_row)), right = cell_column(thread, highest_bit(either_row));
-    add(Range{top, bottom + 1} + row * kCell, Range{left, right + 1} + column * kCell);
+    add(Major::kKey, Range{left, right + 1} + column * kCell);
   }
 
   ANYMASK_HD void grow(GrowingExtent& extent) const {
@@ -48,9 +54,10 @@ struct FillStrip {
     const Band band = plan.bands.of(batch);
 
     // Each warp judges the whole strip, which saves them from waiting for one another.
-    uint32_t full = 0, doubtful = 0;
+    uint32_t full = 0, doubtful = 0, cut_by_band = 0;
     for (int n = Warp::rank(); n < Strip::kCells; n += Warp::size()) {
       uint32_t cover = band.cover(row, first + n);
+      cut_by_band |= uint32_t{cover == kSome} << n;
       if (cover != kNone) cover &= plan.formula.cover(plane, row, first + n);
       full |= uint32_t{cover == kAll} << n;
       doubtful |= uint32_t{cover == kSome} << n;
@@ -61,29 +68,37 @@ struct FillStrip {
     Bounds bounds;
     if (full != 0) {
       const int left = lowest_bit(full);
-      bounds.add(tokens_of(row), tokens_of(first + left, highest_bit(full) + 1 - left));
+      bounds.add(Major::kQuery, tokens_of(row));
+      bounds.add(Major::kKey, tokens_of(first + left, highest_bit(full) + 1 - left));
     }
-    if (doubtful != 0) settle(strip, bounds, doubtful, band, plane, row, first);
+    if (doubtful != 0) settle(strip, bounds, doubtful, Warp::bit_or(cut_by_band), band, plane, row, first);
     if (strip.visited != 0) bounds.grow(plan.extents[batch]);
     if (Workers::leads()) plan.strips[index] = strip;
   }
 
   /// Looks at every pair of the doubtful cells. Only those that prove to be mixed take room in the pool.
-  ANYMASK_HD void settle(Strip& strip, Bounds& bounds, uint32_t doubtful, const Band& band, int plane, int row,
-                         int first) const {
+  ANYMASK_HD void settle(Strip& strip, Bounds& bounds, uint32_t doubtful, uint32_t cut_by_band, const Band& band,
+                         int plane, int row, int first) const {
     ANYMASK_TEAM_SHARED uint32_t words[Strip::kCells][kCellWords];
-    uint32_t some_visible = 0, some_hidden = 0;
+    uint32_t some_visible = 0, some_hidden = 0, in_any_cell[kCellWords / Workers::size()] = {};
     for (uint32_t left = doubtful; left != 0; left &= left - 1) {
       const int n = lowest_bit(left);
       for (int thread = Workers::rank(); thread < kCellWords; thread += Workers::size()) {
-        const uint32_t word = plan.evaluate<Major::kQuery, Tables::kAny>(band, plane, row, first + n, thread);
+        uint32_t word = plan.formula.word<Major::kQuery, Tables::kAny>(plane, row, first + n, thread);
+        if ((cut_by_band >> n & 1) != 0) word &= band.word(row, first + n, thread);
         words[n][thread] = word;
         some_visible |= uint32_t{word != 0} << n;
         some_hidden |= uint32_t{word != kAllVisible} << n;
-        bounds.add_word(word, row, first + n, thread);
+        in_any_cell[thread / Workers::size()] |= word;
       }
     }
     some_visible = Workers::bit_or(some_visible);
+    if (some_visible == 0) return;
+    for (int thread = Workers::rank(); thread < kCellWords; thread += Workers::size()) {
+      bounds.add_rows(in_any_cell[thread / Workers::size()], row, thread);
+      for (const int n : {lowest_bit(some_visible), highest_bit(some_visible)})
+        bounds.add_columns(words[n][thread], first + n, thread);
+    }
     strip.visited |= some_visible;
     strip.mixed = some_visible & Workers::bit_or(some_hidden);
     if (strip.mixed == 0) return;

@@ -42,14 +42,36 @@ struct alignas(16) QuerySummary {
   ANYMASK_HD bool same_row() const { return all_end != 0; }
 };
 
-/// Of a cell's keys, the range of their coordinates, and whether each has one.
+/// Of a cell's keys, the range of their coordinates, whether each has one, and whether it is the key's own index.
 struct alignas(16) KeySummary {
   uint32_t least, most;
-  bool complete;
+  bool complete, in_place;
 };
 
 /// The planner reads the user's tables in place. Kernels meet only tables that the plan owns.
 enum class Tables { kAny, kOwned };
+
+#ifdef __CUDA_ARCH__
+/// A word from its thread's two rows of 64 contiguous, aligned flags. The four lanes that share the rows read 16 bytes
+/// of each apiece, and trade the bits.
+__device__ inline uint32_t word_of_bytes(const std::byte* top, const std::byte* bottom, int thread) {
+  const auto four_bits = [](uint32_t bytes) {
+    return ((((bytes & 0x7f7f7f7f) + 0x7f7f7f7f) | bytes) & 0x80808080) * 0x00204081 >> 28;
+  };
+  const auto sixteen_bits = [&](const std::byte* row) {
+    const uint4 bytes = __ldcs(reinterpret_cast<const uint4*>(row) + thread % 4);
+    return four_bits(bytes.x) | four_bits(bytes.y) << 4 | four_bits(bytes.z) << 8 | four_bits(bytes.w) << 12;
+  };
+  const uint32_t read = sixteen_bits(top) | sixteen_bits(bottom) << 16;
+  uint32_t word = 0;
+#pragma unroll
+  for (int lane = 0; lane < 4; ++lane) {
+    const uint32_t pairs = __shfl_sync(kAllVisible, read, lane, 4) >> cell_column(thread, 0) & 0x03030303;
+    word |= pairs * 0x01100440 >> 24 << 8 * lane;  // the product gathers the four pairs, in accumulator order
+  }
+  return word;
+}
+#endif
 
 struct Formula {
   int terms;
@@ -79,12 +101,8 @@ struct Formula {
   template <Major kMajor, Tables kTables>
   ANYMASK_HD uint32_t word(int plane, int row, int column, int thread) const {
     return fold(kAllVisible, [&](const Term& own, int n) {
-      const QueryTag* queries = query_tags + row_index(plane, n, row) * kCell;
-      const uint32_t* keys = key_tags + column_index(plane, n, column) * kCell;
-      const auto in_span = [&](int i, int j) { return queries[i].span.contains(keys[j]); };
-      const auto in_table = [&](int i, int j) { return entry<kTables>(own, queries[i].row, keys[j]); };
       const uint32_t bits =
-          own.element_bits == 0 ? gather<kMajor, kTables>(thread, in_span) : gather<kMajor, kTables>(thread, in_table);
+          term_word<kMajor, kTables>(own, row_index(plane, n, row), column_index(plane, n, column), thread);
       return own.negated ? ~bits : bits;
     });
   }
@@ -110,10 +128,35 @@ struct Formula {
     return stack[0];
   }
 
-  /// Kernels take the pairs four at a time, because they have few registers to spare.
-  template <Major kMajor, Tables kTables, class Visible>
+  template <Major kMajor, Tables kTables>
+  ANYMASK_HD uint32_t term_word(const Term& own, int64_t row, int64_t column, int thread) const {
+    const QueryTag* queries = query_tags + row * kCell;
+    const uint32_t* keys = key_tags + column * kCell;
+    if (own.element_bits == 0) {
+      const Cover cover = kTables == Tables::kAny ? term_cover(own, row, column) : kSome;
+      if (cover != kSome) return cover == kAll ? kAllVisible : 0;
+      return gather < kMajor, kTables == Tables::kAny
+                                  ? kWordBits
+                                  : 4 > (thread, [&](int i, int j) { return queries[i].span.contains(keys[j]); });
+    }
+#ifdef __CUDA_ARCH__
+    if (kTables == Tables::kAny && own.element_bits == 8 && own.column_stride == 1 && !own.owned) {
+      const int64_t top = queries[cell_row(thread, 0)].row, bottom = queries[cell_row(thread, 2)].row;
+      const KeySummary summary = key_summaries[column];
+      const bool aligned =
+          top != mask::kNoRow && bottom != mask::kNoRow && ((own.table + top) | (own.table + bottom)) % 16 == 0;
+      if (__all_sync(kAllVisible, aligned && summary.in_place)) {
+        const auto* first = bits_as<const std::byte*>(own.table) + summary.least;
+        return word_of_bytes(first + top, first + bottom, thread);
+      }
+    }
+#endif
+    return gather<kMajor, 4>(thread, [&](int i, int j) { return entry<kTables>(own, queries[i].row, keys[j]); });
+  }
+
+  /// Kernels take few pairs at once, because they have few registers to spare.
+  template <Major kMajor, int kAtOnce, class Visible>
   ANYMASK_HD static uint32_t gather(int thread, Visible visible) {
-    constexpr int kAtOnce = kTables == Tables::kAny ? kWordBits : 4;
     uint32_t bits = 0;
     ANYMASK_NO_UNROLL
     for (int first = 0; first < kWordBits; first += kAtOnce) {
@@ -121,7 +164,7 @@ struct Formula {
       ANYMASK_UNROLL
       for (int n = 0; n < kAtOnce; ++n) {
         const int down = cell_row(thread, n), across = 2 * first + cell_column(thread, n);
-        if (kMajor == Major::kQuery ? visible(down, across) : visible(across, down)) some |= 1U << n;
+        some |= uint32_t{kMajor == Major::kQuery ? visible(down, across) : visible(across, down)} << n;
       }
       bits |= some << first;
     }

@@ -100,7 +100,10 @@ int64_t copied_table_bytes(const mask::Kind& kind) {
   if (const auto* blocks = std::get_if<mask::Blocks>(&kind)) {
     return int64_t{blocks->shape[0]} * blocks->shape[1] * blocks->shape[2] * blocks->shape[3];
   }
-  return std::holds_alternative<mask::BitRows>(kind) || std::holds_alternative<mask::Function>(kind) ? -1 : 0;
+  const auto is_table = []<class Kind>(const Kind&) {
+    return mask::TableKind<Kind> || std::is_same_v<Kind, mask::Function>;
+  };
+  return std::visit(is_table, kind) ? -1 : 0;
 }
 
 Layout make_layout(const Recipe& recipe) {

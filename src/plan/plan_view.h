@@ -114,11 +114,11 @@ struct PlanView {
   ANYMASK_HD uint32_t* stored(int slot) const { return pool + int64_t{slot} * kCellWords; }
 
   /// Works out one word of a cell, or of its transpose, without the pool.
-  template <Major kMajor, Tables kTables = Tables::kOwned>
+  template <Major kMajor>
   ANYMASK_HD uint32_t evaluate(const Band& band, int plane, int row, int column, int thread) const {
     const bool by_query = kMajor == Major::kQuery;
     uint32_t bits = band.seen_from<kMajor>().word(by_query ? row : column, by_query ? column : row, thread);
-    if (has_cells()) bits &= formula.word<kMajor, kTables>(plane, row, column, thread);
+    if (has_cells()) bits &= formula.word<kMajor, Tables::kOwned>(plane, row, column, thread);
     return bits;
   }
 

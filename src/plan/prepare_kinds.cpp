@@ -48,6 +48,26 @@ struct NumberDocuments {
   }
 };
 
+struct LocateEntry {
+  using Workers = Team<kWarp>;
+  mask::PackedLayout layout;
+  int64_t bits;
+  mask::PackedEntry* entries;
+
+  ANYMASK_HD void operator()(int64_t index) const {
+    int longest = 0;
+    for (int n = Workers::rank(); n < layout.batch; n += Workers::size()) {
+      longest = greater(longest, layout.length(layout.kv_lengths, n));
+    }
+    longest = Workers::most(longest);
+    int64_t before = 0;
+    for (int n = Workers::rank(); n < index; n += Workers::size()) before += layout.bits(layout.entry(n, longest));
+    mask::PackedEntry own = layout.entry(static_cast<int>(index), longest);
+    own.first_bit = Workers::sum(before);
+    if (Workers::leads()) entries[index] = layout.bits(own) <= bits - own.first_bit ? own : mask::PackedEntry{};
+  }
+};
+
 struct CopyFlag {
   using Workers = Team<1>;
   mask::Blocks blocks;
@@ -85,6 +105,12 @@ mask::BitRows tabulate(Executor& executor, const mask::Function& function, const
   });
   executor.upload(bits.data, host.data(), host.size());
   return {{}, View(bits), function.heads};
+}
+
+const mask::PackedEntry* locate_entries(Executor& executor, const mask::PackedLayout& layout, int64_t bits) {
+  auto* entries = executor.scratch<mask::PackedEntry>(layout.batch);
+  for_each(executor, layout.batch, LocateEntry{layout, bits, entries});
+  return entries;
 }
 
 mask::Blocks copy_table(const Executor& executor, const mask::Blocks& blocks, std::byte* to) {

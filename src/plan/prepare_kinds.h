@@ -15,6 +15,9 @@ mask::SameId number_documents(Executor& executor, const mask::PositionRuns& runs
 /// Calls the function for every pair, on the host.
 mask::BitRows tabulate(Executor& executor, const mask::Function& function, const mask::Lengths& lengths);
 
+/// Finds each batch entry's bits. One that would end past `bits` is made empty.
+const mask::PackedEntry* locate_entries(Executor& executor, const mask::PackedLayout& layout, int64_t bits);
+
 /// Copies the flags to contiguous bytes.
 mask::Blocks copy_table(const Executor& executor, const mask::Blocks& blocks, std::byte* to);
 

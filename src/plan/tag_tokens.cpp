@@ -105,7 +105,7 @@ struct TagCell {
 
   ANYMASK_HD void tag_keys(int plane, int column) const {
     const int64_t at = formula.column_index(plane, n, column);
-    uint32_t least = mask::kNowhere, most = 0, missing = 0;
+    uint32_t least = mask::kNowhere, most = 0, missing = 0, displaced = 0;
     for (int j = Workers::rank(); j < kCell; j += Workers::size()) {
       uint32_t coordinate = mask::kNowhere;
       if (column * kCell + j < tokens.bands.kv_len) {
@@ -114,9 +114,11 @@ struct TagCell {
         least = lesser(least, coordinate);
         coordinate == mask::kNowhere ? missing = 1 : most = greater(most, coordinate);
       }
+      displaced |= coordinate ^ (column * kCell + j);
       formula.key_tags[at * kCell + j] = coordinate;
     }
-    const KeySummary summary{Workers::least(least), Workers::most(most), Workers::bit_or(missing) == 0};
+    const KeySummary summary{Workers::least(least), Workers::most(most), Workers::bit_or(missing) == 0,
+                             Workers::bit_or(displaced) == 0};
     if (Workers::leads()) formula.key_summaries[at] = summary;
   }
 };
@@ -159,6 +161,7 @@ class Tagger {
   template <class Kind>
   void tag(Kind kind, const Ingredient& ingredient, int n) {
     Term term = ingredient.term;
+    if constexpr (std::is_same_v<Kind, mask::Packed>) kind.entries = locate_entries(executor_, kind.layout, kind.bits);
     if constexpr (std::is_same_v<Kind, mask::Blocks>) {
       term.owned = next_table_ != nullptr;
       if (term.owned) {

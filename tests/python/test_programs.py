@@ -43,8 +43,14 @@ def test_each_instruction_set(name):
     assert " passed" in output_of("-m", "pytest", TESTS / "test_attention.py", "-k", chosen, ANYMASK_CPU_ISA=name)
 
 
+def test_the_gallery_is_what_its_script_makes(tmp_path):
+    docs = TESTS.parents[1] / "docs"
+    output_of(docs / "make_gallery.py", tmp_path)
+    assert (tmp_path / "gallery.md").read_text() == (docs / "gallery.md").read_text()
+
+
 def test_training_follows_the_dense_mask():
-    assert "ms per step" in output_of(EXAMPLES / "train_packed.py", "--steps", 10)
+    assert "dropping" in output_of(EXAMPLES / "train_packed.py", "--steps", 10, "--drop", 0.5)
 
 
 def test_packed_texts_have_their_own_perplexities(tmp_path):

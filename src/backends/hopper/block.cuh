@@ -4,8 +4,7 @@
 
 #include <cstdint>
 
-#include "core/executor.h"
-#include "core/gpu.h"
+#include "backends/gpu/launch.cuh"
 #include "plan/cell.h"
 #include "ptx/tma.cuh"
 #include "tile/pipeline.cuh"
@@ -156,10 +155,7 @@ template <class Kernel>
 void launch_blocks(const Executor& executor, int blocks, const typename Kernel::Params& params) {
   constexpr int kBytes = sizeof(typename Kernel::Shared);
   static_assert(kBytes <= kSharedBytes);
-  gpu::check(cudaFuncSetAttribute(run_block<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
-             "reserving shared memory");
-  run_block<Kernel><<<blocks, kThreads, kBytes, executor.stream()>>>(params);
-  gpu::check(cudaGetLastError(), "launching a kernel");
+  gpu::launch<run_block<Kernel>>(executor, blocks, kThreads, kBytes, params);
 }
 
 }  // namespace anymask::hopper

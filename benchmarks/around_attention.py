@@ -1,0 +1,99 @@
+"""Times what surrounds the kernels on a GPU: a call's host time, planning, the options, and token dropping."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import anymask
+from anymask import masks, token_drop
+from anymask._bench import gpu_us, wall_us
+from anymask._workloads import segments
+
+
+def heads(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def host_us(call: Callable[[], Any]) -> float:
+    """The median of several bursts, each too short to fill the GPU's queue."""
+    times = []
+    for _ in range(41):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(100):
+            call()
+        times.append(1e4 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
+def small_calls() -> None:
+    q = heads(1, 8, 256, 64)
+    plan = anymask.plan(masks.causal() & masks.chunked(100), q, q)
+    print(f"host time, causal():  {host_us(lambda: anymask.attention(q, q, q, masks.causal())):.1f} us")
+    print(f"host time, with plan: {host_us(lambda: anymask.attention(q, q, q, plan)):.1f} us")
+
+
+def planning(n: int) -> None:
+    ids = segments(n, 1600, torch.Generator().manual_seed(0)).cuda()
+    i, q = torch.arange(n, device="cuda"), heads(1, 1, 1, 8).expand(1, 16, n, 8)
+    starts = torch.stack([i * 0, i // 2, i - 500], -1)[None, None]
+    wide_ids, ends, lengths = ids.long(), starts + 300, i[-9:-8]
+    expressions: dict[str, Callable[[], anymask.Mask]] = {
+        "causal & documents": lambda: masks.causal() & masks.documents(ids),
+        "the same, int64 ids": lambda: masks.causal() & masks.documents(wide_ids),
+        "the same, selected": lambda: (masks.causal() & masks.documents(ids)).select(i, n),
+        "causal & padding": lambda: masks.causal() & masks.padding(lengths, lengths),
+        "window | sinks": lambda: masks.sliding_window(1024) | (masks.causal() & masks.prefix(4)),
+        "three intervals": lambda: masks.intervals(starts, ends),
+    }
+    for name, mask in expressions.items():
+        call = functools.partial(lambda mask: anymask.plan(mask(), q, q), mask)
+        print(
+            f"plan {n:7} {name:<20} {wall_us(call, 'cuda'):7.0f} us, of which GPU {gpu_us(call):7.0f}; {call().nbytes / 1e6:.0f} MB"
+        )
+
+
+def options() -> None:
+    q, k, v, d_out = (heads(4, 16, 4096, 128).requires_grad_() for _ in range(4))
+    per_head = torch.rand(16, device="cuda")
+    choices: dict[str, Any] = {"scale": None, "deterministic": True, "sinks": per_head, "softcap": 30.0}
+    choices |= {"alibi_slopes": per_head, "bias": heads(1, 16, 4096, 4096), "dropout_p": 0.1}
+    for name, value in choices.items():
+        forward = functools.partial(anymask.attention, q, k, v, masks.causal(), **{name: value})
+        backward = functools.partial(torch.autograd.grad, forward(), (q, k, v), d_out, True)
+        print(f"causal 4k, {name:<14} forward {gpu_us(forward):5.0f} us, backward {gpu_us(backward):5.0f} us")
+
+
+def moving_data() -> None:
+    x, visible = heads(8, 16384, 2048), torch.rand(4, 1, 16384, 16384, device="cuda") < 0.5
+    kept, q = token_drop.sample(2, 8, 16384, 8192, device="cuda"), heads(1, 1, 1, 8).expand(4, 1, 16384, 8)
+    part, target = token_drop.gather(x, kept[0]), torch.empty_like(x)
+    copy_rate = 2 * x.nbytes / gpu_us(lambda: target.copy_(x))
+    print(f"a plain copy reads and writes {copy_rate / 1e6:.2f} TB/s")
+    calls: dict[str, tuple[int, Callable[[], Any]]] = {
+        "gather": (2 * part.nbytes, lambda: token_drop.gather(x, kept[0])),
+        "scatter": (2 * x.nbytes, lambda: token_drop.scatter(x, part, kept[0])),
+        "crop_mask": (8 * 8192**2, lambda: token_drop.crop_mask(visible, 8192)),
+        "crop_mask, odd size": (8 * 8191**2, lambda: token_drop.crop_mask(visible, 8191)),
+        "plan from booleans": (visible.nbytes, lambda: anymask.plan(visible, q, q)),
+    }
+    for name, (size, call) in calls.items():
+        print(f"{name:<20} {size / gpu_us(call) / copy_rate:.0%} of that")
+    rows, entry = kept[:, :4], torch.arange(4, device="cuda")[:, None, None]
+    for mask in (visible, visible.bfloat16()):
+        ours = gpu_us(functools.partial(token_drop.slice_mask, mask, rows))
+        theirs = gpu_us(functools.partial(mask[:, 0].__getitem__, (entry, rows[..., None], rows[:, :, None])))
+        print(f"slice_mask, {mask.dtype}: {ours:.0f} us, {theirs / ours:.1f} times PyTorch's indexing")
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    small_calls()
+    planning(1 << 14)
+    planning(1 << 20)
+    options()
+    moving_data()

@@ -1,0 +1,105 @@
+"""Writes gallery.md and its pictures, beside this file or in the folder given."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import anymask
+
+LENGTH = 1024
+
+SETUP = """\
+i = torch.arange(1024)
+ids = torch.bucketize(i, torch.tensor([180, 260, 610, 900]), right=True)  # five documents
+images = torch.where(ids % 2 == 1, ids, -1)  # the second and fourth are images
+grid = (i[:16, None] * 7 + i[:16] * 3) % 5 == 0  # any booleans
+coarse, fine = grid[:8, :8], grid
+kept = torch.cat([i[:300:3], i[300::2]])  # any tokens
+bits = (i[:, None] * i * 2654435761 >> 13) % 2 == 0
+lengths = torch.tensor([700])
+centre = (i // 32).clamp(3, 28) * 32 + (i % 32).clamp(3, 28)  # on a 32 x 32 grid, kept off the border
+tile = i // 16  # in an 8 x 8 grid of tiles
+tile_centre = (tile // 8).clamp(1, 6) * 8 + (tile % 8).clamp(1, 6)
+block, clean = i % 512 // 64, i >= 512  # a noised copy of the text, then the clean one
+parent = [-1, *(max(0, n // 2 - 1) for n in range(1, 32))]
+ancestors = torch.eye(32, dtype=torch.bool)
+for node in range(1, 32):
+    ancestors[node] |= ancestors[parent[node]]
+first_keys, first_queries = prefix(64), padding(torch.tensor([1024]), torch.tensor([64]))"""
+
+SECTIONS = {
+    "Language models": {
+        "causal": "causal()",
+        "sliding window": "sliding_window(128)",
+        "window and sinks": "sliding_window(128) | (causal() & prefix(16))",
+        "dilated window": "window(96, 96) & documents(i % 8)",
+        "window and global tokens": "window(64, 64) | first_keys | first_queries",
+        "prefix LM": "causal() | prefix(300)",
+        "chunks, or batchify": "causal() & chunked(256)",
+        "padded batch": "padding(lengths, lengths)",
+    },
+    "Packing and sharing": {
+        "packed documents": "causal() & documents(ids)",
+        "tokens dropped": "(causal() & documents(ids)).select(kept, 1024)",
+        "shared prompt": "causal() & (prefix(180) | documents(ids))",
+        "text and images": "sliding_window(128) | documents(images)",
+        "Flamingo cross-attention": "documents(ids, kv_ids=i // 205)",
+        "block diffusion": "documents(i // 64) | (keys(clean) & ~window(0, None).select(block, 8))",
+        "draft tree (JetSpec)": "blocks(ancestors, 32)",
+        "draft blocks (JetSpec training)": "causal() & (prefix(256) | chunked(128))",
+    },
+    "Images and video": {
+        "2-D neighbourhood": "neighborhood((32, 32), 3)",
+        "NATTEN": "neighborhood((32, 32), 3).select(centre, 1024, i)",
+        "sliding tiles (STA)": "neighborhood((8, 8), 1).select(tile_centre, 64, tile)",
+        "Sparse VideoGen, spatial": "window(127, 127) | first_keys | first_queries",
+        "Sparse VideoGen, temporal": "window(15, 15).select((i - 64) % 120, 120) | first_keys | first_queries",
+    },
+    "No structure": {
+        "blocks of 128, or VSA": "blocks(coarse, 128)",
+        "blocks of 64": "blocks(fine, 64)",
+        "random bits": "dense(bits)",
+        "any function": "from_function(lambda b, h, i, j: (i & j) == 0)",
+    },
+}
+
+INTRODUCTION = f"""\
+# Gallery
+
+Masks that people train and serve with, and the catalogue of
+[attention-gym](https://github.com/meta-pytorch/attention-gym), at 1024 tokens. Queries run down and keys across.
+"Tiles" is the share of 64 x 64 tiles that is computed. `python docs/make_gallery.py` writes this page.
+
+```python
+import torch
+from anymask.masks import *
+
+{SETUP}
+```
+"""
+
+
+def main() -> None:
+    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
+    (folder / "gallery").mkdir(exist_ok=True)
+    names: dict[str, Any] = {"torch": torch} | {name: getattr(anymask.masks, name) for name in anymask.masks.__all__}
+    exec(SETUP, names)
+    lines = [INTRODUCTION]
+    for title, entries in SECTIONS.items():
+        lines += [f"## {title}\n", "| Mask | Expression | Tiles | Picture |", "|---|---|---|---|"]
+        for name, expression in entries.items():
+            mask, length = eval(expression, names), len(names["kept"]) if "kept" in expression else LENGTH
+            path = "gallery/" + "-".join("".join(c if c.isalnum() else " " for c in name.lower()).split()) + ".png"
+            mask.plot(length, length, size=256).save(folder / path)
+            tiles = anymask.plan(mask, *[torch.empty(1, 1, length, 1)] * 2).stats()
+            share = 1 - tiles.empty / (tiles.empty + tiles.mixed + tiles.full)
+            escaped = expression.replace("|", "\\|")
+            lines.append(f'| {name} | `{escaped}` | {share:.0%} | <img src="{path}" width="128" alt="{name}"> |')
+        lines.append("")
+    (folder / "gallery.md").write_text("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()
