@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.25)
 project(anymask VERSION 0.1.0 LANGUAGES CXX)
 
 set(ANYMASK_CUDA AUTO CACHE STRING "Build the GPU back ends: ON, OFF, or AUTO (if nvcc is found)")
-option(ANYMASK_PYTHON "Build the Python binding" ${SKBUILD})
+set(ANYMASK_CARD all CACHE STRING "The GPUs to build for: all, local, or one compute capability such as 89")
+option(ANYMASK_PYTHON "Build the Python binding" OFF)
 option(ANYMASK_TESTS "Build the C++ tests and examples" OFF)
 option(ANYMASK_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
 

@@ -58,21 +58,38 @@ if(NOT ANYMASK_WITH_CUDA)
 endif()
 
 target_link_libraries(anymask PRIVATE CUDA::cudart_static)
-target_sources(anymask PRIVATE backends/gpu/backward_work.cu backends/hopper/hopper.cpp ptx/tensor_map.cpp)
-target_compile_definitions(anymask PRIVATE ANYMASK_WITH_HOPPER=1)
-target_compile_options(anymask PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:${ANYMASK_COMMON_CODE}>)
-set_source_files_properties(${passes} PROPERTIES LANGUAGE CUDA)
+target_sources(anymask PRIVATE backends/gpu/backward_work.cu backends/portable/portable.cpp ptx/tensor_map.cpp)
+set_source_files_properties(${passes} backends/gpu/backward_work.cu PROPERTIES
+                            LANGUAGE CUDA COMPILE_OPTIONS ${ANYMASK_COMMON_CODE})
+set_property(SOURCE backends/portable/portable.cpp PROPERTY COMPILE_DEFINITIONS
+             ANYMASK_WITH_TURING=$<BOOL:${ANYMASK_WITH_TURING}> ANYMASK_WITH_LATER=$<BOOL:${ANYMASK_WITH_LATER}>
+             ANYMASK_ONLY_CAPABILITY=${ANYMASK_ONLY_CAPABILITY})
 
-set(kernel_flags --use_fast_math -Xptxas=--warn-on-spills)
-foreach(pass forward backward)
-  foreach(element BFloat16 Float16)
-    foreach(options false true)
-      add_variant(anymask_hopper_${pass}_${element}_${options} backends/hopper/launch_${pass}.cu
-                  -DANYMASK_ELEMENT=${element} -DANYMASK_OPTIONS=${options} ${ANYMASK_HOPPER_CODE} ${kernel_flags})
-      if(ANYMASK_STRICT)
-        set_target_properties(anymask_hopper_${pass}_${element}_${options} PROPERTIES
-                              CUDA_COMPILER_LAUNCHER "bash;${PROJECT_SOURCE_DIR}/cmake/refuse_slow_wgmma.sh")
-      endif()
+# One family of kernels: both passes, with and without the score options, for each of some element types.
+function(add_kernels family backend elements)
+  foreach(pass forward backward)
+    foreach(element IN LISTS elements)
+      foreach(options false true)
+        set(name anymask_${family}_${pass}_${element}_${options})
+        add_variant(${name} backends/${backend}/launch_${pass}.cu --use_fast_math
+                    -DANYMASK_ELEMENT=${element} -DANYMASK_OPTIONS=${options} ${ARGN})
+        if(ANYMASK_STRICT)
+          set_target_properties(${name} PROPERTIES
+                                CUDA_COMPILER_LAUNCHER "bash;${PROJECT_SOURCE_DIR}/cmake/refuse_slow_wgmma.sh")
+        endif()
+      endforeach()
     endforeach()
   endforeach()
-endforeach()
+endfunction()
+
+if(ANYMASK_WITH_HOPPER)
+  target_sources(anymask PRIVATE backends/hopper/hopper.cpp)
+  set_source_files_properties(api/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS ANYMASK_WITH_HOPPER=1)
+  add_kernels(hopper hopper "BFloat16;Float16" ${ANYMASK_HOPPER_CODE} -Xptxas=--warn-on-spills)
+endif()
+if(ANYMASK_WITH_LATER)
+  add_kernels(portable portable "BFloat16;Float16" ${ANYMASK_LATER_CODE} -DANYMASK_GENERATION=kLater)
+endif()
+if(ANYMASK_WITH_TURING)
+  add_kernels(turing portable Float16 ${ANYMASK_TURING_CODE} -DANYMASK_GENERATION=kTuring)
+endif()

@@ -7,9 +7,10 @@
 namespace anymask {
 
 enum class Backend {
-  kAuto,    ///< The fastest that fits the tensors.
-  kHopper,  ///< TMA and wgmma, on compute capability 9.0.
-  kCpu,     ///< Threads and SIMD.
+  kAuto,      ///< The fastest that fits the tensors.
+  kHopper,    ///< TMA and wgmma, on compute capability 9.0.
+  kPortable,  ///< cp.async and mma.sync, on compute capability 7.5 and later.
+  kCpu,       ///< Threads and SIMD.
 };
 
 std::string to_string(Backend backend);

@@ -4,6 +4,7 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _C
 from ._mask import Mask, as_mask
@@ -58,15 +59,17 @@ def attention(  # type: ignore[misc]
         q_scale, k_scale, v_scale: Reserved for 8-bit inputs, which no back end takes.
         return_lse: Also return each row's log-sum-exp, float32 `[B, H, Lq]`.
         out: Where to write the result, when no gradient is needed.
-        backend: `"hopper"` or `"cpu"`; `None` picks the fastest that fits.
+        backend: `"hopper"`, `"portable"` or `"cpu"`; `None` picks the fastest that fits.
     """
     q, k, v = tensor("q", q), tensor("k", k), tensor("v", v)
     if q_scale is not None or k_scale is not None or v_scale is not None:
         raise ValueError(f"q_scale, k_scale and v_scale are for 8-bit inputs, but q has type {q.dtype}; use scale")
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    plain = bias is alibi_slopes is sinks is softcap is backend is scale is None and not deterministic
-    if plain and type(dropout_p) is float and dropout_p == 0:
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(q, k, v, bias, sinks)
+    numbers = scale is None and softcap is None and type(dropout_p) is float and dropout_p == 0
+    if numbers and bias is alibi_slopes is sinks is None and backend is None and not deterministic:
         options = _NO_OPTIONS
     else:
         options = _options(q, bias, alibi_slopes, sinks, scale, softcap, dropout_p, deterministic, backend)
@@ -156,6 +159,11 @@ def _autocast(x: Tensor) -> Tensor:
     kind = x.device.type
     eligible = x.is_floating_point() and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
     return x.to(torch.get_autocast_dtype(kind)) if eligible else x
+
+
+def _refuse_tangents(*given: Any) -> None:
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in given):
+        raise RuntimeError("anymask has no forward-mode derivatives")
 
 
 def _any_requires_grad(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:

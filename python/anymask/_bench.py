@@ -33,7 +33,7 @@ class Settings(NamedTuple):
 
 def wall_us(call: Callable[[], Any], device: str) -> float:
     """The median time until a call's work is done, the host's included."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
     times = []
     for _ in range(_ROUNDS + 1):
         wait()
@@ -96,7 +96,11 @@ def _measure(w: Workload, device: str, dtype: torch.dtype, settings: Settings) -
     mask = w.mask()
     everything = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, w.length, w.length)
     visible = everything if mask is None else mask.to_dense(1, 1, w.length, w.length, device=device)
-    ours: Attend = functools.partial(attention, mask=plan(mask, q, k), backend=settings.backend)
+    planned = plan(mask, q, k)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attention(q, k, v, planned, backend=settings.backend)
+
     timed = gpu_us if device == "cuda" else functools.partial(wall_us, device=device)
     row: dict[str, Any] = {
         "name": w.name,
@@ -106,7 +110,8 @@ def _measure(w: Workload, device: str, dtype: torch.dtype, settings: Settings) -
         "backward_us": {},
     }
     expected = ours(*inputs).detach().float()
-    for name, attend in ({"anymask": ours} | _peers(w, visible, q, settings.flex)).items():
+    contenders: dict[str, Attend] = {"anymask": ours, **_peers(w, visible, q, settings.flex)}
+    for name, attend in contenders.items():
         try:
             out = attend(*inputs)
         except RuntimeError:  # this peer does not take the problem

@@ -54,7 +54,7 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   require(outputs.out.elements() == 0 || (out != q.data && out != k.data && out != v.data),
           "out shares its memory with q, k or v; give it its own");
   if (outputs.lse) Argument{"lse", *outputs.lse}.is_writable();
-  const Implementation& backend = api::choose_backend(options.backend, q.device, q.dtype);
+  const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
   const Setting setting = api::make_setting(executor, shape, q.shape[3], options);
@@ -74,7 +74,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   api::check_outputs(inputs, outputs, "");
   api::check_outputs(inputs, d_outputs, "d_");
   api::check_gradients(inputs, gradients, options);
-  const Implementation& backend = api::choose_backend(options.backend, q.device, q.dtype);
+  const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
   const Setting setting = api::make_setting(executor, shape, q.shape[3], options);

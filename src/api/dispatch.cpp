@@ -1,5 +1,6 @@
 #include "api/dispatch.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/check.h"
@@ -22,6 +23,11 @@ constexpr std::array kEntries = {
 #else
     Entry{Backend::kHopper, "hopper", nullptr},
 #endif
+#if ANYMASK_WITH_CUDA
+    Entry{Backend::kPortable, "portable", &portable::kImplementation},
+#else
+    Entry{Backend::kPortable, "portable", nullptr},
+#endif
     Entry{Backend::kCpu, "cpu", &cpu::kImplementation},
 };
 
@@ -30,7 +36,8 @@ BackendStatus status_on(const Entry& entry, Device device) {
     if (gpu::inventory().devices.empty()) return {entry.backend, false, gpu::inventory().why_none};
     if (device.is_cpu()) return {entry.backend, false, "the tensors are on the CPU"};
   }
-  if (entry.implementation == nullptr) return {entry.backend, false, "it was left out of this build"};
+  if (entry.implementation == nullptr)
+    return {entry.backend, false, "this build is for another card; rebuild anymask with ANYMASK_CARD=all"};
   return entry.implementation->status(device);
 }
 
@@ -64,15 +71,15 @@ std::vector<BackendStatus> backends() {
   return all;
 }
 
-const Implementation& api::choose_backend(Backend wanted, Device device, DType dtype) {
+const Implementation& api::choose_backend(Backend wanted, const AttentionInputs& inputs) {
+  const Device device = inputs.q.device;
   std::string reasons;
   for (const Entry& entry : kEntries) {
     if (wanted == Backend::kAuto ? device.is_cpu() != (entry.backend == Backend::kCpu) : wanted != entry.backend)
       continue;
     const BackendStatus status = status_on(entry, device);
     if (status.available) {
-      const std::string refusal = entry.implementation->refusal(device, dtype);
-      require<TypeError>(refusal.empty(), "q has type ", dtype, ", but ", refusal);
+      entry.implementation->check(device, inputs.q.dtype, std::max(inputs.q.shape[3], inputs.v.shape[3]));
       return *entry.implementation;
     }
     reasons += text(reasons.empty() ? "" : "; ", "backend '", entry.name, "' cannot run: ", status.detail);

@@ -1,8 +1,6 @@
 // What the API knows of a back end.
 #pragma once
 
-#include <string>
-
 #include "anymask/backend.h"
 #include "backends/problem.h"
 #include "core/executor.h"
@@ -13,13 +11,17 @@ struct Implementation {
   Backend backend;
   /// Whether it runs on this device; and on what, or why not.
   BackendStatus (*status)(Device device);
-  /// Why it cannot compute in this type on this device, or nothing.
-  std::string (*refusal)(Device device, DType dtype);
+  /// Throws unless it computes in this type, and up to this head dim, on this device.
+  void (*check)(Device device, DType dtype, int64_t dim);
   void (*forward)(Executor& executor, const ForwardProblem& problem);
   void (*backward)(Executor& executor, const BackwardProblem& problem);
 };
 
 namespace cpu {
+extern const Implementation kImplementation;
+}
+
+namespace portable {
 extern const Implementation kImplementation;
 }
 

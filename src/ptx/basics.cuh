@@ -1,4 +1,4 @@
-// Single instructions that every GPU back end uses.
+// Single instructions that are not tied to one kind of copy or product.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -36,6 +36,11 @@ ANYMASK_DEVICE T uniform(T value) {
 ANYMASK_DEVICE int warp() { return uniform(threadIdx.x / 32); }
 
 ANYMASK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <class T>
+ANYMASK_DEVICE T& at_shared(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
 
 ANYMASK_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -83,14 +88,10 @@ ANYMASK_DEVICE T load_if(const T* from, uint32_t wanted, T otherwise) {
 
 ANYMASK_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
-/// Adds to four floats in global memory, atomically and without waiting.
+/// Adds to four floats in global memory, atomically and without waiting. It needs sm_90.
 ANYMASK_DEVICE void add_to_global(float4* to, float a, float b, float c, float d) {
-#if __CUDA_ARCH__ >= 900
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c), "f"(d)
                : "memory");
-#else
-  atomicAdd(&to->x, a), atomicAdd(&to->y, b), atomicAdd(&to->z, c), atomicAdd(&to->w, d);
-#endif
 }
 
 ANYMASK_DEVICE void zero_shared_chunk(uint32_t address) {
@@ -114,7 +115,7 @@ ANYMASK_DEVICE void load_matrices(uint32_t* pairs, uint32_t row_address) {
   }
 }
 
-/// Stores four 8 x 8 matrices of 16-bit elements. Lane n gives the address of row n % 8 of matrix n / 8.
+/// The reverse, which needs sm_90.
 ANYMASK_DEVICE void store_matrices(uint32_t row_address, const uint32_t* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(pairs[0]),
                "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])

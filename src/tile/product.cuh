@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "ptx/wgmma.cuh"
-#include "tile/fragment.cuh"
+#include "tile/blocks.cuh"
 #include "tile/shared_tile.h"
 
 namespace anymask::tile {
@@ -40,32 +40,6 @@ ANYMASK_DEVICE void start_product(float (&d)[kCount], const A& a, const B& b, bo
     }
   }
   ptx::wgmma_commit();
-}
-
-/// Calls `move(address, n)` for each 16 x 16 block of a warp's rows, with this lane's address for ldmatrix or stmatrix
-/// and the block's first packed register.
-template <int kColumns, class Tile, class Move>
-ANYMASK_DEVICE void for_each_block(const Tile& tile, int first_row, int first_column, Move move) {
-  const int lane = ptx::lane();
-  const uint32_t first = ptx::shared_address(&tile) + Tile::offset(first_row + lane % 16, first_column + lane / 16 * 8);
-#pragma unroll
-  for (int column = 0; column < kColumns; column += 16) {
-    // Within a slab, moving along a row flips the bits that the swizzle has already flipped.
-    const uint32_t within = Tile::plain_offset(0, column % Tile::kSlabColumns);
-    move((first ^ within) + column / Tile::kSlabColumns * Tile::kSlabBytes, column / 4);
-  }
-}
-
-/// Writes a warp's 16 rows of packed values into a tile.
-template <int kColumns, class Tile>
-ANYMASK_DEVICE void write_rows(Tile& tile, int first_row, int first_column, const uint32_t* pairs) {
-  for_each_block<kColumns>(tile, first_row, first_column,
-                           [&](uint32_t at, int n) { ptx::store_matrices(at, pairs + n); });
-}
-
-template <class Tile>
-ANYMASK_DEVICE void read_rows(Packed<Tile::kColumns>& pairs, const Tile& tile, int first_row) {
-  for_each_block<Tile::kColumns>(tile, first_row, 0, [&](uint32_t at, int n) { ptx::load_matrices(pairs + n, at); });
 }
 
 }  // namespace anymask::tile

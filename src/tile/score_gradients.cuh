@@ -56,7 +56,8 @@ template <class Element, int kCount>
 ANYMASK_DEVICE void differentiate_with_options(uint32_t (&weights)[kCount / 2], uint32_t (&d_scores)[kCount / 2],
                                                const float (&products)[kCount], const float (&d_weights)[kCount],
                                                const CellShare<Major::kKey>& cell, uint32_t visible, uint32_t kept,
-                                               const RowStatistics& rows, int first, const View& d_bias) {
+                                               const RowStatistics& rows, int first, const View& d_bias,
+                                               bool adds_to_bias = true) {
   constexpr int kAtOnce = 8;
   const int own_first = first_query(first);
   const float gain = cell.setting.dropout.gain;
@@ -77,7 +78,7 @@ ANYMASK_DEVICE void differentiate_with_options(uint32_t (&weights)[kCount / 2], 
       d_score[n] = own * (d_weights[base + n] * survives - rows.delta[query]);
       weight[n] = own * survives;
     }
-    if (d_bias) {
+    if (d_bias && adds_to_bias) {
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
         const int at = first + base + n;

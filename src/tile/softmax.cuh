@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "score/scoring.h"
+#include "backends/problem.h"
 #include "tile/fragment.cuh"
 
 namespace anymask::tile {
@@ -17,8 +17,7 @@ namespace anymask::tile {
 template <class Element>
 class Softmax {
  public:
-  /// A weight is exp(scale * score), for a positive scale.
-  ANYMASK_DEVICE explicit Softmax(float scale) : scale_(scale), scale_in_bits_(scale * kLog2E) { restart(); }
+  ANYMASK_DEVICE Softmax() { restart(); }
 
   ANYMASK_DEVICE void restart() {
     reference_[0] = reference_[1] = -kInfinity;
@@ -26,20 +25,22 @@ class Softmax {
     settled_ = false;
   }
 
-  /// Turns scores into weights. If it returns true, the output so far must be multiplied by `factor`, which it may
-  /// have made smaller.
+  /// Turns scores into weights, exp(scale * score) for a positive scale. If it returns true, the output so far must be
+  /// multiplied by `factor`, which it may have made smaller.
   template <int kCount>
-  ANYMASK_DEVICE bool weigh(float (&scores)[kCount], uint32_t (&weights)[kCount / 2], float (&factor)[2]) {
+  ANYMASK_DEVICE bool weigh(float (&scores)[kCount], uint32_t (&weights)[kCount / 2], float (&factor)[2], float scale) {
+    const float scale_in_bits = scale * kLog2E;
     float2 added;
     bool again = true;
     if (settled_) {
-      added = exponentiate(scores, weights, {reference_[0] * scale_in_bits_, reference_[1] * scale_in_bits_});
+      added =
+          exponentiate(scores, weights, scale_in_bits, {reference_[0] * scale_in_bits, reference_[1] * scale_in_bits});
       again = __any_sync(ptx::kAllLanes, !(added.x + added.y <= kWeightLimit));
     }
     if (ANYMASK_RARELY(again)) {
       float offset[2];
-      move_references(scores, factor, offset);
-      added = exponentiate(scores, weights, offset);
+      move_references(scores, scale_in_bits, factor, offset);
+      added = exponentiate(scores, weights, scale_in_bits, offset);
     }
     sum_[0] += added.x, sum_[1] += added.y;
     return again;
@@ -47,8 +48,19 @@ class Softmax {
 
   ANYMASK_DEVICE bool settled() const { return settled_; }
 
-  ANYMASK_DEVICE score::RowTotal total(int half, float sink) const {
-    return score::finish_row(reference_[half] * scale_, row_sum(sum_[half]), sink);
+  /// Ends a row of cells: writes its `lse`, if that is wanted, and gives what its output must be multiplied by.
+  ANYMASK_DEVICE void finish(float (&factor)[2], float scale, const Setting& setting, const View& lse, int batch,
+                             int head, int row) const {
+    const int thread = ptx::thread_in_warpgroup();
+    const float sink = setting.scoring.sink(head);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const score::RowTotal total = score::finish_row(reference_[half] * scale, row_sum(sum_[half]), sink);
+      factor[half] = total.factor * setting.dropout.gain;
+      const int query = row * planning::kCell + planning::cell_row(thread, 2 * half);
+      if (lse && thread % 4 == 0 && query < setting.shape.q_len)
+        lse.as<float>()[lse.offset(batch, head, query)] = total.lse;
+    }
   }
 
  private:
@@ -59,12 +71,12 @@ class Softmax {
 
   template <int kCount>
   ANYMASK_DEVICE float2 exponentiate(const float (&scores)[kCount], uint32_t (&weights)[kCount / 2],
-                                     const float (&offset)[2]) const {
+                                     float scale_in_bits, const float (&offset)[2]) const {
     float partial[4];
 #pragma unroll
     for (int n = 0; n < kCount / 2; ++n) {
-      const float low = ptx::exp2(fmaf(scores[2 * n], scale_in_bits_, -offset[n % 2]));
-      const float high = ptx::exp2(fmaf(scores[2 * n + 1], scale_in_bits_, -offset[n % 2]));
+      const float low = ptx::exp2(fmaf(scores[2 * n], scale_in_bits, -offset[n % 2]));
+      const float high = ptx::exp2(fmaf(scores[2 * n + 1], scale_in_bits, -offset[n % 2]));
       partial[n % 4] = n < 4 ? low + high : partial[n % 4] + low + high;
       weights[n] = ptx::pack<Element>(low, high);
     }
@@ -74,7 +86,8 @@ class Softmax {
   /// Moves the reference of each row that has none, or has outgrown it. It is taken off the scores after
   /// scaling, as `offset`; but a huge one is taken off here, before.
   template <int kCount>
-  ANYMASK_DEVICE void move_references(float (&scores)[kCount], float (&factor)[2], float (&offset)[2]) {
+  ANYMASK_DEVICE void move_references(float (&scores)[kCount], float scale_in_bits, float (&factor)[2],
+                                      float (&offset)[2]) {
     float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int n = 4; n < kCount; ++n) tops[n % 4] = fmaxf(tops[n % 4], scores[n]);
@@ -83,14 +96,14 @@ class Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float top = row_max(fmaxf(tops[2 * half], tops[2 * half + 1]));
-      const float excess = (top - reference_[half]) * scale_in_bits_;
+      const float excess = (top - reference_[half]) * scale_in_bits;
       const bool moves = excess > kLimitBits + 0.5F;
       const float shrink = moves && reference_[half] != -kInfinity ? ptx::exp2(-excess) : 1;
       factor[half] *= shrink, sum_[half] *= shrink;
       reference_[half] = moves ? top : reference_[half];
 
-      const bool fits = fabsf(reference_[half] * scale_in_bits_) <= kLargestOffset;
-      offset[half] = fits ? reference_[half] * scale_in_bits_ : 0;
+      const bool fits = fabsf(reference_[half] * scale_in_bits) <= kLargestOffset;
+      offset[half] = fits ? reference_[half] * scale_in_bits : 0;
       huge[half] = fits || reference_[half] == -kInfinity ? 0 : reference_[half];
       ordinary &= fits;
     }
@@ -100,7 +113,6 @@ class Softmax {
     for (int n = 0; n < kCount; ++n) scores[n] -= huge[half_of(n)];
   }
 
-  float scale_, scale_in_bits_;
   float reference_[2];  // a score, before scaling
   float sum_[2];        // this thread's share
   int settled_;         // every row of the warp has a reference of ordinary size

@@ -26,9 +26,11 @@ class Walk {
 
   ANYMASK_DEVICE bool done() const { return pending_ == 0; }
 
+  ANYMASK_DEVICE int next_index() const { return left_.end + highest_bit(pending_); }
+
   ANYMASK_DEVICE Stop next(const Head& head) {
     const int lane = highest_bit(pending_);
-    Stop stop{left_.end + lane, {}};
+    Stop stop{next_index(), {}};
 #pragma unroll
     for (int line = 0; line < kLines; ++line) stop.slots[line] = __shfl_sync(ptx::kAllLanes, slots_[line], lane);
     pending_ ^= 1U << lane;

@@ -8,7 +8,7 @@
 namespace anymask {
 namespace {
 
-using GpuApi = OnHopper;
+using GpuApi = OnAnyGpu;
 
 TEST_F(GpuApi, AgreesWithTheCpu) {
   constexpr int64_t kHeads = 3, kLength = 333, kDim = 20, kCount = kHeads * kLength * kDim;

@@ -11,12 +11,18 @@
 
 namespace anymask {
 
-class OnHopper : public testing::Test {
+class OnAnyGpu : public testing::Test {
  protected:
   void SetUp() override {
-    const gpu::Inventory& found = gpu::inventory();
-    if (found.devices.empty()) GTEST_SKIP() << found.why_none;
-    if (found.devices[0].capability != 90) GTEST_SKIP() << "it needs a Hopper GPU";
+    if (gpu::inventory().devices.empty()) GTEST_SKIP() << gpu::inventory().why_none;
+  }
+};
+
+class OnHopper : public OnAnyGpu {
+ protected:
+  void SetUp() override {
+    OnAnyGpu::SetUp();
+    if (!IsSkipped() && gpu::inventory().devices[0].capability != 90) GTEST_SKIP() << "it needs a Hopper GPU";
   }
 };
 

@@ -26,8 +26,8 @@ def place(name, b, r, c, q_lengths, kv_lengths, side, warps):
     return word + 16 * (r // 8 % 2) + 8 * (c // 4 % 2) + r % 8, bit + c % 4
 
 
-LAYOUTS = [("fmha_v1", 128, (2, 2)), ("fmha_v1", 384, (1, 8)), ("fmha_v1_volta", 96, (2, 2)), ("fmha_v1_volta", 256, (1, 4)),
-           ("trtllm", 300, None), ("flashinfer", 131, None)]  # fmt: skip
+LAYOUTS = [("fmha_v1", 128, (2, 2)), ("fmha_v1", 384, (1, 8)), ("fmha_v1_volta", 96, (2, 2)),
+           ("fmha_v1_volta", 256, (1, 4)), ("trtllm", 300, None), ("flashinfer", 131, None)]  # fmt: skip
 
 
 @pytest.mark.parametrize("name, side, warps", LAYOUTS)

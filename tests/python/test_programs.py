@@ -25,7 +25,7 @@ def output_of(*arguments, **environment):
 
 def test_info_explains_each_back_end():
     lines = output_of("-m", "anymask", "info", CUDA_VISIBLE_DEVICES="").splitlines()
-    assert "cannot run" in lines[1] and lines[1].split()[0] == "hopper" and "works" in lines[-1]
+    assert [line.split()[:2] for line in lines[1:]] == [["hopper", "cannot"], ["portable", "cannot"], ["cpu", "works:"]]
 
 
 def test_bench_times_anymask_beside_pytorch(tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import anymask
@@ -118,11 +119,13 @@ def test_autocast(one):
     assert all(x.dtype == torch.float32 for x in gradients(out, qkv))
 
 
-def test_second_derivatives_are_refused(one):
+def test_second_and_forward_mode_derivatives_are_refused(one):
     q, k, v = leaves(one.qkv())
     (dq,) = torch.autograd.grad(one.attention(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivatives"):
         dq.sum().backward()
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        one.attention(forward_ad.make_dual(q.detach(), dq.detach()), k, v)
 
 
 def test_a_training_step_in_a_cuda_graph(gpu):

@@ -105,10 +105,10 @@ BackendStatus status(Device device) {
   return {Backend::kCpu, true, text(kernels().instruction_set, " instructions")};
 }
 
-std::string refusal(Device /*device*/, DType /*dtype*/) { return {}; }
+void check(Device /*device*/, DType /*dtype*/, int64_t /*dim*/) {}
 
 }  // namespace
 
-const Implementation kImplementation{Backend::kCpu, status, refusal, forward, backward};
+const Implementation kImplementation{Backend::kCpu, status, check, forward, backward};
 
 }  // namespace anymask::cpu

@@ -16,21 +16,28 @@ constexpr int kLastItemsPerBlock = 2;
 constexpr int kShortestSplit = 8;  // cells of queries
 
 /// A thread takes eight columns of two rows, which four neighbouring lanes of the kernel held.
-template <class Element>
+template <class Element, DqOrder kOrder>
 __global__ void round_dq(const float4* __restrict__ sums, View dq, planning::Shape shape, int rows, int groups,
                          int stored_groups, float scale) {
   const int unit = blockIdx.x / rows, row = blockIdx.x % rows;
   const int64_t head = dq.offset(unit / shape.heads, unit % shape.heads);
   const int warp = threadIdx.x / kWarp, pair = ptx::lane() % 8, i = row * kCell + 16 * warp + pair;
-  const float4* own = sums + (int64_t{blockIdx.x} * 4 + warp) * groups * kWarp + 4 * pair;
+  const float4* own = sums + (int64_t{blockIdx.x} * 4 + warp) * groups * kWarp;
 #pragma unroll 2
   for (int group = ptx::lane() / 8; group < stored_groups; group += 4) {
-    uint32_t top[4], bottom[4];
+    constexpr bool kByFours = kOrder == DqOrder::kByFours;
+    float read[4][4];
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      const float4 four = own[group * kWarp + n];
-      top[n] = ptx::pack<Element>(four.x * scale, four.y * scale);
-      bottom[n] = ptx::pack<Element>(four.z * scale, four.w * scale);
+      const float4 four = own[group * kWarp + (kByFours ? 4 * pair + n : 8 * n + pair)];
+      read[n][0] = four.x, read[n][1] = four.y, read[n][2] = four.z, read[n][3] = four.w;
+    }
+    const auto held = [&](int lane, int n) { return scale * (kByFours ? read[lane][n] : read[n][lane]); };
+    uint32_t top[4], bottom[4];
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      top[lane] = ptx::pack<Element>(held(lane, 0), held(lane, 1));
+      bottom[lane] = ptx::pack<Element>(held(lane, 2), held(lane, 3));
     }
     const auto store = [&](int query, const uint32_t(&pairs)[4]) {
       if (query >= shape.q_len) return;
@@ -77,9 +84,12 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
   return work;
 }
 
-void finish_dq(const Executor& executor, const BackwardProblem& problem, const BackwardWork& work) {
+void finish_dq(const Executor& executor, const BackwardProblem& problem, const BackwardWork& work, DqOrder order) {
   const Setting& setting = problem.setting;
-  const auto kernel = problem.dq.dtype == DType::kBFloat16 ? round_dq<BFloat16> : round_dq<Float16>;
+  const auto for_type = [&]<class Element>(Element) {
+    return order == DqOrder::kByFours ? round_dq<Element, DqOrder::kByFours> : round_dq<Element, DqOrder::kByFloats>;
+  };
+  const auto kernel = problem.dq.dtype == DType::kBFloat16 ? for_type(BFloat16{}) : for_type(Float16{});
   kernel<<<setting.shape.batch * setting.shape.heads * setting.plan.rows, 4 * kWarp, 0, executor.stream()>>>(
       reinterpret_cast<const float4*>(work.dq_sums), View(problem.dq), setting.shape, setting.plan.rows, work.dim / 8,
       static_cast<int>(problem.dq.shape[3] / 8), setting.scoring.scale);

@@ -80,12 +80,21 @@ ANYMASK_DEVICE float4* dq_sums(const BackwardWork& work, int cell) {
   return reinterpret_cast<float4*>(work.dq_sums) + int64_t{cell} * (planning::kCell * kDim / 4);
 }
 
-/// Calls `put(place, a, b, c, d)` for each four of a thread's dQ, with their place among a cell's sums.
+/// Calls `put(place, a, b, c, d)` for each four of a thread's dQ, with their place in DqOrder::kByFours.
 template <int kDim, int kCount, class Put>
 ANYMASK_DEVICE void scatter_dq(float4* sums, int warp, int first_column, const float (&dq)[kCount], Put put) {
   sums += (warp * (kDim / 8) + first_column / 8) * 32 + ptx::lane();
 #pragma unroll
   for (int n = 0; n < kCount; n += 4) put(sums + n * 8, dq[n], dq[n + 1], dq[n + 2], dq[n + 3]);
+}
+
+/// Adds a warp's 16 queries to the sums, in DqOrder::kByFloats.
+template <int kDim, int kCount>
+ANYMASK_DEVICE void add_dq_by_floats(const BackwardWork& work, int cell, int warp, int first_column,
+                                     const float (&dq)[kCount]) {
+  float* sums = &dq_sums<kDim>(work, cell)[(warp * (kDim / 8) + first_column / 8) * 32].x + ptx::lane();
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) atomicAdd(sums + 32 * n, dq[n]);
 }
 
 /// Joins a warp's dK and dV with those of the tile's earlier parts. Says whether they are now whole.

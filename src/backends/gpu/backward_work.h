@@ -23,7 +23,7 @@ struct BackwardWork {
   bool deterministic;
 
   int* next_ticket;
-  /// [unit, row, warp, dim / 8, lane, 4]: accumulators as the warps hold them.
+  /// [unit, row, warp, dim / 8] blocks of 16 x 8 accumulators, as the warps hold them.
   float* dq_sums;
   /// [unit, row]: how many blocks have added to a row's dQ. Only if deterministic.
   int* dq_turns;
@@ -38,7 +38,11 @@ inline constexpr int kMostKeyWarps = 8;
 BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, int key_cells, int dim, int value_dim,
                             int blocks);
 
+/// Each warp's add must cover consecutive addresses. Hopper adds four floats at once, so its sums end in [lane, 4];
+/// other GPUs add one, so theirs end in [4, lane].
+enum class DqOrder { kByFours, kByFloats };
+
 /// Scales and rounds the sums into dQ.
-void finish_dq(const Executor& executor, const BackwardProblem& problem, const BackwardWork& work);
+void finish_dq(const Executor& executor, const BackwardProblem& problem, const BackwardWork& work, DqOrder order);
 
 }  // namespace anymask::gpu

@@ -56,12 +56,7 @@ struct Destination {
 template <int kColumns, class Tile>
 ANYMASK_DEVICE void store_rows(const Destination& to, Tile& tile, int row, int column, const float* values,
                                const float (&factor)[2]) {
-  tile::Packed<kColumns> pairs;
-#pragma unroll
-  for (int n = 0; n < kColumns / 4; ++n) {
-    pairs[n] = ptx::pack<typename Tile::Element>(values[2 * n] * factor[n % 2], values[2 * n + 1] * factor[n % 2]);
-  }
-  tile::write_rows<kColumns>(tile, row, column, pairs);
+  tile::write_scaled_rows<kColumns>(tile, row, column, values, factor);
   ptx::publish_shared_writes();
   __syncwarp();
   if (ptx::elect()) {

@@ -49,13 +49,7 @@ template <class Config>
 class ForwardMath {
  public:
   ANYMASK_DEVICE ForwardMath(const ForwardParams& params, typename Config::Shared& shared, int warp)
-      : params_(params),
-        setting_(params.setting),
-        shared_(shared),
-        warp_(warp),
-        group_(warp / 4),
-        exponents_(warp),
-        softmax_(Config::kWithOptions ? 1 : params.setting.scoring.scale) {}
+      : params_(params), setting_(params.setting), shared_(shared), warp_(warp), group_(warp / 4), exponents_(warp) {}
 
   ANYMASK_DEVICE void run() {
     tile::Packed<kKeys> weights;
@@ -98,8 +92,9 @@ class ForwardMath {
   enum class Owed { kNothing, kRescale, kRestart };
 
   ANYMASK_DEVICE void weigh() {
-    exponents_.in_turn(
-        scores_, [&] { owed_ = softmax_.weigh(scores_, next_weights_, factor_) ? Owed::kRescale : Owed::kNothing; });
+    exponents_.in_turn(scores_, [&] {
+      owed_ = softmax_.weigh(scores_, next_weights_, factor_, scale()) ? Owed::kRescale : Owed::kNothing;
+    });
   }
 
   /// All that a step may need beyond the plain case: a mask, options, or the seam between two tiles.
@@ -150,20 +145,11 @@ class ForwardMath {
     for (int cell = 0; cell < kCells; ++cell) tile::keep(weights + 16 * cell, share(step, cell).kept());
   }
 
-  /// Writes a tile's `lse`, works out what its output must be multiplied by, and starts softmax afresh.
+  ANYMASK_DEVICE float scale() const { return Config::kWithOptions ? 1 : setting_.scoring.scale; }
+
   ANYMASK_DEVICE void end_rows(const QueryTile& ended, float (&factor)[2]) {
-    const int thread = ptx::thread_in_warpgroup();
-    const float sink = setting_.scoring.sink(ended.head);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const score::RowTotal total = softmax_.total(half, sink);
-      factor[half] = Config::kWithOptions ? total.factor * setting_.dropout.gain : total.factor;
-      const int row = ended.tile * kQueryRows + group_ * kCell + planning::cell_row(thread, 2 * half);
-      const View& lse = params_.lse;
-      if (lse && thread % 4 == 0 && row < setting_.shape.q_len) {
-        lse.as<float>()[lse.offset(ended.batch, ended.head, row)] = total.lse;
-      }
-    }
+    softmax_.finish(factor, scale(), setting_, params_.lse, ended.batch, ended.head,
+                    ended.tile * planning::kTileCells + group_);
     softmax_.restart();
   }
 

@@ -20,7 +20,7 @@ void launch_first_that_fits(Executor& executor, const BackwardProblem& problem) 
       {HeadsMap::of(problem.q, kCell), HeadsMap::of(problem.k, Config::kKeys), HeadsMap::of(problem.v, Config::kKeys),
        HeadsMap::of(problem.d_out, kCell), HeadsMap::of(problem.dk, tile::kWarpRows),
        HeadsMap::of(problem.dv, tile::kWarpRows), problem.setting, work, problem.statistics, problem.d_bias});
-  gpu::finish_dq(executor, problem, work);
+  gpu::finish_dq(executor, problem, work, gpu::DqOrder::kByFours);
 }
 
 }  // namespace

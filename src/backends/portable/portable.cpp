@@ -1,0 +1,90 @@
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+
+#include "backends/backend.h"
+#include "backends/gpu/variant.h"
+#include "backends/portable/variants.h"
+#include "core/check.h"
+#include "core/gpu.h"
+
+namespace anymask::portable {
+namespace {
+
+constexpr int kTuring = 75, kMostTuringDim = 128;
+
+struct Target {
+  Generation generation;
+  Card card;
+};
+
+/// The device itself, unless ANYMASK_PORTABLE_AS asks for the kernels of a smaller one.
+Target target_for(Device device) {
+  const gpu::Properties& own = gpu::properties(device);
+  Target target{own.capability == kTuring ? Generation::kTuring : Generation::kLater,
+                {own.shared_bytes, own.multiprocessors}};
+  const char* variable = std::getenv("ANYMASK_PORTABLE_AS");
+  const std::string_view name = variable == nullptr ? "" : variable;
+  if (name.empty()) return target;
+  const int bytes = name == "sm_75" ? kSmallCard : name == "sm_86" ? kMiddleCard : name == "sm_80" ? kLargeCard : 0;
+  require(bytes > 0, "ANYMASK_PORTABLE_AS is ", name, ", but must be sm_75, sm_86 or sm_80");
+  require(bytes <= own.shared_bytes, "ANYMASK_PORTABLE_AS is ", name, ", which has more shared memory than the ",
+          own.name);
+  target.card.shared_bytes = bytes;
+  if (name == "sm_75") target.generation = Generation::kTuring;
+  return target;
+}
+
+bool is_built(Generation generation) {
+  return (generation == Generation::kTuring ? ANYMASK_WITH_TURING : ANYMASK_WITH_LATER) != 0;
+}
+
+BackendStatus status(Device device) {
+  const gpu::Properties& card = gpu::properties(device);
+  if (card.capability < kTuring) return {Backend::kPortable, false, gpu::lacks_capability(card, "7.5 or later")};
+  if (!is_built(target_for(device).generation) ||
+      (ANYMASK_ONLY_CAPABILITY != 0 && card.capability != ANYMASK_ONLY_CAPABILITY)) {
+    return {Backend::kPortable, false, "this build is for another card; rebuild anymask with ANYMASK_CARD=all"};
+  }
+  return {Backend::kPortable, true, card.name};
+}
+
+void check(Device device, DType dtype, int64_t dim) {
+  gpu::check_element_type(dtype);
+  if (target_for(device).generation != Generation::kTuring) return;
+  require<TypeError>(dtype == DType::kFloat16, "q has type ", dtype,
+                     ", but compute capability 7.5 has only float16; convert q, k and v");
+  require(dim <= kMostTuringDim, "q or v has head dim ", dim, ", but on compute capability 7.5 the most is ",
+          kMostTuringDim, "; larger ones need 8.0 or later, or the CPU");
+}
+
+/// Calls `launch.operator()<Element, kWithOptions, kGeneration>(card)`.
+template <class Problem, class Launch>
+void with_variant(Device device, const Problem& problem, Launch launch) {
+  const Target target = target_for(device);
+  gpu::with_variant(problem, [&]<class Element, bool kOptions>() {
+    if constexpr (ANYMASK_WITH_TURING && std::is_same_v<Element, Float16>) {
+      if (target.generation == Generation::kTuring)
+        return launch.template operator()<Element, kOptions, Generation::kTuring>(target.card);
+    }
+    if constexpr (ANYMASK_WITH_LATER) launch.template operator()<Element, kOptions, Generation::kLater>(target.card);
+  });
+}
+
+void forward(Executor& executor, const ForwardProblem& problem) {
+  with_variant(executor.device(), problem, [&]<class Element, bool kOptions, Generation kGeneration>(const Card& card) {
+    launch_forward<Element, kOptions, kGeneration>(executor, problem, card);
+  });
+}
+
+void backward(Executor& executor, const BackwardProblem& problem) {
+  with_variant(executor.device(), problem, [&]<class Element, bool kOptions, Generation kGeneration>(const Card& card) {
+    launch_backward<Element, kOptions, kGeneration>(executor, problem, card);
+  });
+}
+
+}  // namespace
+
+const Implementation kImplementation{Backend::kPortable, status, check, forward, backward};
+
+}  // namespace anymask::portable
