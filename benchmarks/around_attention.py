@@ -52,9 +52,8 @@ def planning(n: int) -> None:
     }
     for name, mask in expressions.items():
         call = functools.partial(lambda mask: anymask.plan(mask(), q, q), mask)
-        print(
-            f"plan {n:7} {name:<20} {wall_us(call, 'cuda'):7.0f} us, of which GPU {gpu_us(call):7.0f}; {call().nbytes / 1e6:.0f} MB"
-        )
+        times = f"{wall_us(call, 'cuda'):7.0f} us, of which GPU {gpu_us(call):7.0f}"
+        print(f"plan {n:7} {name:<20} {times}; {call().nbytes / 1e6:.0f} MB")
 
 
 def options() -> None:

@@ -47,7 +47,7 @@ def main() -> None:
             inputs = [x.to(dtype) for x in stored]
             d_out = torch.randn_like(inputs[0])
             exact = results(plain, [x.double() for x in inputs], d_out)
-            ours = results(lambda *qkv: anymask.attention(*qkv, mask), inputs, d_out)
+            ours = results(lambda q, k, v: anymask.attention(q, k, v, mask), inputs, d_out)
             words = [f"layer {layer:2} {dtype!s:<14} |score| <= {scores(*inputs[:2]).abs().max():5.0f}"]
             for name, truth, *both in zip(
                 ("out", "dq", "dk", "dv"), exact, ours, results(plain, inputs, d_out), strict=True

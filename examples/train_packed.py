@@ -33,7 +33,7 @@ def with_dense_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
 
 
 def split_heads(x: Tensor) -> Tensor:
-    return x.unflatten(-1, (-1, HEAD_DIM)).transpose(1, 2)
+    return x.view(*x.shape[:2], -1, HEAD_DIM).transpose(1, 2)
 
 
 class Layer(nn.Module):
@@ -85,7 +85,7 @@ def batches(steps: int, length: int, device: str) -> Tensor:
         start = int(torch.randint(len(text) - size - 1, (), generator=generator))
         pieces.append(torch.stack([text[start : start + size], torch.arange(size), text[start + 1 : start + size + 1]]))
         total += size
-    return torch.cat(pieces, 1)[:, : steps * length].unflatten(1, (steps, 1, length)).transpose(0, 1).to(device)
+    return torch.cat(pieces, 1)[:, : steps * length].reshape(3, steps, 1, length).transpose(0, 1).to(device)
 
 
 def train(name: str, make_model: Callable[[], nn.Module], data: Tensor) -> tuple[list[float], float]:
