@@ -7,7 +7,6 @@
 namespace anymask {
 namespace {
 
-using planning::kCell;
 using planning::PlanView;
 using Count = unsigned long long;
 

@@ -59,7 +59,11 @@ __device__ inline uint32_t word_of_bytes(const std::byte* top, const std::byte* 
     return ((((bytes & 0x7f7f7f7f) + 0x7f7f7f7f) | bytes) & 0x80808080) * 0x00204081 >> 28;
   };
   const auto sixteen_bits = [&](const std::byte* row) {
-    const uint4 bytes = __ldcs(reinterpret_cast<const uint4*>(row) + thread % 4);
+    // The hint fetches the next cell's flags too, which keeps enough bytes under way to use the memory's bandwidth.
+    uint4 bytes;
+    asm("ld.global.nc.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(bytes.x), "=r"(bytes.y), "=r"(bytes.z), "=r"(bytes.w)
+        : "l"(row + thread % 4 * 16));
     return four_bits(bytes.x) | four_bits(bytes.y) << 4 | four_bits(bytes.z) << 8 | four_bits(bytes.w) << 12;
   };
   const uint32_t read = sixteen_bits(top) | sixteen_bits(bottom) << 16;

@@ -9,6 +9,14 @@
 
 namespace anymask::tile {
 
+/// An element's address, some multiples of 8 rows and columns on. Within a slab, moving along a row flips the bits that
+/// the swizzle has already flipped.
+template <class Tile>
+ANYMASK_DEVICE uint32_t moved(uint32_t address, int rows, int columns) {
+  const int within = columns % Tile::kSlabColumns;
+  return (address ^ Tile::plain_offset(0, within)) + Tile::plain_offset(rows, columns - within);
+}
+
 /// The order of a block's four 8 x 8 quarters in registers.
 enum class Quarters { kDownFirst, kAcrossFirst };
 
@@ -24,11 +32,7 @@ class Blocks {
               Tile::offset(row + lane % 8 + (kDown ? first : second), column + (kDown ? second : first));
   }
 
-  ANYMASK_DEVICE uint32_t at(int row, int column) const {
-    // Within a slab, moving along a row flips the bits that the swizzle has already flipped.
-    const int within = column % Tile::kSlabColumns;
-    return (corner_ ^ Tile::plain_offset(0, within)) + Tile::plain_offset(row, column - within);
-  }
+  ANYMASK_DEVICE uint32_t at(int row, int column) const { return moved<Tile>(corner_, row, column); }
 
  private:
   uint32_t corner_;
@@ -43,11 +47,12 @@ ANYMASK_DEVICE void write_rows(Tile& tile, int first_row, int first_column, cons
   for (int column = 0; column < kColumns; column += 16) ptx::store_matrices(blocks.at(0, column), pairs + column / 4);
 #else
   const int lane = ptx::lane();
+  const uint32_t corner = ptx::shared_address(&tile) + Tile::offset(first_row + planning::cell_row(lane, 0),
+                                                                    first_column + planning::cell_column(lane, 0));
 #pragma unroll
   for (int n = 0; n < kColumns / 4; ++n) {
-    const int row = first_row + planning::cell_row(lane, 2 * n),
-              column = first_column + planning::cell_column(lane, 2 * n);
-    *reinterpret_cast<uint32_t*>(tile.bytes + Tile::offset(row, column)) = pairs[n];
+    ptx::at_shared<uint32_t>(moved<Tile>(corner, planning::cell_row(0, 2 * n), planning::cell_column(0, 2 * n))) =
+        pairs[n];
   }
 #endif
 }

@@ -16,9 +16,9 @@ class WarpOperand {
  public:
   using Element = typename Tile::Element;
 
-  /// `first` is the first index along the other axis.
-  ANYMASK_DEVICE WarpOperand(const Tile& tile, int first)
-      : blocks_(tile, kTransposed ? 0 : first, kTransposed ? first : 0) {}
+  /// It starts at `first` along the other axis, and at `first_k` along K.
+  ANYMASK_DEVICE WarpOperand(const Tile& tile, int first, int first_k = 0)
+      : blocks_(tile, kTransposed ? first_k : first, kTransposed ? first : first_k) {}
 
   ANYMASK_DEVICE void load(uint32_t (&block)[4], int index, int k) const {
     ptx::load_matrices<kTransposed>(block, kTransposed ? blocks_.at(k, index) : blocks_.at(index, k));
@@ -29,8 +29,8 @@ class WarpOperand {
 };
 
 template <bool kTransposed = false, class Tile>
-ANYMASK_DEVICE auto left(const Tile& tile, int first) {
-  return WarpOperand<Tile, Operand::kLeft, kTransposed>(tile, first);
+ANYMASK_DEVICE auto left(const Tile& tile, int first, int first_k = 0) {
+  return WarpOperand<Tile, Operand::kLeft, kTransposed>(tile, first, first_k);
 }
 
 template <bool kTransposed = false, class Tile>

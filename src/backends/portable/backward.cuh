@@ -1,12 +1,16 @@
 // The backward kernel. A block owns one or two cells of keys, 16 keys for each warp, and streams cells of queries
 // past them. As on Hopper, scores are transposed, so that P and dS stay in registers for dV and dK:
 //
-//   | wait | dPᵀ = V dOᵀ | Sᵀ = K Qᵀ | Pᵀ, dSᵀ | dV += Pᵀ dO | dK += dSᵀ Q | exchange dS | dQ = dS K, add it |
+//   | wait | dPᵀ = V dOᵀ | Sᵀ = K Qᵀ | Pᵀ, dSᵀ | dV += Pᵀ dO | exchange dS | dQ = dS K, add it | dK += dSᵀ Q |
 //
-// The next Q and dO are copied from the start of the step if there are two stages, and else from the exchange on.
+// With two stages, the next Q and dO are copied from the start of the step; with one, dO is copied from the exchange
+// on, and Q at the end. Of two warps that share a scheduler, the second starts its copies later and does dK before dQ,
+// so that one has products to issue while the other copies or adds.
 //
-// At head dim 256, dK and dV take two warps for each 16 keys, both of which compute the scores. A compact shape keeps
-// just three buffers: V is copied again in each step, to where Q will be, and dS goes where dO was.
+// At head dim 256, dK and dV take two warps for each 16 keys. Each scores half of the queries, and they exchange P too.
+//
+// A compact shape keeps just three buffers: V is copied again in each step, to where Q will be, and dS goes where dO
+// was. It has no room to exchange P, so there both warps score all the queries.
 #pragma once
 
 #include <type_traits>
@@ -34,7 +38,10 @@ class BackwardKernel {
   static constexpr int kKeys = kKeyCells * kCell, kColumns = kDim / kShares, kWarps = 4 * kKeyCells * kShares;
   static_assert(kShape.value_dim == kDim && (!kCompact || kKeyCells == 1));
   using Keys = tile::SharedTile<Element, kKeys, kDim>;
-  using Exchange = tile::SharedTile<Element, kKeys, kCell>;
+  static constexpr bool kSharesScores = kShares > 1 && !kCompact;
+  static constexpr int kQueries = kSharesScores ? kCell / kShares : kCell;
+  /// dSᵀ, and then Pᵀ if scores are shared.
+  using Exchange = tile::SharedTile<Element, kKeys, (kSharesScores ? 2 : 1) * kCell>;
 
   struct QueryStage {
     tile::SharedTile<Element, kCell, kDim> q, d_out;
@@ -71,10 +78,14 @@ class BackwardKernel {
       Walk walk(setting_.plan, column_);
       walk.start(head_, work.rows);
       if (walk.done()) continue;
+      live_queries_ = live().queries;
       if (!loaded) load_keys(params_.k, shared_.k);
       if (!loaded && !kCompact) load_keys(params_.v, values());
       loaded = true;
-      if (!kCompact) load_queries(stage_, walk.next_index());
+      if constexpr (!kCompact) {
+        if (params_.stages == 1) __syncthreads();
+        load_stage(walk.next_index());
+      }
       while (!walk.done()) step(walk);
     }
     store(gpu::KeyWork::of(setting_, params_.work, ticket));
@@ -103,50 +114,73 @@ class BackwardKernel {
                                              ptx::thread_in_warpgroup()};
     const RowStatistics& rows = params_.statistics[cell];
     const bool mixed = slot != planning::kFullSlot;
-    const uint32_t visible = mixed ? share.visible(slot) : planning::kAllVisible;
+    const int first_query = kSharesScores ? first_column() / kColumns * kQueries : 0, first = first_query / 2;
+    const uint32_t visible = mixed ? share.visible(slot) >> first : planning::kAllVisible;
     QueryStage& now = stage(stage_);
     stage_ ^= staged;
 
-    tile::Accumulator<kCell> scores[1] = {}, d_weights[1] = {};
+    tile::Accumulator<kQueries> scores[1] = {}, d_weights[1] = {};
     if constexpr (kCompact) {
       __syncthreads();
       load_keys(params_.v, values());
       load_queries(params_.d_out, now.d_out, stop.index);
     }
-    if constexpr (!kWithOptions) tile::preset_scores(scores[0], rows, 0, setting_.scoring.scale);
     wait_for_tiles();
-    if (staged && !walk.done()) load_queries(stage_, walk.next_index());
-    tile::add_product<kDim>(d_weights, tile::left(values(), warp_row()), tile::right(now.d_out));
+    const bool copies = staged && !walk.done();
+    if (copies && !is_second()) load_stage(walk.next_index());
+    if constexpr (!kWithOptions) tile::preset_scores(scores[0], rows, first, setting_.scoring.scale);
+    tile::add_product<kDim>(d_weights, tile::left(values(), warp_row()), tile::right(now.d_out, first_query));
     if constexpr (kCompact) {
       __syncthreads();
       load_queries(params_.q, now.q, stop.index);
       wait_for_tiles();
     }
-    tile::add_product<kDim>(scores, tile::left(shared_.k, warp_row()), tile::right(now.q));
+    if (copies && is_second()) load_stage(walk.next_index());
+    tile::add_product<kDim>(scores, tile::left(shared_.k, warp_row()), tile::right(now.q, first_query));
 
-    tile::Packed<kCell> weights[1], d_scores[1];
+    tile::Packed<kQueries> weights[1], d_scores[1];
+    const bool owns_scores = kSharesScores || first_column() == 0;
     if constexpr (kWithOptions) {
-      const uint32_t kept = setting_.dropout ? share.kept() : planning::kAllVisible;
+      const uint32_t kept = setting_.dropout ? share.kept() >> first : planning::kAllVisible;
       tile::differentiate_with_options<Element>(weights[0], d_scores[0], scores[0], d_weights[0], share, visible, kept,
-                                                rows, 0, params_.d_bias, first_column() == 0);
+                                                rows, first, params_.d_bias, owns_scores);
     } else {
-      if (mixed) tile::keep<32>(scores[0], visible, -kInfinity);
+      if (mixed) tile::keep<kQueries / 2>(scores[0], visible, -kInfinity);
       tile::recompute_weights<Element>(weights[0], scores[0], setting_.scoring.scale);
       const auto pair = [&](int n) { return float2{scores[0][n], scores[0][n + 1]}; };
-      tile::differentiate<Element>(d_scores[0], pair, d_weights[0], rows, 0);
+      tile::differentiate<Element>(d_scores[0], pair, d_weights[0], rows, first);
     }
-    tile::add_product<kCell>(dv_, weights, tile::right<true>(now.d_out, first_column()));
+
+    const auto d_outs = tile::right<true>(now.d_out, first_column()),
+               queries = tile::right<true>(now.q, first_column());
+    if constexpr (kSharesScores) {
+      tile::write_rows<kQueries>(exchange(), warp_row(), kCell + first_query, weights[0]);
+    } else {
+      tile::add_product<kCell>(dv_, weights, d_outs);
+    }
     if constexpr (kCompact) __syncthreads();
-    if (first_column() == 0) tile::write_rows<kCell>(exchange(), warp_row(), 0, d_scores[0]);
-    tile::add_product<kCell>(dk_, d_scores, tile::right<true>(now.q, first_column()));
+    if (owns_scores) tile::write_rows<kQueries>(exchange(), warp_row(), first_query, d_scores[0]);
     __syncthreads();
-    if (!kCompact && !staged && !walk.done()) load_queries(stage_, walk.next_index());
+    const bool refills = !kCompact && !staged && !walk.done();
+    if (refills && !kSharesScores) load_queries(params_.d_out, now.d_out, walk.next_index());
+    if constexpr (!kSharesScores) {
+      if (is_second()) tile::add_product<kCell>(dk_, d_scores, queries);
+    }
     add_dq(stop.index, cell);
+    if constexpr (kSharesScores) {
+      tile::add_product<kCell>(dv_, tile::left(exchange(), warp_row(), kCell), d_outs);
+      tile::add_product<kCell>(dk_, tile::left(exchange(), warp_row()), queries);
+    } else {
+      if (!is_second()) tile::add_product<kCell>(dk_, d_scores, queries);
+    }
+    if (!refills) return;
+    __syncthreads();
+    kSharesScores ? load_stage(walk.next_index()) : load_queries(params_.q, now.q, walk.next_index());
   }
 
   /// Each warp takes 16 queries, and a share of the columns.
   ANYMASK_DEVICE void add_dq(int row, int cell) const {
-    constexpr int kOwnColumns = kDim / (kWarps / 4), kAtOnce = lesser(kOwnColumns, 64);
+    constexpr int kOwnColumns = kDim / (kWarps / 4), kAtOnce = kDim == 128 ? 64 : 32;
     const bool in_turns = params_.work.deterministic;
     const gpu::Turnstile turnstile(params_.work.dq_turns[in_turns ? cell : 0]);
     const int turn = in_turns ? gpu::dq_turn<kKeyCells>(setting_.plan, head_, row, column_) : 0;
@@ -182,18 +216,19 @@ class BackwardKernel {
 
   template <class Tile>
   ANYMASK_DEVICE void load_queries(const Heads& tensor, Tile& tile, int row) const {
-    tensor.load<kThreads>(tile, head_.batch, head_.head, row * kCell, live().queries);
+    tensor.load<kThreads>(tile, head_.batch, head_.head, row * kCell, live_queries_);
   }
 
-  ANYMASK_DEVICE void load_queries(int n, int row) const {
+  ANYMASK_DEVICE void load_stage(int row) const {
     const auto* rows = params_.statistics + (setting_.unit(head_.batch, head_.head) * setting_.plan.rows + row);
     if (ptx::thread_index() < sizeof(*rows) / 32)
       ptx::prefetch(reinterpret_cast<const std::byte*>(rows) + 32 * ptx::thread_index());
-    load_queries(params_.q, stage(n).q, row);
-    load_queries(params_.d_out, stage(n).d_out, row);
+    load_queries(params_.q, stage(stage_).q, row);
+    load_queries(params_.d_out, stage(stage_).d_out, row);
   }
 
   ANYMASK_DEVICE static int warp() { return ptx::thread_index() / 32; }
+  ANYMASK_DEVICE static bool is_second() { return kWarps > 4 && warp() >= 4; }
   ANYMASK_DEVICE static int warp_row() { return warp() % (4 * kKeyCells) * tile::kWarpRows; }
   ANYMASK_DEVICE static int first_column() { return kShares == 1 ? 0 : warp() / (4 * kKeyCells) * kColumns; }
   ANYMASK_DEVICE QueryStage& stage(int n) const { return (&shared_.first_stage)[n]; }
@@ -218,6 +253,7 @@ class BackwardKernel {
   const Setting& setting_;
   Shared& shared_;
   tile::Head head_;
+  Range live_queries_;
   int kv_head_, column_, stage_ = 0;
   tile::Accumulator<kColumns> dk_[1] = {}, dv_[1] = {};
 };
