@@ -1,4 +1,4 @@
-#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <string_view>
 
@@ -36,7 +36,8 @@ Target target_for(Device device) {
 }
 
 bool is_built(Generation generation) {
-  return (generation == Generation::kTuring ? ANYMASK_WITH_TURING : ANYMASK_WITH_LATER) != 0;
+  constexpr std::array<bool, 2> kBuilt = {ANYMASK_WITH_TURING, ANYMASK_WITH_LATER};
+  return kBuilt.at(static_cast<size_t>(generation));
 }
 
 BackendStatus status(Device device) {
