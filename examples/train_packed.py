@@ -111,7 +111,7 @@ def train(name: str, make_model: Callable[[], nn.Module], data: Tensor) -> tuple
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument(
         "--drop", type=float, default=0, help="also train with this share of tokens dropped in the middle layers"
     )

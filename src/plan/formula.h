@@ -139,9 +139,8 @@ struct Formula {
     if (own.element_bits == 0) {
       const Cover cover = kTables == Tables::kAny ? term_cover(own, row, column) : kSome;
       if (cover != kSome) return cover == kAll ? kAllVisible : 0;
-      return gather < kMajor, kTables == Tables::kAny
-                                  ? kWordBits
-                                  : 4 > (thread, [&](int i, int j) { return queries[i].span.contains(keys[j]); });
+      constexpr int kAtOnce = kTables == Tables::kAny ? kWordBits : kMajor == Major::kQuery ? 16 : 4;
+      return gather<kMajor, kAtOnce>(thread, [&](int i, int j) { return queries[i].span.contains(keys[j]); });
     }
 #ifdef __CUDA_ARCH__
     if (kTables == Tables::kAny && own.element_bits == 8 && own.column_stride == 1 && !own.owned) {
@@ -158,7 +157,7 @@ struct Formula {
     return gather<kMajor, 4>(thread, [&](int i, int j) { return entry<kTables>(own, queries[i].row, keys[j]); });
   }
 
-  /// Kernels take few pairs at once, because they have few registers to spare.
+  /// The loads for `kAtOnce` pairs overlap. Kernels, and most of all the backward ones, have few registers for them.
   template <Major kMajor, int kAtOnce, class Visible>
   ANYMASK_HD static uint32_t gather(int thread, Visible visible) {
     uint32_t bits = 0;
