@@ -64,6 +64,12 @@ def test_masks_travel():
         assert torch.equal(moved.to_dense(1, 1, 3, 3), mask.to_dense(1, 1, 3, 3))
 
 
+def test_a_stored_pickle_still_opens():
+    stored = b"canymask\nMask\np0\n(Vany_of\ng0\n(Vsliding_window\nI4\ntRg0\n(Vcausal\nI1\ntRtR."
+    mask = masks.sliding_window(4) | masks.causal("top_left")
+    assert str(pickle.loads(stored)) == str(mask) and b"canymask\nMask\n" in pickle.dumps(mask, 0)
+
+
 def test_masks_and_plans_move_to_a_gpu(cuda):
     mask = masks.causal() & masks.documents(torch.arange(300) // 70)
     q = torch.randn(1, 2, 300, 64).half()
