@@ -2,8 +2,9 @@ add_library(anymask STATIC
   core/check.cpp core/executor.cpp core/gpu.cpp core/tensor.cpp
   mask/algebra.cpp mask/constructors.cpp mask/packed.cpp
   plan/layout.cpp plan/recipe.cpp
+  backends/serving/requests.cpp backends/serving/rules.cpp backends/serving/schedule.cpp
   backends/cpu/cpu.cpp
-  api/attention.cpp api/dispatch.cpp api/plan.cpp api/staging.cpp api/validate.cpp)
+  api/attention.cpp api/dispatch.cpp api/paged.cpp api/plan.cpp api/staging.cpp api/validate.cpp)
 add_library(anymask::anymask ALIAS anymask)
 target_compile_features(anymask PUBLIC cxx_std_20)
 target_include_directories(anymask PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
@@ -28,9 +29,9 @@ endif()
 set(passes
   core/copy.cpp
   plan/fill_cells.cpp plan/order_work.cpp plan/planner.cpp plan/prepare_kinds.cpp plan/tag_tokens.cpp
-  backends/row_statistics.cpp
+  backends/row_statistics.cpp backends/serving/parts.cpp
   tokens/dense_masks.cpp tokens/gather_scatter.cpp tokens/sample.cpp
-  api/formats.cpp api/inspect.cpp api/merge.cpp)
+  api/append.cpp api/formats.cpp api/inspect.cpp api/merge.cpp)
 target_sources(anymask PRIVATE ${passes})
 
 # Compiles one source again, with other flags, into the library.
@@ -65,18 +66,22 @@ set_property(SOURCE backends/portable/portable.cpp PROPERTY COMPILE_DEFINITIONS
              ANYMASK_WITH_TURING=$<BOOL:${ANYMASK_WITH_TURING}> ANYMASK_WITH_LATER=$<BOOL:${ANYMASK_WITH_LATER}>
              ANYMASK_ONLY_CAPABILITY=${ANYMASK_ONLY_CAPABILITY})
 
-# One family of kernels: both passes, with and without the score options, for each of some element types.
-function(add_kernels family backend elements)
-  foreach(pass forward backward)
-    foreach(element IN LISTS elements)
+function(add_kernels name source)
+  add_variant(anymask_${name} backends/${source} --use_fast_math ${ARGN})
+  if(ANYMASK_STRICT)
+    set_target_properties(anymask_${name} PROPERTIES
+                          CUDA_COMPILER_LAUNCHER "bash;${PROJECT_SOURCE_DIR}/cmake/refuse_slow_wgmma.sh")
+  endif()
+endfunction()
+
+# For each of some element types: the kernels for serving, and both passes with and without the score options.
+function(add_family family backend elements)
+  foreach(element IN LISTS elements)
+    add_kernels(${family}_serving_${element} ${backend}/launch_serving.cu -DANYMASK_ELEMENT=${element} ${ARGN})
+    foreach(pass forward backward)
       foreach(options false true)
-        set(name anymask_${family}_${pass}_${element}_${options})
-        add_variant(${name} backends/${backend}/launch_${pass}.cu --use_fast_math
+        add_kernels(${family}_${pass}_${element}_${options} ${backend}/launch_${pass}.cu
                     -DANYMASK_ELEMENT=${element} -DANYMASK_OPTIONS=${options} ${ARGN})
-        if(ANYMASK_STRICT)
-          set_target_properties(${name} PROPERTIES
-                                CUDA_COMPILER_LAUNCHER "bash;${PROJECT_SOURCE_DIR}/cmake/refuse_slow_wgmma.sh")
-        endif()
       endforeach()
     endforeach()
   endforeach()
@@ -85,11 +90,15 @@ endfunction()
 if(ANYMASK_WITH_HOPPER)
   target_sources(anymask PRIVATE backends/hopper/hopper.cpp)
   set_source_files_properties(api/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS ANYMASK_WITH_HOPPER=1)
-  add_kernels(hopper hopper "BFloat16;Float16" ${ANYMASK_HOPPER_CODE} -Xptxas=--warn-on-spills)
+  set(no_spills ${ANYMASK_HOPPER_CODE} -Xptxas=--warn-on-spills)
+  add_family(hopper hopper "BFloat16;Float16" ${no_spills})
+  add_kernels(hopper_forward_Float8 hopper/launch_forward.cu -DANYMASK_ELEMENT=Float8 -DANYMASK_OPTIONS=false ${no_spills})
+  add_kernels(hopper_serving_Float8 hopper/launch_float8_serving.cu ${ANYMASK_HOPPER_CODE})
+  add_kernels(hopper_passes hopper/passes.cu ${no_spills})
 endif()
 if(ANYMASK_WITH_LATER)
-  add_kernels(portable portable "BFloat16;Float16" ${ANYMASK_LATER_CODE} -DANYMASK_GENERATION=kLater)
+  add_family(portable portable "BFloat16;Float16" ${ANYMASK_LATER_CODE} -DANYMASK_GENERATION=kLater)
 endif()
 if(ANYMASK_WITH_TURING)
-  add_kernels(turing portable Float16 ${ANYMASK_TURING_CODE} -DANYMASK_GENERATION=kTuring)
+  add_family(turing portable Float16 ${ANYMASK_TURING_CODE} -DANYMASK_GENERATION=kTuring)
 endif()

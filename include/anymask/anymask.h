@@ -10,5 +10,6 @@
 #include "anymask/mask.h"
 #include "anymask/merge.h"
 #include "anymask/plan.h"
+#include "anymask/serving.h"
 #include "anymask/tensor.h"
 #include "anymask/token_drop.h"

@@ -32,6 +32,10 @@ struct AttentionOptions {
   /// Makes gradients repeat bit for bit. The forward pass always does.
   bool deterministic = false;
   Backend backend = Backend::kAuto;
+  /// For 8-bit inputs: float32 tensors that broadcast to [B, Hkv], and turn stored values into real ones.
+  OptionalTensor q_scale = {}, k_scale = {}, v_scale = {};
+  /// Makes the bits of a batch entry's result independent of the other entries.
+  bool batch_invariant = false;
 };
 
 struct AttentionInputs {
@@ -39,7 +43,7 @@ struct AttentionInputs {
 };
 
 struct AttentionOutputs {
-  /// [B, H, Lq, value dim], of q's type.
+  /// [B, H, Lq, value dim], of q's type; or bfloat16, if that has 8 bits.
   Tensor out;
   /// float32 [B, H, Lq]: the natural log of each row's sum of exponentials, sinks included.
   OptionalTensor lse = {};

@@ -75,6 +75,10 @@ Mask intervals(const Tensor& starts, const Tensor& ends);
 Mask blocks(const Tensor& grid, int64_t q_size, int64_t kv_size);
 /// On a row-major grid of 1 to 3 axes, i and j are within `radius` along each axis.
 Mask neighborhood(const std::vector<int64_t>& shape, const std::vector<int64_t>& radius);
+/// The last sizes[b] keys, by default as many as `parents` [B, nodes] has, are the nodes of a tree. A root's parent is
+/// -1, and any other's comes before it. A node sees the keys before the tree, its ancestors and itself; other queries
+/// are causal. In a mask that has a tree, windows and chunks measure a node by its depth.
+Mask tree(const Tensor& parents, const OptionalTensor& sizes = {});
 /// visible[i, j], or visible[b, h, i, j] with broadcasting.
 Mask dense(const Tensor& visible);
 /// Bit j % 8 of the uint8 bits[b, h, i, j / 8].

@@ -9,14 +9,17 @@
 
 namespace anymask {
 
-enum class DType : uint8_t { kBool, kUInt8, kInt8, kInt16, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64 };
+enum class DType : uint8_t { kBool, kUInt8, kInt8, kInt16, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64,
+  kFloat8E4M3, ///< With no infinities, as PyTorch's float8_e4m3fn.
+};
 
 /// Bytes per element.
 constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::kBool:
     case DType::kUInt8:
-    case DType::kInt8: return 1;
+    case DType::kInt8:
+    case DType::kFloat8E4M3: return 1;
     case DType::kInt16:
     case DType::kFloat16:
     case DType::kBFloat16: return 2;

@@ -5,6 +5,7 @@ import torch
 
 View: TypeAlias = tuple[int, int, int, tuple[int, ...], tuple[int, ...]]
 Outputs: TypeAlias = tuple[View, View | None]
+Cache: TypeAlias = tuple[View, View, View, View, View | None]
 
 version: str
 element_types: list[str]
@@ -30,10 +31,14 @@ class Options:
         alibi_slopes: View | None,
         sinks: View | None,
         dropout_seed: View | None,
+        q_scale: View | None,
+        k_scale: View | None,
+        v_scale: View | None,
         scale: float | None,
         softcap: float | None,
         dropout_p: float,
         deterministic: bool,
+        batch_invariant: bool,
         backend: str,
         /,
     ) -> None: ...
@@ -56,6 +61,11 @@ def attention_backward(
     context: Context,
     /,
 ) -> None: ...
+def paged_attention(q: View, cache: Cache, outputs: Outputs, options: Options, context: Context, /) -> None: ...
+def append_to_cache(
+    k: View, v: View | None, k_scale: View | None, v_scale: View | None, cache: Cache, context: Context, /
+) -> None: ...
+def key_weights(q: View, k: View, lse: View, totals: View, options: Options, context: Context, /) -> None: ...
 def merge(parts: Sequence[Outputs], merged: Outputs, context: Context, /) -> None: ...
 def merge_backward(part: Outputs, merged: Outputs, d_merged: Outputs, d_part: Outputs, context: Context, /) -> None: ...
 def density(plan: Plan, batch: int, head: int, image: View, context: Context, /) -> None: ...

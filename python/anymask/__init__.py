@@ -7,6 +7,7 @@ from ._mask import Mask
 from ._merge import merge
 from ._picture import Picture
 from ._plan import Plan, PlanStats, plan
+from ._serving import append_to_cache, key_weights, paged_attention
 
 __version__: str = _C.version
 __all__ = [
@@ -15,12 +16,15 @@ __all__ = [
     "Picture",
     "Plan",
     "PlanStats",
+    "append_to_cache",
     "attention",
     "attention_backward",
     "backends",
     "formats",
+    "key_weights",
     "masks",
     "merge",
+    "paged_attention",
     "plan",
     "token_drop",
 ]

@@ -7,13 +7,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _C
-from ._mask import Mask, as_mask
-from ._native import context, is_traced, optional_tensor, optional_view, real, tensor, view
-from ._operators import Options, empty_lse, empty_out
-from ._plan import Plan, plan, tabulated
-
-AnyMask = Mask | Plan | Tensor | None
-_NO_OPTIONS = Options(None, None, None, None, None, None, 0.0, False, "auto")
+from ._mask import as_mask
+from ._native import context, is_traced, optional_tensor, optional_view, tensor, view
+from ._operators import copy_into, empty_lse, empty_out
+from ._options import Options, make_options
+from ._plan import AnyMask, Plan, plan_arguments, tabulated
 
 
 @overload
@@ -44,6 +42,7 @@ def attention(  # type: ignore[misc]
     return_lse: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention under any mask, on tensors `[batch, heads, length, dim]` of any strides.
 
@@ -56,31 +55,33 @@ def attention(  # type: ignore[misc]
         sinks: `[H]`: one more score in each row, which has no value.
         dropout_p: The share of weights to drop, drawn from PyTorch's generator.
         deterministic: Makes gradients repeat bit for bit, as `torch.use_deterministic_algorithms` does.
-        q_scale, k_scale, v_scale: Reserved for 8-bit inputs, which no back end takes.
+        q_scale, k_scale, v_scale: For e4m3 inputs, which give a bfloat16 result: float32 tensors that broadcast to
+            `[B, Hkv]` and turn stored values into real ones.
         return_lse: Also return each row's log-sum-exp, float32 `[B, H, Lq]`.
         out: Where to write the result, when no gradient is needed.
         backend: `"hopper"`, `"portable"` or `"cpu"`; `None` picks the fastest that fits.
+        batch_invariant: Makes the bits of a batch entry's result independent of the other entries.
     """
     q, k, v = tensor("q", q), tensor("k", k), tensor("v", v)
-    if q_scale is not None or k_scale is not None or v_scale is not None:
-        raise ValueError(f"q_scale, k_scale and v_scale are for 8-bit inputs, but q has type {q.dtype}; use scale")
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
     if forward_ad._current_level >= 0:
         _refuse_tangents(q, k, v, bias, sinks)
-    numbers = scale is None and softcap is None and type(dropout_p) is float and dropout_p == 0
-    if numbers and bias is alibi_slopes is sinks is None and backend is None and not deterministic:
-        options = _NO_OPTIONS
-    else:
-        options = _options(q, bias, alibi_slopes, sinks, scale, softcap, dropout_p, deterministic, backend)
+    options = make_options(
+        q, bias, alibi_slopes, sinks, scale, softcap, backend,
+        scales=(q_scale, k_scale, v_scale), dropout_p=dropout_p, deterministic=deterministic,
+        batch_invariant=batch_invariant,
+    )  # fmt: skip
     needs_grad = torch.is_grad_enabled() and _any_requires_grad(q, k, v, options)
+    if needs_grad and q.dtype is torch.float8_e4m3fn:
+        raise TypeError(f"q has type {q.dtype}, which has no gradients; train in 16 bits, or use torch.no_grad()")
     if out is not None and (needs_grad or (tensor("out", out).requires_grad and torch.is_grad_enabled())):
         raise ValueError("out cannot be given where a gradient is needed; leave it out, or use torch.no_grad()")
 
     if needs_grad or is_traced(q):
-        result, lse = torch.ops.anymask.attention(q, k, v, *_planned(mask, q, k, kv_lengths), *options)
+        result, lse = torch.ops.anymask.attention(q, k, v, *plan_arguments(mask, q, k, kv_lengths), *options)
         if out is not None:
-            result = _copy_into(out, result)
+            result = copy_into(out, result)
         return (result, lse) if return_lse else result
 
     if not isinstance(mask, Plan):
@@ -120,44 +121,16 @@ def attention_backward(
     """
     q, k, v = tensor("q", q), tensor("k", k), tensor("v", v)
     given = tensor("d_out", d_out), optional_tensor("d_lse", d_lse), tensor("out", out), tensor("lse", lse)
-    options = _options(q, bias, alibi_slopes, sinks, scale, softcap, 0.0, deterministic, backend)
+    options = make_options(q, bias, alibi_slopes, sinks, scale, softcap, backend, deterministic=deterministic)
     dq, dk, dv, _, _ = torch.ops.anymask.attention_backward(
-        *given, [False, False], q, k, v, *_planned(mask, q, k, kv_lengths), *options
+        *given, [False, False], q, k, v, *plan_arguments(mask, q, k, kv_lengths), *options
     )
     return dq, dk, dv
 
 
-def _options(
-    q: Tensor,
-    bias: Any,
-    alibi_slopes: Any,
-    sinks: Any,
-    scale: Any,
-    softcap: Any,
-    dropout_p: Any,
-    deterministic: Any,
-    backend: Any,
-) -> Options:
-    if backend is not None and not isinstance(backend, str):
-        raise TypeError(f"backend is {backend!r}, but must be a name or None")
-    dropout_p = real("dropout_p", dropout_p)
-    return Options(
-        optional_tensor("bias", bias),
-        optional_tensor("alibi_slopes", alibi_slopes),
-        optional_tensor("sinks", sinks),
-        # Drawn on the device, so that each replay of a graph draws again.
-        torch.randint(1 << 62, (), device=q.device) if 0 < dropout_p <= 1 else None,
-        None if scale is None else real("scale", scale),
-        None if softcap is None else real("softcap", softcap),
-        dropout_p,
-        bool(deterministic),
-        "auto" if backend is None else backend,
-    )
-
-
 def _autocast(x: Tensor) -> Tensor:
     kind = x.device.type
-    eligible = x.is_floating_point() and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    eligible = x.is_floating_point() and x.element_size() in (2, 4) and torch.is_autocast_enabled(kind)
     return x.to(torch.get_autocast_dtype(kind)) if eligible else x
 
 
@@ -176,17 +149,3 @@ def _any_requires_grad(q: Tensor, k: Tensor, v: Tensor, options: Options) -> boo
         or (options.bias is not None and options.bias.requires_grad)
         or (options.sinks is not None and options.sinks.requires_grad)
     )
-
-
-def _planned(mask: AnyMask, q: Tensor, k: Tensor, kv_lengths: Tensor | None) -> tuple[Tensor, str, tuple[int, ...]]:
-    if not isinstance(mask, Plan):
-        mask = plan(mask, q, k, kv_lengths=kv_lengths)
-    elif kv_lengths is not None:
-        raise ValueError("kv_lengths cannot be given with a plan, which is a snapshot; give it to plan()")
-    return mask._storage, mask._expression, mask._integers
-
-
-def _copy_into(out: Tensor, result: Tensor) -> Tensor:
-    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
-        raise ValueError(f"out must be {result.dtype} of shape {list(result.shape)} on {result.device}")
-    return out.copy_(result)

@@ -102,12 +102,11 @@ class Mask:
         return Mask(kind, *operands[0], *operands[1])
 
     def _map_tensors(self, change: Callable[[Tensor], Any]) -> Mask:
-        def convert(argument: Any) -> Any:
-            if isinstance(argument, Mask):
-                return argument._map_tensors(change)
-            return change(argument) if isinstance(argument, Tensor) else argument
-
-        return Mask(self._kind, *map(convert, self._arguments))
+        """A tensor that is used twice stays one tensor."""
+        tensors, skeleton = _flatten(self)
+        changed = {key: change(tensor) for key, tensor in {id(tensor): tensor for tensor in tensors}.items()}
+        mask: Mask = _unflatten([changed[id(tensor)] for tensor in tensors], skeleton)
+        return mask
 
     def _device(self) -> torch.device | None:
         for argument in self._arguments:

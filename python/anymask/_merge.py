@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _C
-from ._native import context, optional_view, tensor, view
+from ._native import context, define_operator, optional_view, tensor, view
 from ._operators import empty_lse, refuse_second_derivatives
 
 
@@ -60,15 +60,12 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[Tensor]
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
-torch.library.define("anymask::merge", "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)")
-torch.library.impl("anymask::merge", "default", _forward)
-torch.library.register_fake("anymask::merge", _empty_results)
+define_operator("merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _forward, _empty_results)
 torch.library.register_autograd("anymask::merge", _differentiate, setup_context=_save)
 
-torch.library.define(
-    "anymask::merge_backward",
-    "(Tensor part, Tensor part_lse, Tensor out, Tensor lse, Tensor d_out, Tensor d_lse) -> (Tensor, Tensor)",
+define_operator(
+    "merge_backward(Tensor part, Tensor part_lse, Tensor out, Tensor lse, Tensor d_out, Tensor d_lse) -> (Tensor, Tensor)",
+    _backward,
+    _empty_gradients,
 )
-torch.library.impl("anymask::merge_backward", "default", _backward)
-torch.library.register_fake("anymask::merge_backward", _empty_gradients)
 torch.library.register_autograd("anymask::merge_backward", refuse_second_derivatives)

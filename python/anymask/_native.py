@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -89,3 +89,11 @@ def is_traced(value: Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None
     )
+
+
+def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Makes `torch.ops.anymask.<name>`. `fake` gives results of the right shapes, for tracing."""
+    name, bracket, rest = schema.partition("(")
+    torch.library.define(f"anymask::{name}", bracket + rest)
+    torch.library.impl(f"anymask::{name}", "default", run)
+    torch.library.register_fake(f"anymask::{name}", fake)

@@ -2,62 +2,36 @@
 pass sees the mask as the forward pass did."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _C
-from ._native import context, optional_view, view
-from ._plan import Plan
+from ._native import context, define_operator, optional_view, view
+from ._options import OPTIONS_SCHEMA, Options
+from ._plan import PLAN_SCHEMA, Plan
 
-
-class Options(NamedTuple):
-    """In the order of the operators' schemas, tensors first."""
-
-    bias: Tensor | None
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    seed: Tensor | None
-    scale: float | None
-    softcap: float | None
-    dropout_p: float
-    deterministic: bool
-    backend: str
-
-    def to_core(self, mask: _C.Mask | _C.Plan | None, kv_lengths: Tensor | None = None) -> _C.Options:
-        return _C.Options(
-            mask,
-            optional_view(kv_lengths),
-            optional_view(self.bias),
-            optional_view(self.alibi_slopes),
-            optional_view(self.sinks),
-            optional_view(self.seed),
-            self.scale,
-            self.softcap,
-            self.dropout_p,
-            self.deterministic,
-            self.backend,
-        )
-
-
-_OPTION_TENSORS = 4
-_CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor plan, str expression, SymInt[] integers, "
-    "Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, Tensor? seed, "
-    "float? scale, float? softcap, float dropout_p, bool deterministic, str backend"
-)
+_OPTION_TENSORS = 7
+_CALL = f"Tensor q, Tensor k, Tensor v, {PLAN_SCHEMA}, {OPTIONS_SCHEMA}"
 
 
 def empty_out(q: Tensor, v: Tensor) -> Tensor:
     """It follows the memory layout of `q`."""
+    dtype = torch.bfloat16 if q.dtype is torch.float8_e4m3fn else None
     if q.dim() != 4 or v.dim() != 4 or q.shape[3] in (v.shape[3], 0):
-        return torch.empty_like(q)
-    return torch.empty_like(q[..., :1].expand(-1, -1, -1, v.shape[3]))
+        return torch.empty_like(q, dtype=dtype)
+    return torch.empty_like(q[..., :1].expand(-1, -1, -1, v.shape[3]), dtype=dtype)
 
 
 def empty_lse(q: Tensor) -> Tensor:
     return q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def copy_into(out: Tensor, result: Tensor) -> Tensor:
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        raise ValueError(f"out must be {result.dtype} of shape {list(result.shape)} on {result.device}")
+    return out.copy_(result)
 
 
 def _empty_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -123,22 +97,20 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     )
     d_bias = d_bias.to(options.bias) if wanted[0] else None
     d_sinks = d_sinks.to(options.sinks) if wanted[1] else None
-    return dq, dk, dv, None, None, None, d_bias, None, d_sinks, *[None] * 6
+    return dq, dk, dv, None, None, None, d_bias, None, d_sinks, *[None] * (len(options) - 3)
 
 
 def refuse_second_derivatives(ctx: Any, *gradients: Any) -> None:
     raise RuntimeError("anymask has no second derivatives")
 
 
-torch.library.define("anymask::attention", f"({_CALL}) -> (Tensor, Tensor)")
-torch.library.impl("anymask::attention", "default", _forward)
-torch.library.register_fake("anymask::attention", _empty_results)
+define_operator(f"attention({_CALL}) -> (Tensor, Tensor)", _forward, _empty_results)
 torch.library.register_autograd("anymask::attention", _differentiate, setup_context=_save)
 
-torch.library.define(
-    "anymask::attention_backward",
-    f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, bool[] wanted, {_CALL}) -> ({', '.join(['Tensor'] * 5)})",
+define_operator(
+    f"attention_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, bool[] wanted, {_CALL}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _empty_gradients,
 )
-torch.library.impl("anymask::attention_backward", "default", _backward)
-torch.library.register_fake("anymask::attention_backward", _empty_gradients)
 torch.library.register_autograd("anymask::attention_backward", refuse_second_derivatives)

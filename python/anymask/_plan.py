@@ -90,6 +90,21 @@ def plan(mask: Mask | Tensor | None, q: Tensor, k: Tensor, *, kv_lengths: Tensor
     return Plan(storage, expression, integers)
 
 
+AnyMask = Mask | Plan | Tensor | None
+PLAN_SCHEMA = "Tensor plan, str expression, SymInt[] integers"
+
+
+def plan_arguments(
+    mask: AnyMask, q: Tensor, k: Tensor, kv_lengths: Tensor | None
+) -> tuple[Tensor, str, tuple[int, ...]]:
+    """A mask's plan, as an operator takes it."""
+    if not isinstance(mask, Plan):
+        mask = plan(mask, q, k, kv_lengths=kv_lengths)
+    elif kv_lengths is not None:
+        raise ValueError("kv_lengths cannot be given with a plan, which is a snapshot; give it to plan()")
+    return mask._storage, mask._expression, mask._integers
+
+
 def tabulated(mask: Mask | None, q: Tensor, k: Tensor) -> Mask | None:
     if mask is None or not mask._has_functions or q.dim() != 4 or k.dim() != 4:  # the core names bad shapes
         return mask
@@ -123,9 +138,9 @@ def _fake_storage(like: Tensor, expression: str, integers: Sequence[Any], tensor
     return like.new_empty(size if is_known else torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)  # type: ignore[arg-type]
 
 
-torch.library.define("anymask::plan", "(Tensor like, str expression, SymInt[] integers, Tensor[] tensors) -> Tensor")
-torch.library.impl("anymask::plan", "default", _fill)
-torch.library.register_fake("anymask::plan", _fake_storage)
+_native.define_operator(
+    "plan(Tensor like, str expression, SymInt[] integers, Tensor[] tensors) -> Tensor", _fill, _fake_storage
+)
 
 _pytree.register_pytree_node(
     Plan,

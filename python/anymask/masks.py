@@ -32,6 +32,7 @@ __all__ = [
     "prefix",
     "ragged",
     "sliding_window",
+    "tree",
     "window",
 ]
 
@@ -53,7 +54,9 @@ def sliding_window(size: int) -> Mask:
 def window(left: int | None, right: int | None) -> Mask:
     """`p - left <= j <= p + right`, where `None` is unbounded."""
     return checked(
-        "window", None if left is None else integer("left", left), None if right is None else integer("right", right)
+        "window",
+        None if left is None else integer("left", left),
+        None if right is None else integer("right", right),
     )
 
 
@@ -111,6 +114,15 @@ def neighborhood(shape: int | Sequence[int], radius: int | Sequence[int]) -> Mas
     """On a row-major grid of 1 to 3 axes, `i` and `j` are within `radius` along each axis."""
     sizes = _integers("shape", shape, 1)
     return checked("neighborhood", sizes, _integers("radius", radius, len(sizes)))
+
+
+def tree(parents: Tensor, sizes: Tensor | None = None) -> Mask:
+    """The last `sizes[b]` keys, by default as many as `parents` has, are the nodes of a tree of draft tokens.
+
+    A root's parent is -1, and any other's comes before it. A node sees the keys before the tree, its ancestors and
+    itself; other queries are causal. In a mask that has a tree, windows and chunks measure a node by its depth.
+    """
+    return checked("tree", tensor("parents", parents), optional_tensor("sizes", sizes))
 
 
 def dense(visible: Tensor) -> Mask:

@@ -63,6 +63,7 @@ void bind_masks(nb::module_& module) {
   module.def("intervals", masks::intervals);
   module.def("blocks", masks::blocks);
   module.def("neighborhood", masks::neighborhood);
+  module.def("tree", masks::tree);
   module.def("dense", masks::dense);
   module.def("bit_rows", masks::bit_rows);
   // Python turns its functions into bit_rows before planning. This one stands in for them when a mask is printed.
@@ -117,11 +118,11 @@ void bind_attention(nb::module_& module) {
       .def("__init__",
            [](AttentionOptions* self, const std::optional<std::variant<Mask, Plan>>& mask,
               const OptionalTensor& kv_lengths, const OptionalTensor& bias, const OptionalTensor& alibi_slopes,
-              const OptionalTensor& sinks, const OptionalTensor& seed, std::optional<double> scale,
-              std::optional<double> softcap, double dropout_p, bool deterministic, std::string_view backend) {
+              const OptionalTensor& sinks, const OptionalTensor& seed, const OptionalTensor& q_scale, const OptionalTensor& k_scale, const OptionalTensor& v_scale, std::optional<double> scale,
+              std::optional<double> softcap, double dropout_p, bool deterministic, bool batch_invariant, std::string_view backend) {
              new (self) AttentionOptions{mask.value_or(Mask()), kv_lengths, scale,     softcap, bias,
                                          alibi_slopes,          sinks,      dropout_p, seed,    deterministic,
-                                         backend_named(backend)};
+                                         backend_named(backend), q_scale, k_scale, v_scale, batch_invariant};
            });
   module.def(
       "attention",
@@ -153,6 +154,21 @@ void bind_attention(nb::module_& module) {
         merge_backward(unpack(part), unpack(merged), unpack(d_merged), unpack(d_part), context);
       },
       WithoutGil());
+}
+
+void bind_serving(nb::module_& module) {
+  using Cache = std::tuple<Tensor, Tensor, Tensor, Tensor, OptionalTensor>;
+  const auto cache_of = [](const Cache& cache) {
+    const auto& [k, v, page_table, kv_lengths, q_offsets] = cache;
+    return PagedCache{k, v, page_table, kv_lengths, q_offsets};
+  };
+  module.def("paged_attention", [=](const Tensor& q, const Cache& cache, const Outputs& outputs, const AttentionOptions& options, const Context& context) {
+        paged_attention(q, cache_of(cache), unpack(outputs), options, context);
+      }, WithoutGil());
+  module.def("append_to_cache", [=](const Tensor& k, const OptionalTensor& v, const OptionalTensor& k_scale, const OptionalTensor& v_scale, const Cache& cache, const Context& context) {
+        append_to_cache({k, v, k_scale, v_scale}, cache_of(cache), context);
+      }, WithoutGil());
+  module.def("key_weights", key_weights, WithoutGil());
 }
 
 void bind_formats(nb::module_& module) {
@@ -195,7 +211,7 @@ void bind(nb::module_& module) {
   nb::register_exception_translator(translate_errors);
   module.attr("version") = ANYMASK_VERSION;
   nb::list types;
-  for (int code = 0; code <= static_cast<int>(DType::kFloat64); ++code)
+  for (int code = 0; code <= static_cast<int>(DType::kFloat8E4M3); ++code)
     types.append(to_string(static_cast<DType>(code)));
   module.attr("element_types") = types;
 
@@ -212,6 +228,7 @@ void bind(nb::module_& module) {
   bind_masks(module);
   bind_plans(module);
   bind_attention(module);
+  bind_serving(module);
   bind_formats(module);
   bind_token_drop(module);
 }

@@ -1,6 +1,7 @@
 // A call is checked, planned, staged and handed to a back end. Problems with no pairs at all end here.
 #include "anymask/attention.h"
 
+#include "anymask/serving.h"
 #include "api/dispatch.h"
 #include "api/staging.h"
 #include "api/validate.h"
@@ -11,11 +12,13 @@
 namespace anymask {
 namespace {
 
-void attend_to_nothing(const Executor& executor, const AttentionOutputs& outputs, const OptionalTensor& sinks) {
-  fill(executor, outputs.out, 0);
-  if (!outputs.lse) return;
-  const Tensor lse = outputs.lse->unsqueeze(3);
-  sinks ? copy(executor, lse, sinks->unsqueeze(0).unsqueeze(2).unsqueeze(3)) : fill(executor, lse, -kInfinity);
+/// Whether the call is better served with its heads folded into rows and its keys split. If it is batch invariant, the
+/// answer must not depend on the room that the batch has for keys.
+bool has_few_queries(const Setting& setting, bool batch_invariant) {
+  constexpr int kManyKeys = 512;
+  const planning::Shape& shape = setting.shape;
+  return shape.q_len <= planning::kCell && (shape.kv_len >= kManyKeys || batch_invariant) && !setting.dropout &&
+         setting.plan.heads <= shape.kv_heads && int64_t{shape.heads} * greater(shape.q_len, shape.batch) <= serving::kMostRows;
 }
 
 /// Where kernels add the gradient of each score. For repeatable sums, every score gets a place of its own.
@@ -45,23 +48,32 @@ class BiasGradient {
 
 }  // namespace
 
+void api::attend_to_nothing(const Executor& executor, const AttentionOutputs& outputs, const OptionalTensor& sinks) {
+  fill(executor, outputs.out, 0);
+  if (!outputs.lse) return;
+  const Tensor lse = outputs.lse->unsqueeze(3);
+  sinks ? copy(executor, lse, sinks->unsqueeze(0).unsqueeze(2).unsqueeze(3)) : fill(executor, lse, -kInfinity);
+}
+
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, const AttentionOptions& options,
                const Context& context) {
   const auto& [q, k, v] = inputs;
   const planning::Shape shape = api::check_inputs(inputs);
-  api::check_outputs(inputs, outputs, "");
-  const void* out = Argument{"out", outputs.out}.is_writable().tensor.data;
-  require(outputs.out.elements() == 0 || (out != q.data && out != k.data && out != v.data),
-          "out shares its memory with q, k or v; give it its own");
-  if (outputs.lse) Argument{"lse", *outputs.lse}.is_writable();
+  api::check_results(inputs, outputs);
+  const Scales scales = api::check_scales(inputs, shape, options);
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const Setting setting = api::make_setting(executor, shape, q.shape[3], options);
-  if (q.elements() == 0 || k.elements() == 0) return attend_to_nothing(executor, outputs, options.sinks);
+  const Setting setting = api::make_setting(executor, shape, q, options);
+  if (q.elements() == 0 || k.elements() == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
   api::Staging staging(executor);
-  backend.forward(executor, {setting, staging.input(q), staging.input(k), staging.input(v), staging.output(outputs.out),
-                             View(outputs.lse)});
+  const ForwardProblem problem{setting, staging.input(q), staging.input(k), staging.input(v), staging.output(outputs.out), View(outputs.lse), scales};
+  if (has_few_queries(setting, options.batch_invariant)) {
+    const serving::Scene scene{setting, {shape.batch, setting.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, scales, {}};
+    backend.serve(executor, {scene, problem.q, problem.k, problem.v, problem.out, problem.lse, options.batch_invariant});
+  } else {
+    backend.forward(executor, problem);
+  }
   staging.finish();
 }
 
@@ -74,10 +86,11 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   api::check_outputs(inputs, outputs, "");
   api::check_outputs(inputs, d_outputs, "d_");
   api::check_gradients(inputs, gradients, options);
+  api::check_scales(inputs, shape, options);
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const Setting setting = api::make_setting(executor, shape, q.shape[3], options);
+  const Setting setting = api::make_setting(executor, shape, q, options);
   api::Staging staging(executor);
   const Tensor d_out = staging.input(d_outputs.out);
   const RowStatistics* statistics =
@@ -93,6 +106,22 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
                               statistics, d_bias.target(), options.deterministic});
   staging.finish();
   d_bias.finish();
+}
+
+void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tensor& totals, const AttentionOptions& options, const Context& context) {
+  const AttentionInputs inputs{Argument{"q", q}.is_real().tensor, k, k};
+  const planning::Shape shape = api::check_inputs(inputs);
+  api::check_scales(inputs, shape, options);
+  Argument{"lse", lse}.has_type(DType::kFloat32).is_on(q.device).has_shape(q.sizes().first(3));
+  Argument{"totals", totals}.has_type(DType::kFloat32).is_on(q.device).has_shape({shape.batch, shape.heads, shape.kv_len}).is_writable();
+  require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but key_weights has no dropout");
+  const Implementation& backend = api::choose_backend(options.backend, inputs);
+
+  Executor executor(q.device, context);
+  const Setting setting = api::make_setting(executor, shape, q, options);
+  if (q.elements() == 0 || k.elements() == 0) return fill(executor, totals.unsqueeze(3), 0);
+  api::Staging staging(executor);
+  backend.key_weights(executor, {setting, staging.input(q), staging.input(k), View(lse), View(totals)});
 }
 
 }  // namespace anymask

@@ -79,7 +79,7 @@ const Implementation& api::choose_backend(Backend wanted, const AttentionInputs&
       continue;
     const BackendStatus status = status_on(entry, device);
     if (status.available) {
-      entry.implementation->check(device, inputs.q.dtype, std::max(inputs.q.shape[3], inputs.v.shape[3]));
+      entry.implementation->check(device, inputs.k.dtype, std::max(inputs.q.shape[3], inputs.v.shape[3]));
       return *entry.implementation;
     }
     reasons += text(reasons.empty() ? "" : "; ", "backend '", entry.name, "' cannot run: ", status.detail);

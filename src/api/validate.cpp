@@ -10,9 +10,12 @@ namespace {
 
 constexpr std::string_view kAxes = "[batch, heads, length, dim]";
 
-score::Scoring make_scoring(const planning::Shape& shape, int64_t dim, const AttentionOptions& options, Device device) {
+bool is_float8(const Tensor& tensor) { return tensor.dtype == DType::kFloat8E4M3; }
+
+score::Scoring make_scoring(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options) {
+  const Device device = q.device;
   score::Scoring scoring{};
-  const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(dim)));
+  const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q.shape[3])));
   scoring.scale = static_cast<float>(scale);
   require(std::isfinite(scoring.scale), "scale is ", scale, ", but must be finite in float32");
   if (options.softcap) {
@@ -23,7 +26,7 @@ score::Scoring make_scoring(const planning::Shape& shape, int64_t dim, const Att
   }
   if (options.bias) {
     const Argument bias{"bias", *options.bias};
-    scoring.bias = View(bias.is_real().is_on(device).broadcast_to({shape.batch, shape.heads, shape.q_len, shape.kv_len},
+    scoring.bias = View(bias.is_real().is_on(device).broadcast_to({q.shape[0], shape.heads, shape.q_len, shape.kv_len},
                                                                   "[batch, heads, queries, keys]"));
     scoring.lowest_bias = lowest_value(options.bias->dtype);
   }
@@ -83,30 +86,60 @@ planning::Shape check_queries_and_keys(const Tensor& q, const Tensor& k) {
 
 planning::Shape check_inputs(const AttentionInputs& inputs) {
   const auto& [q, k, v] = inputs;
-  Argument{"q", q}.is_real().is_on(q.device);
+  check_types(q, {"k", k}, {"v", v}, false);
   const planning::Shape shape = check_queries_and_keys(q, k);
-  Argument{"k", k}.has_type(q.dtype).is_on(q.device);
-  Argument{"v", v}.has_type(q.dtype).is_on(q.device).has_rank(4, kAxes);
+  Argument{"q", q}.is_on(q.device);
+  Argument{"k", k}.is_on(q.device);
+  Argument{"v", v}.is_on(q.device).has_rank(4, kAxes);
   require(k.shape[3] == q.shape[3], "k has head dim ", k.shape[3], ", but must have q's, ", q.shape[3]);
   require(std::equal(k.shape.begin(), k.shape.begin() + 3, v.shape.begin()), "v has shape ", v.sizes(),
           ", but must have the batch size, heads and length of k, which has shape ", k.sizes());
-  for (const Argument& input : {Argument{"q", q}, Argument{"v", v}}) {
-    const int64_t dim = input.tensor.shape[3];
-    require(1 <= dim && dim <= kMaxHeadDim, input.name, " has head dim ", dim, ", but it must be from 1 to ",
-            kMaxHeadDim, "; tensors are ", kAxes);
-  }
+  constexpr std::string_view kHint = "tensors are [batch, heads, length, dim]";
+  check_head_dim({"q", q}, kHint), check_head_dim({"v", v}, kHint);
   return shape;
+}
+
+void check_types(const Tensor& q, const Argument& k, const Argument& v, bool narrow_cache) {
+  if (!is_float8(q)) Argument{"q", q}.is_real();
+  const DType dtype = narrow_cache && is_float8(k.tensor) && size_of(q.dtype) == 2 ? k.tensor.dtype : q.dtype;
+  k.has_type(dtype), v.has_type(dtype);
+}
+
+void check_head_dim(const Argument& input, std::string_view hint) {
+  const int64_t dim = input.tensor.shape[3];
+  require(1 <= dim && dim <= kMaxHeadDim, input.name, " has head dim ", dim, ", but it must be from 1 to ", kMaxHeadDim, "; ", hint);
+}
+
+View check_scale(std::string_view name, const OptionalTensor& scale, int64_t batch, int64_t kv_heads, Device device) {
+  if (!scale) return {};
+  return View(Argument{name, *scale}.has_type(DType::kFloat32).is_on(device).broadcast_to({batch, kv_heads}, "[batch, key heads]"));
+}
+
+Scales check_scales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options) {
+  const auto check = [&](std::string_view name, const OptionalTensor& scale, const Tensor& input) {
+    require(!scale || is_float8(input), name, " is for an 8-bit input, but that has type ", input.dtype, "; use scale");
+    return check_scale(name, scale, shape.batch, shape.kv_heads, input.device);
+  };
+  return {check("q_scale", options.q_scale, inputs.q), check("k_scale", options.k_scale, inputs.k), check("v_scale", options.v_scale, inputs.v)};
 }
 
 void check_outputs(const AttentionInputs& inputs, const AttentionOutputs& outputs, std::string_view prefix) {
   const Tensor& q = inputs.q;
-  Argument{prefix.empty() ? "out" : "d_out", outputs.out}.has_type(q.dtype).is_on(q.device).has_shape(
+  Argument{prefix.empty() ? "out" : "d_out", outputs.out}.has_type(is_float8(q) ? DType::kBFloat16 : q.dtype).is_on(q.device).has_shape(
       {q.shape[0], q.shape[1], q.shape[2], inputs.v.shape[3]});
   if (!outputs.lse) return;
   Argument{prefix.empty() ? "lse" : "d_lse", *outputs.lse}
       .has_type(DType::kFloat32)
       .is_on(q.device)
       .has_shape(q.sizes().first(3));
+}
+
+void check_results(const AttentionInputs& inputs, const AttentionOutputs& outputs) {
+  check_outputs(inputs, outputs, "");
+  const void* out = Argument{"out", outputs.out}.is_writable().tensor.data;
+  require(outputs.out.elements() == 0 || (out != inputs.q.data && out != inputs.k.data && out != inputs.v.data),
+          "out shares its memory with q, k or v; give it its own");
+  if (outputs.lse) Argument{"lse", *outputs.lse}.is_writable();
 }
 
 void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
@@ -118,6 +151,7 @@ void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gr
     require(!gradient || option, name, " is given, but the option that it is the gradient of is not");
     if (gradient && option) check(name, *gradient, *option, DType::kFloat32);
   };
+  require<TypeError>(!is_float8(inputs.q), "q has type ", inputs.q.dtype, ", which has no gradients; train in 16 bits");
   check("dq", gradients.q, inputs.q, inputs.q.dtype);
   check("dk", gradients.k, inputs.k, inputs.q.dtype);
   check("dv", gradients.v, inputs.v, inputs.q.dtype);
@@ -125,9 +159,13 @@ void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gr
   check_option("d_sinks", gradients.sinks, options.sinks);
 }
 
-Setting make_setting(Executor& executor, const planning::Shape& shape, int64_t dim, const AttentionOptions& options) {
+Setting make_unmasked_setting(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options) {
+  return {shape, {}, make_scoring(shape, q, options), make_dropout(options, q.device)};
+}
+
+Setting make_setting(Executor& executor, const planning::Shape& shape, const Tensor& q, const AttentionOptions& options) {
   const Device device = executor.device();
-  Setting setting{shape, {}, make_scoring(shape, dim, options, device), make_dropout(options, device)};
+  Setting setting = make_unmasked_setting(shape, q, options);
   if (const auto* plan = std::get_if<Plan>(&options.mask)) {
     require(!options.kv_lengths, "kv_lengths cannot be given with a plan, which is a snapshot; give it to plan()");
     setting.plan = view_of_plan(*plan, shape, device);

@@ -3,6 +3,7 @@
 
 #include "anymask/attention.h"
 #include "backends/problem.h"
+#include "core/check.h"
 #include "core/executor.h"
 #include "plan/recipe.h"
 
@@ -12,12 +13,26 @@ namespace anymask::api {
 planning::Shape check_queries_and_keys(const Tensor& q, const Tensor& k);
 planning::Shape check_inputs(const AttentionInputs& inputs);
 
+/// All three have one type; or, if `narrow_cache` allows it, `k` and `v` have 8 bits under a `q` of 16.
+void check_types(const Tensor& q, const Argument& k, const Argument& v, bool narrow_cache);
+void check_head_dim(const Argument& input, std::string_view hint);
+
+View check_scale(std::string_view name, const OptionalTensor& scale, int64_t batch, int64_t kv_heads, Device device);
+Scales check_scales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options);
+
 /// `prefix` is "" for results and "d_" for their gradients.
 void check_outputs(const AttentionInputs& inputs, const AttentionOutputs& outputs, std::string_view prefix);
+/// Outputs that are about to be written.
+void check_results(const AttentionInputs& inputs, const AttentionOutputs& outputs);
 void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
                      const AttentionOptions& options);
 
+/// Checks the options but for the mask, and gives a setting that has no plan.
+Setting make_unmasked_setting(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options);
 /// Checks the options, and only then plans the mask, if it is not yet a plan.
-Setting make_setting(Executor& executor, const planning::Shape& shape, int64_t dim, const AttentionOptions& options);
+Setting make_setting(Executor& executor, const planning::Shape& shape, const Tensor& q, const AttentionOptions& options);
+
+/// Writes the results of a problem that has no pairs.
+void attend_to_nothing(const Executor& executor, const AttentionOutputs& outputs, const OptionalTensor& sinks);
 
 }  // namespace anymask::api

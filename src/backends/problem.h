@@ -25,11 +25,35 @@ struct Setting {
   bool is_plain() const { return scoring.is_plain() && !dropout; }
 };
 
+/// What turns 8-bit elements into real ones, each float32 [B, Hkv]. An absent one is 1.
+struct Scales {
+  View q, k, v;
+
+  ANYMASK_HD static float of(const View& scales, int batch, int kv_head) {
+    return scales ? scales.as<float>()[scales.offset(batch, kv_head)] : 1;
+  }
+  ANYMASK_HD float of_products(int batch, int kv_head) const { return of(q, batch, kv_head) * of(k, batch, kv_head); }
+  ANYMASK_HD float of_values(int batch, int kv_head) const { return of(v, batch, kv_head); }
+};
+
 struct ForwardProblem {
   Setting setting;
   Tensor q, k, v, out;
   View lse;
+  Scales scales;
 };
+
+struct KeyWeightsProblem {
+  Setting setting;
+  Tensor q, k;
+  View lse, totals;
+};
+
+/// A row's `lse`; or, if it sees nothing or is past the end, plus infinity, which makes its weights 0.
+ANYMASK_HD float lse_or_infinity(const Setting& setting, const View& lse, int batch, int head, int query) {
+  const float own = query < setting.shape.q_len ? lse.as<float>()[lse.offset(batch, head, query)] : -kInfinity;
+  return own == -kInfinity ? kInfinity : own;
+}
 
 /// What the backward pass needs of one cell's queries. A row that sees nothing has an `lse` of plus infinity here,
 /// which makes its weights 0.

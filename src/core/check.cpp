@@ -91,6 +91,20 @@ const Argument& Argument::has_values_in(int64_t low, int64_t high) const {
   return *this;
 }
 
+const Argument& Argument::holds_offsets(int64_t length) const {
+  has_values_in(0, length);
+  if (!tensor.device.is_cpu() || tensor.data == nullptr) return *this;
+  const Tensor padded = padded_to(2, "[batch, offsets]");
+  const View view(padded);
+  for (int64_t batch = 0; batch < padded.shape[0]; ++batch) {
+    for (int64_t n = 1; n < padded.shape[1]; ++n) {
+      require(view.index(batch, n - 1) <= view.index(batch, n), name, " falls from ", view.index(batch, n - 1), " to ",
+              view.index(batch, n), "; offsets are running totals of the lengths");
+    }
+  }
+  return *this;
+}
+
 Tensor Argument::padded_to(int rank, std::string_view axes) const {
   require(tensor.rank <= rank, name, " has shape ", tensor.sizes(), ", but must be ", axes);
   Tensor result = tensor;

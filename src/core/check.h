@@ -69,6 +69,8 @@ struct Argument {
   const Argument& is_writable() const;
   /// Every index lies from `low` to `high`. Only CPU tensors are read: nothing waits for a GPU.
   const Argument& has_values_in(int64_t low, int64_t high) const;
+  /// Along the last of its one or two axes, running totals that end at `length` or before. Likewise on the CPU only.
+  const Argument& holds_offsets(int64_t length) const;
 
   /// The tensor with leading axes of size 1 added, up to `rank`.
   Tensor padded_to(int rank, std::string_view axes) const;

@@ -17,6 +17,10 @@ struct CopyRow {
   ANYMASK_HD void operator()(int64_t row) const {
     const Index4 at(row, heads, rows);
     for (int64_t column = Workers::rank(); column < columns; column += Workers::size()) {
+      if (to.dtype == DType::kFloat8E4M3) {
+        to.as<Float8>()[to.offset(at.a, at.b, at.c, column)] = column < given_columns ? from.as<Float8>()[from.offset(at.a, at.b, at.c, column)] : Float8{};
+        continue;
+      }
       const float value = column < given_columns ? from.real(at.a, at.b, at.c, column) : filler;
       to.store(to.offset(at.a, at.b, at.c, column), value);
     }

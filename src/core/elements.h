@@ -1,4 +1,4 @@
-// The 16-bit floating types as plain storage, so that builds without CUDA have them too.
+// The narrow floating types as plain storage, so that builds without CUDA have them too.
 #pragma once
 
 #include <cstdint>
@@ -56,6 +56,26 @@ struct Float16 {
  private:
   static constexpr uint32_t kRebias = (127 - 15) << 23;
 };
+
+/// e4m3, which has no infinities.
+struct Float8 {
+  uint8_t bits;
+
+  /// What is too large becomes the largest number, 448.
+  ANYMASK_HD static Float8 nearest(float value) {
+    const uint32_t size = bits_as<uint32_t>(value) & 0x7fffffff;
+    uint32_t narrow = (size - ((127 - 7) << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+    // Adding 2^14 rounds to a multiple of 2^-9, which is the spacing of the subnormals.
+    if (size < bits_as<uint32_t>(0x1p-6F)) narrow = bits_as<uint32_t>(bits_as<float>(size) + 0x1p14F) & 0xf;
+    if (size >= bits_as<uint32_t>(448.0F)) narrow = size > 0x7f800000 ? 0x7f : 0x7e;
+    return {static_cast<uint8_t>((bits_as<uint32_t>(value) >> 24 & 0x80) | narrow)};
+  }
+};
+
+/// A float rounded to bfloat16 or float16.
+ANYMASK_HD uint16_t nearest_bits(float value, DType dtype) {
+  return dtype == DType::kBFloat16 ? BFloat16::nearest(value).bits : Float16::nearest(value).bits;
+}
 
 /// The lowest finite value of a floating type that attention computes with.
 constexpr float lowest_value(DType dtype) {

@@ -120,10 +120,20 @@ ANYMASK_HD void atomic_max(int* most, int value) {
 
 #ifdef __CUDACC__
 template <class Pass>
-__global__ __launch_bounds__(kPassThreads) void run_pass(int64_t count, const __grid_constant__ Pass pass) {
+int blocks_for(int64_t count) {
+  return static_cast<int>(lesser<int64_t>(ceil_div(count, kPassThreads / Pass::Workers::kGpuThreads), 1 << 16));
+}
+
+template <class Pass>
+__device__ void run_share(int64_t count, const Pass& pass) {
   constexpr int kSize = Pass::Workers::kGpuThreads, kTeams = kPassThreads / kSize;
   const int64_t step = int64_t{gridDim.x} * kTeams;
   for (int64_t index = int64_t{blockIdx.x} * kTeams + threadIdx.x / kSize; index < count; index += step) pass(index);
+}
+
+template <class Pass>
+__global__ __launch_bounds__(kPassThreads) void run_pass(int64_t count, const __grid_constant__ Pass pass) {
+  run_share(count, pass);
 }
 #endif
 
@@ -141,8 +151,7 @@ void for_each(const Executor& executor, int64_t count, const Pass& pass) {
     return;
   }
 #ifdef __CUDACC__
-  const int64_t blocks = lesser<int64_t>(ceil_div(count, kPassThreads / kSize), 1 << 16);
-  run_pass<<<blocks, kPassThreads, 0, executor.stream()>>>(count, pass);
+  run_pass<<<blocks_for<Pass>(count), kPassThreads, 0, executor.stream()>>>(count, pass);
   gpu::check(cudaGetLastError(), "launching a kernel");
 #endif
 }

@@ -82,6 +82,17 @@ ANYMASK_HD int lowest_bit(uint32_t word) { return count_bits(~word & (word - 1))
 /// A word whose lowest `count` bits are set, for a count from 0 to 32.
 ANYMASK_HD constexpr uint32_t low_bits(int count) { return static_cast<uint32_t>((uint64_t{1} << count) - 1); }
 
+/// The first of `count` ascending values that is above `limit`, or `count`. If they are out of order, any of those.
+template <class ValueAt>
+ANYMASK_HD int first_above(int count, int64_t limit, ValueAt value_at) {
+  int low = 0, high = count;
+  while (low < high) {
+    const int middle = low + (high - low) / 2;
+    value_at(middle) <= limit ? low = middle + 1 : high = middle;
+  }
+  return low;
+}
+
 /// The integers from `begin` up to, but not including, `end`.
 struct Range {
   int begin = 0, end = 0;

@@ -20,6 +20,7 @@ struct View {
   }
   explicit View(const OptionalTensor& tensor) : View(tensor ? View(*tensor) : View()) {}
 
+  bool operator==(const View&) const = default;
   ANYMASK_HD explicit operator bool() const { return data != nullptr; }
 
   ANYMASK_HD int64_t offset(int64_t a, int64_t b = 0, int64_t c = 0, int64_t d = 0) const {
@@ -56,7 +57,7 @@ struct View {
     if (dtype == DType::kFloat32) {
       as<float>()[at] = value;
     } else {
-      as<uint16_t>()[at] = dtype == DType::kBFloat16 ? BFloat16::nearest(value).bits : Float16::nearest(value).bits;
+      as<uint16_t>()[at] = nearest_bits(value, dtype);
     }
   }
 };

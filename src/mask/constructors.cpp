@@ -50,14 +50,13 @@ void check_values(const Operand& operand, int64_t most) {
   Argument{"the mask's " + operand.name, operand.tensor}.has_values_in(0, most);
 }
 
-void check_offsets(const Operand& offsets, int64_t length) {
-  check_values(offsets, length);
-  if (!offsets.tensor.device.is_cpu() || offsets.tensor.data == nullptr) return;
-  const View view(offsets.tensor);
-  for (int64_t batch = 0; batch < offsets.batch; ++batch) {
-    for (int64_t n = 1; n < offsets.tensor.shape[1]; ++n) {
-      require(view.index(batch, n - 1) <= view.index(batch, n), "the mask's ", offsets.name, " falls from ",
-              view.index(batch, n - 1), " to ", view.index(batch, n), "; offsets are running totals of the lengths");
+void check_parents(const mask::Tree& tree, const Operand& parents) {
+  if (!parents.tensor.device.is_cpu() || parents.tensor.data == nullptr) return;
+  for (int batch = 0; batch < tree.batch; ++batch) {
+    for (int node = 0; node < tree.size(batch); ++node) {
+      const int64_t parent = tree.parents.index(batch, node);
+      require(-1 <= parent && parent < node, "the mask's parents holds ", parent, " for node ", node,
+              ", but a parent must come before its children, and a root's is -1");
     }
   }
 }
@@ -162,8 +161,8 @@ Mask ragged(const Tensor& q_offsets, const OptionalTensor& kv_offsets, const Mas
   if (each.node() != nullptr)
     result = result & mask::make_mask({mask::Reindexed{mask::WithinSegments{segments}, each}});
   const auto check = [=](const Lengths& lengths) {
-    check_offsets(rows, lengths.queries);
-    check_offsets(columns, lengths.keys);
+    Argument{"the mask's " + rows.name, rows.tensor}.holds_offsets(lengths.queries);
+    Argument{"the mask's " + columns.name, columns.tensor}.holds_offsets(lengths.keys);
   };
   const std::string last = each.node() != nullptr ? text(", each=", each) : "";
   return named(result, text("ragged(", q_offsets, and_maybe(kv_offsets), last, ")"), {rows, columns}, check);
@@ -211,6 +210,19 @@ Mask neighborhood(const std::vector<int64_t>& shape, const std::vector<int64_t>&
             " keys; use select for a part of the grid");
   };
   return named(result, text("neighborhood(", shape, ", ", radius, ")"), {}, check);
+}
+
+Mask tree(const Tensor& parents, const OptionalTensor& sizes) {
+  std::vector<Operand> operands{per_token(Argument{"parents", parents}.is_index())};
+  if (sizes) operands.push_back(per_entry("sizes", *sizes));
+  const int64_t nodes = operands[0].tensor.shape[1], batch = operands[0].batch == 1 ? operands.back().batch : operands[0].batch;
+  require(nodes <= kMaxLength, "parents has ", nodes, " nodes, but the most is ", kMaxLength);
+  const mask::Tree kind{View(operands[0].tensor), sizes ? View(operands[1].tensor) : View(), static_cast<int>(batch), static_cast<int>(nodes)};
+  const auto check = [=](const Lengths&) {
+    if (operands.size() > 1) check_values(operands[1], nodes);
+    if (operands.back().tensor.device.is_cpu()) check_parents(kind, operands[0]);
+  };
+  return named(causal() & of_kind(kind), text("tree(", parents, and_maybe(sizes), ")"), operands, check);
 }
 
 Mask dense(const Tensor& visible) {

@@ -7,6 +7,7 @@
 // kernels never meet a kind at all.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <variant>
 
@@ -14,6 +15,7 @@
 #include "core/portability.h"
 #include "core/view.h"
 #include "mask/packed_layout.h"
+#include "mask/tree.h"
 
 namespace anymask::mask {
 
@@ -34,12 +36,14 @@ struct Span {
   ANYMASK_HD bool contains(uint32_t coordinate) const { return coordinate - first < count; }
 };
 
-/// A query or a key, in the sequence that the kind speaks of. The lengths are known to queries only.
+/// A query or a key, in the sequence that the kind speaks of. Within segments, keys do not know the lengths.
 struct Token {
   int batch, head, heads;
   int index, q_len, kv_len;
 
   ANYMASK_HD int position() const { return index + kv_len - q_len; }
+  /// The query that has this position.
+  ANYMASK_HD Token moved_to(int position) const { return {batch, head, heads, position, kv_len, kv_len}; }
   /// This token's head in a tensor that has `count` of them.
   ANYMASK_HD int head_of(int count) const { return head / (heads / count); }
 };
@@ -53,6 +57,9 @@ struct Window : KeysByIndex {
   static constexpr int64_t kUnbounded = int64_t{1} << 40;
   int64_t left = kUnbounded, right = kUnbounded;
   bool top_left = false;
+
+  /// Whether a node of a tree fares the same by its place as by its depth, among its ancestors.
+  bool ignores_depth() const { return left == kUnbounded && (right == 0 || right == kUnbounded); }
 
   /// The values of j - i that are visible.
   ANYMASK_HD Range diagonals(int q_len, int kv_len) const {
@@ -129,12 +136,8 @@ struct Segments : KeysByIndex {
 
   /// The segment that holds a token, or -1.
   ANYMASK_HD int find(const View& offsets, Token token) const {
-    int low = 0, high = count + 1;  // closes in on the first offset above the token
-    while (low < high) {
-      const int middle = low + (high - low) / 2;
-      offsets.index(token.batch, middle) <= token.index ? low = middle + 1 : high = middle;
-    }
-    return low > count ? -1 : low - 1;
+    const int next = first_above(count + 1, token.index, [&](int n) { return offsets.index(token.batch, n); });
+    return next > count ? -1 : next - 1;
   }
 
   ANYMASK_HD static Range tokens(const View& offsets, int batch, int segment, int length) {
@@ -219,10 +222,26 @@ struct Packed {
   }
 };
 
+/// A tree as flags [B, 1 + nodes, 1 + nodes]. Row and column 0 are set, and stand for the tokens that are not nodes.
+struct Ancestry {
+  Tree tree;
+  const std::byte* flags;
+
+  Table table() const { return {flags, 1, 8}; }
+  ANYMASK_HD int64_t row(Token query) const {
+    const int64_t side = tree.nodes + 1;
+    return ((tree.batch == 1 ? 0 : query.batch) * side + coordinate(query.moved_to(query.position()))) * side;
+  }
+  ANYMASK_HD uint32_t coordinate(Token key) const {
+    const Range nodes = tree.of(key.batch, key.kv_len).keys;
+    return nodes.contains(key.index) ? key.index - nodes.begin + 1 : 0;
+  }
+};
+
 template <class Kind>
 concept TableKind = requires(Kind kind) { kind.table(); };
 
-// These two are not told by single tokens. The planner first turns them into SameId and BitRows.
+// These two and Tree are not told by single tokens. The planner first turns them into SameId, BitRows and Ancestry.
 
 struct PositionRuns {
   View positions;
@@ -235,6 +254,6 @@ struct Function {
 };
 
 using Kind = std::variant<Window, Chunks, Limits, ValidKeys, SameId, Segments, Interval, GridAxis, Blocks, BitRows,
-                          Packed, PositionRuns, Function>;
+                          Packed, PositionRuns, Function, Tree>;
 
 }  // namespace anymask::mask

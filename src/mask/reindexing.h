@@ -55,6 +55,18 @@ struct WithinSegments {
   }
 };
 
-using Reindexing = std::variant<Selection, WithinSegments>;
+/// Each node of a tree at the position that its depth gives it.
+struct ByDepth {
+  Tree tree;
+
+  ANYMASK_HD Token query(Token token) const {
+    const Nodes nodes = tree.of(token.batch, token.kv_len);
+    return nodes.keys.contains(token.position()) ? token.moved_to(nodes.position(token.position())) : token;
+  }
+
+  ANYMASK_HD Token key(Token token) const { return token.moved_to(tree.of(token.batch, token.kv_len).position(token.index)); }
+};
+
+using Reindexing = std::variant<Selection, WithinSegments, ByDepth>;
 
 }  // namespace anymask::mask

@@ -67,9 +67,10 @@ struct Bands {
     return kv_lengths ? static_cast<int>(clamped<int64_t>(kv_lengths.index(batch), 0, kv_len)) : kv_len;
   }
 
-  ANYMASK_HD Band of(int batch) const {
-    const int keys = filled(batch);
-    return {window.diagonals(q_len, keys), limits.query_limit(batch, q_len), limits.key_limit(batch, keys)};
+  ANYMASK_HD Band of(int batch) const { return of(batch, q_len, filled(batch)); }
+
+  ANYMASK_HD Band of(int batch, int queries, int keys) const {
+    return {window.diagonals(queries, keys), limits.query_limit(batch, queries), limits.key_limit(batch, keys)};
   }
 };
 

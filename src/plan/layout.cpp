@@ -100,6 +100,7 @@ int64_t copied_table_bytes(const mask::Kind& kind) {
   if (const auto* blocks = std::get_if<mask::Blocks>(&kind)) {
     return int64_t{blocks->shape[0]} * blocks->shape[1] * blocks->shape[2] * blocks->shape[3];
   }
+  if (const auto* tree = std::get_if<mask::Tree>(&kind)) return tree->batch * (tree->nodes + 1L) * (tree->nodes + 1L);
   const auto is_table = []<class Kind>(const Kind&) {
     return mask::TableKind<Kind> || std::is_same_v<Kind, mask::Function>;
   };

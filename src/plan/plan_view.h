@@ -103,6 +103,11 @@ struct PlanView {
       const Cover cover = band.cover(row, column);
       return cover == kNone ? kEmptySlot : cover == kAll ? kFullSlot : kUnstoredSlot;
     }
+    return listed_slot(plane, row, column);
+  }
+
+  /// The same, in a plan that has cells.
+  ANYMASK_HD int listed_slot(int plane, int row, int column) const {
     if (row >= rows || column >= columns) return kEmptySlot;
     const Strip own = strip(plane, row, column / Strip::kCells);
     const uint32_t bit = 1U << column % Strip::kCells;
@@ -112,6 +117,19 @@ struct PlanView {
   }
 
   ANYMASK_HD uint32_t* stored(int slot) const { return pool + int64_t{slot} * kCellWords; }
+
+  /// One row of a cell that is not unstored, with bit n for key n.
+  ANYMASK_HD uint64_t row_bits(int slot, int row) const {
+    if (slot < 0) return slot == kFullSlot ? ~uint64_t{0} : 0;
+    uint64_t bits = 0;
+    for (int column = 0; column < 8; column += 2) {
+      uint64_t pairs = stored(slot)[word_of(row, column)] >> bit_of(row, 0) & kFirstRowBits;
+      pairs = (pairs | pairs << 16) & 0x0000ffff0000ffff;  // from one in each four bits to one in each eight
+      pairs = (pairs | pairs << 8) & 0x00ff00ff00ff00ff;
+      bits |= ((pairs | pairs << 4) & 0x0303030303030303) << column;
+    }
+    return bits;
+  }
 
   /// Works out one word of a cell, or of its transpose, without the pool.
   template <Major kMajor>

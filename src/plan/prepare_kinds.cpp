@@ -68,6 +68,20 @@ struct LocateEntry {
   }
 };
 
+struct TraceNode {
+  using Workers = Team<1>;
+  mask::Tree tree;
+  std::byte* flags;
+
+  ANYMASK_HD void operator()(int64_t index) const {
+    const int side = tree.nodes + 1, batch = static_cast<int>(index / side), node = static_cast<int>(index % side) - 1;
+    std::byte* row = flags + index * side;
+    for (int column = 0; column < side; ++column) row[column] = static_cast<std::byte>(column == 0 || node < 0);
+    const mask::Nodes nodes = tree.of(batch, tree.size(batch));
+    if (nodes.keys.contains(node)) nodes.climb(node, [&](int ancestor) { row[1 + ancestor] = std::byte{1}; });
+  }
+};
+
 struct CopyFlag {
   using Workers = Team<1>;
   mask::Blocks blocks;
@@ -111,6 +125,11 @@ const mask::PackedEntry* locate_entries(Executor& executor, const mask::PackedLa
   auto* entries = executor.scratch<mask::PackedEntry>(layout.batch);
   for_each(executor, layout.batch, LocateEntry{layout, bits, entries});
   return entries;
+}
+
+mask::Ancestry trace_ancestry(const Executor& executor, const mask::Tree& tree, std::byte* to) {
+  for_each(executor, tree.batch * (tree.nodes + 1L), TraceNode{tree, to});
+  return {tree, to};
 }
 
 mask::Blocks copy_table(const Executor& executor, const mask::Blocks& blocks, std::byte* to) {

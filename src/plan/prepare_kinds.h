@@ -18,6 +18,9 @@ mask::BitRows tabulate(Executor& executor, const mask::Function& function, const
 /// Finds each batch entry's bits. One that would end past `bits` is made empty.
 const mask::PackedEntry* locate_entries(Executor& executor, const mask::PackedLayout& layout, int64_t bits);
 
+/// Writes down each node's ancestors.
+mask::Ancestry trace_ancestry(const Executor& executor, const mask::Tree& tree, std::byte* to);
+
 /// Copies the flags to contiguous bytes.
 mask::Blocks copy_table(const Executor& executor, const mask::Blocks& blocks, std::byte* to);
 

@@ -27,7 +27,28 @@ struct Place {
   bool is_conjunct = true;
   /// Some call above has tensors.
   bool under_tensors = false;
+  /// The tree among this frame's tokens, if there is one.
+  const mask::Tree* tree = nullptr;
 };
+
+/// The tree in a mask, not counting any that is read in another sequence.
+const mask::Tree* find_tree(const Mask& mask, const mask::Tree* found = nullptr) {
+  const mask::Node* node = mask.node();
+  if (node == nullptr) return found;
+  if (const auto* negation = std::get_if<mask::Not>(&node->value)) return find_tree(negation->operand, found);
+  if (const auto* join = std::get_if<mask::Join>(&node->value)) {
+    for (const Mask& operand : join->operands) found = find_tree(operand, found);
+  }
+  const mask::Tree* own = std::get_if<mask::Tree>(std::get_if<mask::Kind>(&node->value));
+  if (own == nullptr) return found;
+  require(found == nullptr || *found == *own, "the mask has two different trees, but the keys can end in only one");
+  return own;
+}
+
+bool measures_depth(const mask::Kind& kind) {
+  const auto* window = std::get_if<mask::Window>(&kind);
+  return window != nullptr ? !window->ignores_depth() : std::holds_alternative<mask::Chunks>(kind);
+}
 
 class Lowering {
  public:
@@ -49,7 +70,8 @@ class Lowering {
   }
 
  private:
-  std::optional<Expression> lower(const mask::Kind& kind, const Place& place) {
+  std::optional<Expression> lower(const mask::Kind& kind, Place place) {
+    if (place.tree != nullptr && measures_depth(kind)) enter(mask::ByDepth{*place.tree}, place);
     if (place.is_conjunct && !place.negated && absorb(kind, place)) return {};
     if (const auto* function = std::get_if<mask::Function>(&kind)) add_axes("f", function->batch, function->heads);
     Term term{};
@@ -63,9 +85,8 @@ class Lowering {
   }
 
   std::optional<Expression> lower(const mask::Reindexed& node, Place place) {
-    recipe_.frames.push_back({place.frame, node.how});
-    place.frame = static_cast<int>(recipe_.frames.size()) - 1;
-    place.is_conjunct = false;
+    enter(node.how, place);
+    place.tree = find_tree(node.operand);
     if (const auto* selection = std::get_if<mask::Selection>(&node.how)) {
       place.lengths = {selection->length, selection->length};
     } else {
@@ -86,6 +107,12 @@ class Lowering {
     std::stable_sort(operands.begin(), operands.end(), [](const auto& a, const auto& b) { return a.depth > b.depth; });
     result.depth = std::max(operands[0].depth, operands[1].depth + 1);
     return result;
+  }
+
+  void enter(const mask::Reindexing& how, Place& place) {
+    recipe_.frames.push_back({place.frame, how});
+    place.frame = static_cast<int>(recipe_.frames.size()) - 1;
+    place.is_conjunct = false;
   }
 
   /// Narrows the band by this kind, if the band can say it.
@@ -142,7 +169,8 @@ Recipe make_recipe(const Mask& mask, const Shape& shape, const OptionalTensor& k
     recipe.has_lengths = true;
   }
   if (mask.node() == nullptr) return recipe;
-  if (auto expression = lowering.lower(mask, {Frame::kOutermost, {shape.q_len, shape.kv_len}})) {
+  const Place root{.frame = Frame::kOutermost, .lengths = {shape.q_len, shape.kv_len}, .tree = find_tree(mask)};
+  if (auto expression = lowering.lower(mask, root)) {
     require(expression->depth <= kFormulaDepth, "the mask nests & and | in a balanced tree of more than ",
             kFormulaDepth - 1, " levels; write a part of it as a chain, or as a dense mask");
     write_postfix(*expression, recipe.ingredients);

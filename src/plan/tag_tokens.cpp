@@ -1,4 +1,5 @@
 // The only step that knows the mask kinds: it writes each term of the formula.
+#include <utility>
 #include <vector>
 
 #include "core/for_each.h"
@@ -15,20 +16,23 @@ struct Reached {
   int index, q_len, kv_len;
 };
 
-/// The tokens of one frame. The outermost has no arrays, since there each token is itself.
+/// The tokens of one frame. The outermost has no arrays, since there each token is itself. A selection needs none of
+/// its own either, which saves a launch.
 struct Tokens {
   Bands bands;
   int heads;
   Reached* reached = nullptr;  // [batch, queries and then keys]
+  mask::Selection selection = {};
 
   ANYMASK_HD int64_t place(int batch, bool is_key, int index) const {
     return batch * (int64_t{bands.q_len} + bands.kv_len) + (is_key ? bands.q_len : 0) + index;
   }
 
   ANYMASK_HD Token at(int batch, int head, bool is_key, int index) const {
-    if (reached == nullptr) return {batch, head, heads, index, bands.q_len, bands.filled(batch)};
-    const Reached own = reached[place(batch, is_key, index)];
-    return {batch, head, heads, own.index, own.q_len, own.kv_len};
+    const Reached own = reached == nullptr ? Reached{index, bands.q_len, bands.filled(batch)} : reached[place(batch, is_key, index)];
+    const Token token{batch, head, heads, own.index, own.q_len, own.kv_len};
+    if (!selection.kept || token.index < 0) return token;
+    return is_key ? selection.key(token) : selection.query(token);
   }
 };
 
@@ -144,6 +148,12 @@ class Tagger {
 
   template <class How>
   void enter(int parent, const How& how) {
+    if constexpr (std::is_same_v<How, mask::Selection>) {
+      if (Tokens inner = tokens(parent); !inner.selection.kept && how.kept) {
+        inner.selection = how;
+        return frames_.push_back(inner);
+      }
+    }
     const int64_t count = outermost_.place(plan_.batch, false, 0);
     auto* reached = executor_.scratch<Reached>(count);
     for_each(executor_, count, ReindexToken<How>{tokens(parent), how, reached});
@@ -158,16 +168,20 @@ class Tagger {
     tag(tabulate(executor_, kind, ingredient.lengths), ingredient, n);
   }
 
+  void tag(const mask::Tree& kind, const Ingredient& ingredient, int n) {
+    const int64_t bytes = copied_table_bytes(kind);
+    tag(trace_ancestry(executor_, kind, next_table_ != nullptr ? take_table(bytes) : executor_.scratch<std::byte>(bytes)), ingredient, n);
+  }
+
+  std::byte* take_table(int64_t bytes) { return std::exchange(next_table_, next_table_ + bytes); }
+
   template <class Kind>
   void tag(Kind kind, const Ingredient& ingredient, int n) {
     Term term = ingredient.term;
+    term.owned = mask::TableKind<Kind> && next_table_ != nullptr;
     if constexpr (std::is_same_v<Kind, mask::Packed>) kind.entries = locate_entries(executor_, kind.layout, kind.bits);
     if constexpr (std::is_same_v<Kind, mask::Blocks>) {
-      term.owned = next_table_ != nullptr;
-      if (term.owned) {
-        kind = copy_table(executor_, kind, next_table_);
-        next_table_ += copied_table_bytes(kind);
-      }
+      if (term.owned) kind = copy_table(executor_, kind, take_table(copied_table_bytes(kind)));
     }
     if constexpr (mask::TableKind<Kind>) {
       const mask::Table table = kind.table();

@@ -22,6 +22,11 @@ class Barrier {
                                          bytes);
   }
 
+  /// Keeps the phase open until this thread's cp.async copies so far have landed. It is not an arrival.
+  ANYMASK_DEVICE void await_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&state_)) : "memory");
+  }
+
   /// A new barrier acts as if a phase of parity 1 had just ended.
   ANYMASK_DEVICE void wait(uint32_t parity) {
     while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) continue;
@@ -34,7 +39,7 @@ class Barrier {
 };
 
 /// wgmma and TMA see shared memory through another path than loads and stores do. A thread calls this between its
-/// own writes and the barrier that lets them read.
+/// own writes and the barrier that lets them read; or, for cp.async, after it has waited for the copies.
 ANYMASK_DEVICE void publish_shared_writes() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
 /// __syncthreads for some of a block's warps. Barrier 0 is that of __syncthreads itself.

@@ -71,6 +71,24 @@ ANYMASK_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
+/// Four e4m3 as two pairs of float16. It needs sm_89.
+ANYMASK_DEVICE uint2 widen_float8(uint32_t four) {
+  uint2 pairs;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(pairs.x), "=r"(pairs.y) : "r"(four));
+  return pairs;
+}
+
+/// Lets a kernel that was launched early start, on the cards that have such launches.
+ANYMASK_DEVICE void let_dependents_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// In a kernel that was launched early, waits until the one before has ended and its writes can be read.
+ANYMASK_DEVICE void wait_for_kernel_before() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 /// A load from read-only global memory if it is `wanted`, with no branch.
 template <class T>
 ANYMASK_DEVICE T load_if(const T* from, uint32_t wanted, T otherwise) {

@@ -79,12 +79,21 @@ ANYMASK_DEVICE void wgmma_wait(Results&... results) {
     ANYMASK_WGMMA(128, 64, type, 64, 65, 66, 67, 68, 69, 70) \
   }
 
+// An 8-bit product is twice as deep, and has no transposes.
+#define ANYMASK_WGMMA_FLOAT8(N, count, p0, p1, p2) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %" #p0 ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" ANYMASK_NUMBERS_##count "}, %" #p1 ", %" #p2 ", p, 1, 1;}" \
+               : ANYMASK_NAMES_##count(0) : "r"(add), "l"(a.bits()), "l"(b.bits()))
+
 /// d = A B, plus d if `accumulate`. `a` is a Descriptor or points to four registers; `d` points to kN / 2.
 template <class Element, int kN, bool kTransposeA, bool kTransposeB, class A>
 ANYMASK_DEVICE void wgmma(float* d, A a, Descriptor b, bool accumulate) {
   static_assert(kN == 32 || kN == 64 || kN == 128);
   const int add = accumulate;
-  if constexpr (std::is_same_v<Element, BFloat16>) {
+  if constexpr (std::is_same_v<Element, Float8>) {
+    static_assert(kN != 32 && !kTransposeA && !kTransposeB);
+    if constexpr (kN == 64) ANYMASK_WGMMA_FLOAT8(64, 32, 32, 33, 34);
+    if constexpr (kN == 128) ANYMASK_WGMMA_FLOAT8(128, 64, 64, 65, 66);
+  } else if constexpr (std::is_same_v<Element, BFloat16>) {
     ANYMASK_WGMMA_OF_TYPE("bf16")
   } else {
     static_assert(std::is_same_v<Element, Float16>);

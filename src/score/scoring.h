@@ -26,7 +26,9 @@ struct Scoring {
   View sinks;         // [H]
 
   /// Whether a score is just q·k times a positive number, which a kernel can fold into its exponential.
-  bool is_plain() const { return scale > 0x1p-100F && scale < 0x1p120F && softcap == 0 && !bias && !alibi_slopes; }
+  bool is_plain() const { return is_ordinary(scale) && softcap == 0 && !bias && !alibi_slopes; }
+
+  ANYMASK_HD static bool is_ordinary(float scale) { return scale > 0x1p-100F && scale < 0x1p120F; }
 
   /// The score up to the cap, and its derivative with respect to scale * q·k.
   template <class Value, class Tanh>
@@ -50,13 +52,22 @@ struct Scoring {
   ANYMASK_HD float sink(int head) const { return sinks ? sinks.real(head) : -kInfinity; }
 };
 
+/// A row's weights were taken against the score `reference`, and add up to `sum`. The two are kept apart because a
+/// huge score would swallow the logarithm of the sum.
+struct alignas(8) RowSum {
+  float reference, sum;
+
+  /// What brings the row's sums to the reference `top`.
+  ANYMASK_HD float weight(float top) const { return reference == top ? 1 : expf(reference - top); }
+};
+
 /// What a row's weighted sum of values is multiplied by, and its log-sum-exp.
 struct RowTotal {
   float factor, lse;
 };
 
-/// Ends a row whose weights, taken against the score `reference`, add up to `sum`.
-ANYMASK_HD RowTotal finish_row(float reference, float sum, float sink) {
+ANYMASK_HD RowTotal finish_row(RowSum row, float sink) {
+  const auto [reference, sum] = row;
   if (sum == 0) return {0, sink};
   if (sink == -kInfinity) return {1 / sum, reference + logf(sum)};
   const float top = fmaxf(reference, sink), own = expf(reference - top);

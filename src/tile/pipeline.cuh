@@ -6,7 +6,7 @@
 
 namespace anymask::tile {
 
-/// The barriers of a ring of buffers between one producer and some consumer warps. Each side counts its own turns
+/// The barriers of a ring of buffers between some producer and some consumer warps. Each side counts its own turns
 /// from 0, and turn n uses buffer n % kStages.
 ///
 ///   producer:  acquire(n), fill the buffer, publish(n); or have copies complete on full(n)
@@ -17,8 +17,8 @@ class Pipeline {
   ANYMASK_DEVICE static constexpr uint32_t stage(uint32_t turn) { return turn % kStages; }
 
   /// One thread calls this, before the block synchronises.
-  ANYMASK_DEVICE void init(int consumer_warps) {
-    for (int n = 0; n < kStages; ++n) full_[n].init(1), empty_[n].init(consumer_warps);
+  ANYMASK_DEVICE void init(int consumer_warps, int producer_warps = 1) {
+    for (int n = 0; n < kStages; ++n) full_[n].init(producer_warps), empty_[n].init(consumer_warps);
   }
 
   ANYMASK_DEVICE void acquire(uint32_t turn) { empty_[stage(turn)].wait(parity(turn) ^ 1); }

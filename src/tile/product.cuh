@@ -28,7 +28,7 @@ ANYMASK_DEVICE void start_product(float (&d)[kCount], const A& a, const B& b, bo
   constexpr int kN = lesser(2 * kCount, 128);
   ptx::wgmma_begin(d);
 #pragma unroll
-  for (int k = 0; k < kDepth / kProductDepth; ++k) {
+  for (int k = 0; k < kDepth / kProductDepth<Element>; ++k) {
 #pragma unroll
     for (int column = 0; column < 2 * kCount; column += kN) {
       const bool add = accumulate || k > 0;

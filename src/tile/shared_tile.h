@@ -44,8 +44,9 @@ struct alignas(8 * ptx::width_of(kSwizzleMode)) SharedTile {
   }
 };
 
-/// One wgmma consumes this many elements of the axis that is summed over, K.
-inline constexpr int kProductDepth = 16;
+/// One instruction consumes this many elements of the axis that is summed over, K.
+template <class Element>
+inline constexpr int kProductDepth = 32 / sizeof(Element);
 
 /// A tile as an operand whose columns are K, such as Q and K in Q Kᵀ.
 template <class Tile>
@@ -61,7 +62,7 @@ struct KMajor {
 
   /// The operand of step `k`, from M or N index `first` on.
   ANYMASK_HD constexpr Descriptor at(int k, int first = 0) const {
-    return start.advanced(Tile::plain_offset(first, k * kProductDepth));
+    return start.advanced(Tile::plain_offset(first, k * kProductDepth<Element>));
   }
 };
 
@@ -78,7 +79,7 @@ struct MnMajor {
               kPlain ? Tile::kSlabBytes : 8 * Tile::kRowBytes, Tile::kSwizzle) {}
 
   ANYMASK_HD constexpr Descriptor at(int k, int first = 0) const {
-    return start.advanced(Tile::plain_offset(k * kProductDepth, first));
+    return start.advanced(Tile::plain_offset(k * kProductDepth<Element>, first));
   }
 
  private:

@@ -48,6 +48,9 @@ class Softmax {
 
   ANYMASK_DEVICE bool settled() const { return settled_; }
 
+  /// One of this thread's rows so far. The whole warp calls it.
+  ANYMASK_DEVICE score::RowSum row(int half, float scale) const { return {reference_[half] * scale, row_sum(sum_[half])}; }
+
   /// Ends a row of cells: writes its `lse`, if that is wanted, and gives what its output must be multiplied by.
   ANYMASK_DEVICE void finish(float (&factor)[2], float scale, const Setting& setting, const View& lse, int batch,
                              int head, int row) const {
@@ -55,7 +58,7 @@ class Softmax {
     const float sink = setting.scoring.sink(head);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const score::RowTotal total = score::finish_row(reference_[half] * scale, row_sum(sum_[half]), sink);
+      const score::RowTotal total = score::finish_row(this->row(half, scale), sink);
       factor[half] = total.factor * setting.dropout.gain;
       const int query = row * planning::kCell + planning::cell_row(thread, 2 * half);
       if (lse && thread % 4 == 0 && query < setting.shape.q_len)

@@ -34,8 +34,8 @@ ANYMASK_DEVICE auto left(const Tile& tile, int first, int first_k = 0) {
 }
 
 template <bool kTransposed = false, class Tile>
-ANYMASK_DEVICE auto right(const Tile& tile, int first = 0) {
-  return WarpOperand<Tile, Operand::kRight, kTransposed>(tile, first);
+ANYMASK_DEVICE auto right(const Tile& tile, int first = 0, int first_k = 0) {
+  return WarpOperand<Tile, Operand::kRight, kTransposed>(tile, first, first_k);
 }
 
 /// d += A B, for `kBands` bands of 16 rows that lie a cell apart and share each load of B. A is a WarpOperand, or a
@@ -43,7 +43,7 @@ ANYMASK_DEVICE auto right(const Tile& tile, int first = 0) {
 template <int kDepth, int kBands, int kCount, class A, class B>
 ANYMASK_DEVICE void add_product(float (&d)[kBands][kCount], const A& a, const B& b) {
 #pragma unroll
-  for (int k = 0; k < kDepth; k += kProductDepth) {
+  for (int k = 0; k < kDepth; k += kProductDepth<typename B::Element>) {
     uint32_t rows[kBands][4];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {

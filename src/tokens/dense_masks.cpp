@@ -1,6 +1,6 @@
 #include "anymask/token_drop.h"
 #include "core/check.h"
-#include "tokens/rows.h"
+#include "core/rows.h"
 
 namespace anymask::token_drop {
 namespace {

@@ -1,7 +1,7 @@
 // Every result here is written in one pass, in which each of its rows finds its own source.
 #include "anymask/token_drop.h"
 #include "core/check.h"
-#include "tokens/rows.h"
+#include "core/rows.h"
 
 namespace anymask::token_drop {
 namespace {

@@ -69,6 +69,16 @@ def gpu(request):
     return request.param
 
 
+@pytest.fixture(params=[target("hopper", dtype) for dtype in (torch.bfloat16, torch.float16)])
+def hopper(request):
+    return request.param
+
+
+@pytest.fixture
+def cpu():
+    return Target("cpu", torch.float32)
+
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._native import context, integer, tensor, view
+from .._native import context, define_operator, integer, tensor, view
 from .._operators import refuse_second_derivatives
 
 if TYPE_CHECKING:
@@ -113,17 +113,13 @@ def _rows_like(x: Tensor, count: int) -> Tensor:
 
 
 def _define(schema: str, allocate: Callable[..., Any], fill: Callable[..., None]) -> str:
-    name, _, rest = schema.partition("(")
-
     def run(*arguments: Any) -> Any:
         results = allocate(*arguments)
         fill(results, context(arguments[0]), *arguments)
         return results
 
-    torch.library.define(f"anymask::{name}", f"({rest}")
-    torch.library.impl(f"anymask::{name}", "default", run)
-    torch.library.register_fake(f"anymask::{name}", allocate)
-    return f"anymask::{name}"
+    define_operator(schema, run, allocate)
+    return "anymask::" + schema.partition("(")[0]
 
 
 def _keep(kept: Tensor) -> int:

@@ -100,15 +100,39 @@ void backward(Executor& executor, const BackwardProblem& problem) {
   });
 }
 
+/// Always batch invariant, which also keeps the result independent of the number of threads.
+void serve(Executor& executor, const serving::Problem& given) {
+  constexpr int kTasksPerThread = 8;
+  serving::Problem problem = given;
+  problem.batch_invariant = true;
+  auto schedule = serving::Schedule::make(problem, kServedRows, kTasksPerThread * executor.threads());
+  const auto results = serving::Results::make(executor, problem, schedule);
+  const std::vector<serving::Start> starts = serving::find_starts(problem.scene, schedule);
+  run_with_workspaces(executor, schedule.blocks(), [&](int64_t block, int /*thread*/, void* workspace) {
+    schedule.for_each_item(problem.scene, static_cast<int>(block), starts[block], true,
+                           [&](const serving::Item& item) { kernels().serve(problem, results, item, workspace); });
+  });
+  serving::join_parts(executor, problem.scene, schedule, results);
+}
+
+void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
+  const planning::Shape& shape = problem.setting.shape;
+  const int columns = problem.setting.plan.columns;
+  run_with_workspaces(executor, int64_t{shape.batch} * shape.heads * columns, [&](int64_t index, int /*thread*/, void* workspace) {
+    const Index4 at(index, shape.heads, columns);
+    kernels().key_weights(problem, static_cast<int>(at.a), static_cast<int>(at.b), static_cast<int>(at.c), workspace);
+  });
+}
+
 BackendStatus status(Device device) {
   if (!device.is_cpu()) return {Backend::kCpu, false, text("the tensors are on ", device)};
   return {Backend::kCpu, true, text(kernels().instruction_set, " instructions")};
 }
 
-void check(Device /*device*/, DType /*dtype*/, int64_t /*dim*/) {}
+void check(Device /*device*/, DType dtype, int64_t /*dim*/) { refuse_float8(dtype, Backend::kCpu); }
 
 }  // namespace
 
-const Implementation kImplementation{Backend::kCpu, status, check, forward, backward};
+const Implementation kImplementation{Backend::kCpu, status, check, forward, backward, serve, key_weights};
 
 }  // namespace anymask::cpu

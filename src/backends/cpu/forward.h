@@ -52,7 +52,7 @@ inline void write_rows(const ForwardProblem& problem, const HeadPlan& plan, int 
   const Head out(problem.out, plan.batch, plan.head);
   const Range queries = plan.queries(row);
   for (int n = 0; n < queries.size(); ++n) {
-    const score::RowTotal total = score::finish_row(rows.max[n], rows.sum[n], setting.scoring.sink(plan.head));
+    const score::RowTotal total = score::finish_row({rows.max[n], rows.sum[n]}, setting.scoring.sink(plan.head));
     out.write(queries.begin + n, rows.out.whole().transposed(), n, total.factor * setting.dropout.gain);
     if (problem.lse) problem.lse.store(problem.lse.offset(plan.batch, plan.head, queries.begin + n), total.lse);
   }

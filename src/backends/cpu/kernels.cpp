@@ -2,12 +2,17 @@
 // emitted here, where the linker might pick it for a processor that lacks the instructions.
 #include "backends/cpu/kernels.h"
 
+#include <algorithm>
+
 #include "backends/cpu/backward.h"
 #include "backends/cpu/forward.h"
+#include "backends/cpu/key_weights.h"
+#include "backends/cpu/serve.h"
 
 namespace anymask::cpu::ANYMASK_ISA {
 
-const Kernels kKernels{ANYMASK_ISA_NAME, greater(sizeof(ForwardWorkspace), sizeof(BackwardWorkspace)), forward,
-                       backward};
+constexpr size_t kWorkspaceBytes = std::max({sizeof(ForwardWorkspace), sizeof(BackwardWorkspace), sizeof(ServingWorkspace), sizeof(KeyWeightsWorkspace)});
+
+const Kernels kKernels{ANYMASK_ISA_NAME, kWorkspaceBytes, forward, backward, serve, key_weights};
 
 }  // namespace anymask::cpu::ANYMASK_ISA

@@ -32,6 +32,21 @@ inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof(ve
 
 inline Floats splat(float value) { return value - Floats{}; }
 
+inline float sum_of_lanes(Floats vector) {
+  float lanes[kLanes];
+  store(lanes, vector);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+inline float greatest_lane(Floats vector) {
+  float top = vector[0];
+  for (int lane = 1; lane < kLanes; ++lane) top = greater(top, float{vector[lane]});
+  return top;
+}
+
 /// 0, 1, 2, ...
 inline Ints lane_numbers() {
   Ints numbers{};

@@ -16,19 +16,14 @@ inline std::string lacks_capability(const Properties& card, std::string_view nee
 }
 
 inline void check_element_type(DType dtype) {
-  require<TypeError>(size_of(dtype) == 2, "q has type ", dtype,
+  require<TypeError>(size_of(dtype) <= 2, "q has type ", dtype,
                      ", but on a GPU it must be bfloat16 or float16; convert q, k and v, or use autocast");
 }
 
-/// Calls `launch.operator()<Element, kWithOptions>()` for the variant that a problem needs.
-template <class Problem, class Launch>
-void with_variant(const Problem& problem, Launch launch) {
-  const auto with_element = [&]<class Element>() {
-    problem.setting.is_plain() ? launch.template operator()<Element, false>()
-                               : launch.template operator()<Element, true>();
-  };
-  problem.q.dtype == DType::kBFloat16 ? with_element.template operator()<BFloat16>()
-                                      : with_element.template operator()<Float16>();
+/// Calls `launch.operator()<Element>()` for a 16-bit type.
+template <class Launch>
+void with_element(DType dtype, Launch launch) {
+  dtype == DType::kBFloat16 ? launch.template operator()<BFloat16>() : launch.template operator()<Float16>();
 }
 
 }  // namespace anymask::gpu

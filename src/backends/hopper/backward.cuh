@@ -296,6 +296,7 @@ template <class Config>
 struct BackwardKernel {
   using Params = BackwardParams;
   using Shared = typename Config::Shared;
+  static constexpr int kProducerRegisters = 40;
 
   ANYMASK_DEVICE static void prepare(const Params& params, Shared& shared) {
     shared.keys.init(kMathWarps);

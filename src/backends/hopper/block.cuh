@@ -17,7 +17,8 @@ using planning::Major;
 
 inline constexpr int kProducerWarps = 4, kMathWarps = 8;
 inline constexpr int kMathThreads = 32 * kMathWarps, kThreads = 32 * kProducerWarps + kMathThreads;
-inline constexpr int kProducerRegisters = 40, kMathRegisters = 232;
+/// What the three warpgroups may divide among them, in registers for each thread.
+inline constexpr int kRegisters = 504;
 inline constexpr int kSharedBytes = 227 * 1024;
 inline constexpr int kSlabColumns = 64;
 
@@ -31,14 +32,14 @@ struct HeadsMap {
     const int batch_step = tensor.strides[0] != 0, head_step = tensor.strides[1] != 0;
     if (batch_step == 0) tensor.shape[0] = 1;
     if (head_step == 0) tensor.shape[1] = 1;
-    return {ptx::make_tensor_map<4>(tensor, {1, 1, box_rows, kSlabColumns}, ptx::Swizzle::k128), batch_step, head_step};
+    return {ptx::make_tensor_map<4>(tensor, {1, 1, box_rows, 128 / size_of(tensor.dtype)}, ptx::Swizzle::k128), batch_step, head_step};
   }
 
   /// Loads one box for each slab of the tile, into its rows from `row` on.
   template <class Tile>
   ANYMASK_DEVICE void load(Tile& tile, int row, int batch, int head, int token, ptx::Barrier& barrier) const {
 #pragma unroll
-    for (int column = 0; column < Tile::kColumns; column += kSlabColumns) {
+    for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
       ptx::load_box(tile.bytes + Tile::plain_offset(row, column), map,
                     {batch * batch_step, head * head_step, token, column}, barrier);
     }
@@ -123,7 +124,7 @@ class Filler {
   uint32_t parity_ = 0;
 };
 
-/// `Kernel` has the types Params and Shared, and the functions prepare, produce and compute.
+/// `Kernel` has the types Params and Shared, the number kProducerRegisters, and the functions prepare, produce and compute.
 template <class Kernel>
 __global__ __launch_bounds__(kThreads, 1) void run_block(const __grid_constant__ typename Kernel::Params params) {
   extern __shared__ __align__(1024) std::byte memory[];
@@ -138,10 +139,10 @@ __global__ __launch_bounds__(kThreads, 1) void run_block(const __grid_constant__
   __syncthreads();
   const int warp = ptx::warp();
   if (warp < kProducerWarps) {
-    ptx::shrink_registers<kProducerRegisters>();
+    ptx::shrink_registers<Kernel::kProducerRegisters>();
     Kernel::produce(params, shared, warp);
   } else {
-    ptx::grow_registers<kMathRegisters>();
+    ptx::grow_registers<(kRegisters - Kernel::kProducerRegisters) / 2>();
     Kernel::compute(params, shared, warp - kProducerWarps);
   }
 }

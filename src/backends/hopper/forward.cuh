@@ -45,6 +45,9 @@ class ExponentTurns {
   ptx::Baton baton_;
 };
 
+#ifndef FP8TURNS
+#define FP8TURNS 1
+#endif
 template <class Config>
 class ForwardMath {
  public:
@@ -110,6 +113,11 @@ class ForwardMath {
     shared_.keys.release(n);
     if (own.flags & ForwardStep::kLast) shared_.queries.release(tile_++);
     if (Config::kWithOptions && !(own.flags & ForwardStep::kEnd)) apply_options(step, visible, scores_);
+    if constexpr (Config::kFloat8) {
+      const bool odd = own.flags & ForwardStep::kOddScale;
+      if (odd) tile::scale_rows(scores_, {own.scale, own.scale});
+      tile_scale_ = odd ? 1 : own.scale;
+    }
     if (mixed) {
 #pragma unroll
       for (int cell = 0; cell < kCells; ++cell) tile::keep<32>(scores_ + 32 * cell, visible[cell], -kInfinity);
@@ -145,7 +153,7 @@ class ForwardMath {
     for (int cell = 0; cell < kCells; ++cell) tile::keep(weights + 16 * cell, share(step, cell).kept());
   }
 
-  ANYMASK_DEVICE float scale() const { return Config::kWithOptions ? 1 : setting_.scoring.scale; }
+  ANYMASK_DEVICE float scale() const { return Config::kFloat8 ? tile_scale_ : Config::kWithOptions ? 1 : setting_.scoring.scale; }
 
   ANYMASK_DEVICE void end_rows(const QueryTile& ended, float (&factor)[2]) {
     softmax_.finish(factor, scale(), setting_, params_.lse, ended.batch, ended.head,
@@ -172,9 +180,9 @@ class ForwardMath {
   tile::Accumulator<kKeys> scores_;
   tile::Accumulator<Config::kValueDim> out_;
   tile::Packed<kKeys> next_weights_ = {};  // P V still reads a copy while softmax writes these
-  float factor_[2];
+  float factor_[2], tile_scale_;
   Owed owed_ = Owed::kNothing;
-  ExponentTurns<Config::kDim == 64> exponents_;
+  ExponentTurns<Config::kValueDim == 64 || (Config::kFloat8 && Config::kValueDim == 128 && FP8TURNS)> exponents_;
   tile::Softmax<typename Config::Element> softmax_;
 };
 
@@ -182,6 +190,7 @@ template <class Config>
 struct ForwardKernel {
   using Params = ForwardParams;
   using Shared = typename Config::Shared;
+  static constexpr int kProducerRegisters = 40;
 
   ANYMASK_DEVICE static void prepare(const Params& params, Shared& shared) {
     for (const HeadsMap* tensor : {&params.q, &params.k, &params.v, &params.out}) ptx::prefetch(tensor->map);

@@ -51,6 +51,7 @@ class ForwardScheduler {
     const QueryTile queries{head.batch, head.head, piece.tile, head.head / setting_.group()};
     Walk walk(setting_.plan, piece.tile * planning::kTileCells);
     walk.start(head, piece.cells);
+    const float scale = setting_.scoring.scale * (Config::kFloat8 ? params_.scales.of_products(head.batch, queries.kv_head) : 1);
     if (walk.done()) write_empty(queries);
     for (bool first = true; !walk.done(); first = false, ++n_) {
       shared_.steps.acquire(n_);
@@ -73,6 +74,10 @@ class ForwardScheduler {
         }
       }
       if (walk.done()) flags |= ForwardStep::kLast;
+      if constexpr (Config::kFloat8) {
+        step.groups[0].scale = step.groups[1].scale = scale;
+        if (!score::Scoring::is_ordinary(scale)) flags |= ForwardStep::kOddScale;
+      }
       for (int group = 0; group < 2; ++group)
         step.groups[group].flags = flags | (mixed[group] ? ForwardStep::kMixed : 0);
       step.has_dead_keys = has_dead_keys;

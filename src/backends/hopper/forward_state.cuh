@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/gpu/work_order.h"
 #include "backends/hopper/block.cuh"
@@ -16,6 +17,7 @@ struct ForwardParams {
   HeadsMap q, k, v, out;
   Setting setting;
   View out_rows, lse;
+  Scales scales;
   int value_dim;
   gpu::WorkOrder order;
   /// Null if each block has just one ticket.
@@ -31,11 +33,13 @@ struct alignas(16) QueryTile {
 
 /// Up to two cells of keys, which need not be neighbours, for one tile of queries.
 struct ForwardStep {
-  enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kMixed = 16 };
+  enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kMixed = 16, kOddScale = 32 };
 
   struct alignas(16) ForGroup {
     int slots[2];
     int flags;
+    /// With 8-bit inputs, all that q·k is multiplied by. With kOddScale, softmax cannot take it as it is.
+    float scale;
   } groups[2];
   int columns[2];
   Range live_keys;
@@ -48,10 +52,13 @@ struct ForwardStep {
 
 template <class ElementType, int kShapeIndex, bool kOptions>
 struct ForwardConfig {
-  using Element = ElementType;
+  /// The type of Q and K. If it has 8 bits, that of P, V and O is bfloat16.
+  using Scored = ElementType;
+  static constexpr bool kFloat8 = sizeof(Scored) == 1;
+  using Element = std::conditional_t<kFloat8, BFloat16, Scored>;
   static constexpr bool kWithOptions = kOptions;
   static constexpr ForwardShape kShape = kForwardShapes[kShapeIndex];
-  static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kStepCells = kShape.step_cells;
+  static constexpr int kDim = round_up(kShape.dim, 128 / int{sizeof(Scored)}), kValueDim = kShape.value_dim, kStepCells = kShape.step_cells;
   static constexpr int kQueryStages = kShape.query_stages, kKeyStages = kShape.key_stages;
   static constexpr int kStagedColumns = kShape.staged_columns;
   static constexpr int kStepKeys = kStepCells * kCell;
@@ -59,8 +66,8 @@ struct ForwardConfig {
   static constexpr int kSteps = kKeyStages + 4;
 
   struct Shared {
-    tile::SharedTile<Element, kQueryRows, kDim> q[kQueryStages];
-    tile::SharedTile<Element, kStepKeys, kDim> k[kKeyStages];
+    tile::SharedTile<Scored, kQueryRows, kDim> q[kQueryStages];
+    tile::SharedTile<Scored, kStepKeys, kDim> k[kKeyStages];
     tile::SharedTile<Element, kStepKeys, kValueDim> v[kKeyStages];
     tile::SharedTile<Element, kQueryRows, kStagedColumns> out;
     ForwardStep step_ring[kSteps];

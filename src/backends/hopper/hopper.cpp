@@ -1,5 +1,6 @@
 #include "backends/backend.h"
 #include "backends/gpu/variant.h"
+#include "backends/hopper/passes.h"
 #include "backends/hopper/variants.h"
 #include "core/gpu.h"
 
@@ -14,18 +15,44 @@ BackendStatus status(Device device) {
 
 void check(Device /*device*/, DType dtype, int64_t /*dim*/) { gpu::check_element_type(dtype); }
 
+/// With 8-bit inputs only Q Kᵀ is an 8-bit product. Exponentials bound the kernel from there on, and 16-bit weights and
+/// sums keep long rows accurate. With score options they bound it anyway.
+void forward_float8(Executor& executor, ForwardProblem problem) {
+  problem.v = widen(executor, problem.v, problem.scales.v, 1);
+  if (problem.setting.is_plain()) return launch_forward<Float8, false>(executor, problem);
+  problem.q = widen(executor, problem.q, problem.scales.q, problem.setting.group());
+  problem.k = widen(executor, problem.k, problem.scales.k, 1);
+  launch_forward<BFloat16, true>(executor, problem);
+}
+
 void forward(Executor& executor, const ForwardProblem& problem) {
-  gpu::with_variant(problem,
-                    [&]<class Element, bool kOptions>() { launch_forward<Element, kOptions>(executor, problem); });
+  if (problem.q.dtype == DType::kFloat8E4M3) return forward_float8(executor, problem);
+  gpu::with_element(problem.q.dtype, [&]<class Element>() {
+    problem.setting.is_plain() ? launch_forward<Element, false>(executor, problem) : launch_forward<Element, true>(executor, problem);
+  });
 }
 
 void backward(Executor& executor, const BackwardProblem& problem) {
-  gpu::with_variant(problem,
-                    [&]<class Element, bool kOptions>() { launch_backward<Element, kOptions>(executor, problem); });
+  gpu::with_element(problem.q.dtype, [&]<class Element>() {
+    problem.setting.is_plain() ? launch_backward<Element, false>(executor, problem) : launch_backward<Element, true>(executor, problem);
+  });
 }
+
+void serve(Executor& executor, const serving::Problem& problem) {
+  if (problem.k.dtype == DType::kFloat8E4M3) {
+    serving::Problem own = problem;
+    if (own.q.dtype == DType::kFloat8E4M3) own.q = widen(executor, own.q, {}, 1);
+    return launch_serving<Float8>(executor, own);
+  }
+  // Latent keys leave no room for values of their own.
+  if (problem.k.shape[3] > kMaxHeadDim && !problem.values_in_keys()) return portable::kImplementation.serve(executor, problem);
+  gpu::with_element(problem.q.dtype, [&]<class Element>() { launch_serving<Element>(executor, problem); });
+}
+
+void key_weights(Executor& executor, const KeyWeightsProblem& problem) { portable::kImplementation.key_weights(executor, problem); }
 
 }  // namespace
 
-const Implementation kImplementation{Backend::kHopper, status, check, forward, backward};
+const Implementation kImplementation{Backend::kHopper, status, check, forward, backward, serve, key_weights};
 
 }  // namespace anymask::hopper

@@ -24,7 +24,7 @@ void launch_first_that_fits(Executor& executor, const ForwardProblem& problem) {
   launch_blocks<ForwardKernel<Config>>(
       executor, blocks,
       {HeadsMap::of(problem.q, kQueryRows), HeadsMap::of(problem.k, kCell), HeadsMap::of(problem.v, kCell),
-       HeadsMap::of(problem.out, tile::kWarpRows), setting, View(problem.out), problem.lse, static_cast<int>(value_dim),
+       HeadsMap::of(problem.out, tile::kWarpRows), setting, View(problem.out), problem.lse, problem.scales, static_cast<int>(problem.out.shape[3]),
        order, order.tickets() > blocks ? executor.zeroed_scratch<int>(1) : nullptr, 0});
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backends/problem.h"
+#include "backends/serving/problem.h"
 #include "core/executor.h"
 
 namespace anymask::hopper {
@@ -42,7 +43,27 @@ inline constexpr std::array kBackwardShapes = {
     BackwardShape{.dim = 256, .value_dim = 256, .key_cells = 1, .key_stages = 1, .value_stages = 1, .query_stages = 2},
 };
 
-/// Each shape is built for both types, and with and without the score options and dropout.
+struct ServingShape {
+  int dim, value_dim;
+  /// Buffers for a cell of keys and values.
+  int stages;
+  /// What the math warps can spare.
+  int producer_registers;
+};
+
+inline constexpr std::array kServingShapes = {
+    ServingShape{.dim = 64, .value_dim = 64, .stages = 10, .producer_registers = 120},
+    ServingShape{.dim = 128, .value_dim = 128, .stages = 5, .producer_registers = 120},
+    ServingShape{.dim = 256, .value_dim = 256, .stages = 2, .producer_registers = 72},
+    ServingShape{.dim = serving::kLatentDim, .value_dim = serving::kLatentValueDim, .stages = 2, .producer_registers = 72},
+};
+
+/// `Element` is the cache's type.
+template <class Element>
+void launch_serving(Executor& executor, const serving::Problem& problem);
+
+/// Each shape is built for both 16-bit types, with and without the score options and dropout. The forward pass is also
+/// built for 8-bit queries and keys, without them.
 template <class Element, bool kWithOptions>
 void launch_forward(Executor& executor, const ForwardProblem& problem);
 

@@ -26,6 +26,13 @@ struct Heads {
     return {View(tensor), static_cast<int>(tensor.shape[2]), static_cast<int>(tensor.shape[3])};
   }
 
+  ANYMASK_DEVICE Heads from_column(int first) const {
+    Heads rest = *this;
+    rest.view.data = view.as<uint16_t>() + first;
+    rest.dim -= first;
+    return rest;
+  }
+
   /// The block starts copying the tokens from `first` on. Those that are not `live`, and spare columns, become zeros.
   template <int kThreads, class Tile>
   ANYMASK_DEVICE void load(Tile& tile, int batch, int head, int first, Range live) const {
@@ -78,9 +85,8 @@ constexpr int bytes_with(int stages) {
 /// Two stages, unless that would leave room for fewer blocks than the registers do.
 template <class Shared>
 int stages_for(const Card& card, int threads) {
-  constexpr int kReserved = 1024;  // by the driver, for each block
   const auto blocks = [&](int stages) {
-    return lesser((card.shared_bytes + kReserved) / (bytes_with<Shared>(stages) + kReserved), 256 / threads);
+    return lesser(gpu::blocks_that_fit(card.shared_bytes, bytes_with<Shared>(stages)), 256 / threads);
   };
   return blocks(2) == blocks(1) ? 2 : 1;
 }

@@ -51,6 +51,7 @@ BackendStatus status(Device device) {
 }
 
 void check(Device device, DType dtype, int64_t dim) {
+  refuse_float8(dtype, Backend::kPortable);
   gpu::check_element_type(dtype);
   if (target_for(device).generation != Generation::kTuring) return;
   require<TypeError>(dtype == DType::kFloat16, "q has type ", dtype,
@@ -59,33 +60,46 @@ void check(Device device, DType dtype, int64_t dim) {
           kMostTuringDim, "; larger ones need 8.0 or later, or the CPU");
 }
 
-/// Calls `launch.operator()<Element, kWithOptions, kGeneration>(card)`.
-template <class Problem, class Launch>
-void with_variant(Device device, const Problem& problem, Launch launch) {
+/// Calls `launch.operator()<Element, kGeneration>(card)`.
+template <class Launch>
+void with_variant(Device device, DType dtype, Launch launch) {
   const Target target = target_for(device);
-  gpu::with_variant(problem, [&]<class Element, bool kOptions>() {
+  gpu::with_element(dtype, [&]<class Element>() {
     if constexpr (ANYMASK_WITH_TURING && std::is_same_v<Element, Float16>) {
-      if (target.generation == Generation::kTuring)
-        return launch.template operator()<Element, kOptions, Generation::kTuring>(target.card);
+      if (target.generation == Generation::kTuring) return launch.template operator()<Element, Generation::kTuring>(target.card);
     }
-    if constexpr (ANYMASK_WITH_LATER) launch.template operator()<Element, kOptions, Generation::kLater>(target.card);
+    if constexpr (ANYMASK_WITH_LATER) launch.template operator()<Element, Generation::kLater>(target.card);
   });
 }
 
 void forward(Executor& executor, const ForwardProblem& problem) {
-  with_variant(executor.device(), problem, [&]<class Element, bool kOptions, Generation kGeneration>(const Card& card) {
-    launch_forward<Element, kOptions, kGeneration>(executor, problem, card);
+  with_variant(executor.device(), problem.q.dtype, [&]<class Element, Generation kGeneration>(const Card& card) {
+    problem.setting.is_plain() ? launch_forward<Element, false, kGeneration>(executor, problem, card)
+                               : launch_forward<Element, true, kGeneration>(executor, problem, card);
   });
 }
 
 void backward(Executor& executor, const BackwardProblem& problem) {
-  with_variant(executor.device(), problem, [&]<class Element, bool kOptions, Generation kGeneration>(const Card& card) {
-    launch_backward<Element, kOptions, kGeneration>(executor, problem, card);
+  with_variant(executor.device(), problem.q.dtype, [&]<class Element, Generation kGeneration>(const Card& card) {
+    problem.setting.is_plain() ? launch_backward<Element, false, kGeneration>(executor, problem, card)
+                               : launch_backward<Element, true, kGeneration>(executor, problem, card);
+  });
+}
+
+void serve(Executor& executor, const serving::Problem& problem) {
+  with_variant(executor.device(), problem.q.dtype, [&]<class Element, Generation kGeneration>(const Card& card) {
+    launch_serving<Element, kGeneration>(executor, problem, card);
+  });
+}
+
+void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
+  with_variant(executor.device(), problem.q.dtype, [&]<class Element, Generation kGeneration>(const Card& /*card*/) {
+    launch_key_weights<Element, kGeneration>(executor, problem);
   });
 }
 
 }  // namespace
 
-const Implementation kImplementation{Backend::kPortable, status, check, forward, backward};
+const Implementation kImplementation{Backend::kPortable, status, check, forward, backward, serve, key_weights};
 
 }  // namespace anymask::portable

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backends/problem.h"
+#include "backends/serving/problem.h"
 #include "core/executor.h"
 
 namespace anymask::portable {
@@ -59,5 +60,11 @@ void launch_forward(Executor& executor, const ForwardProblem& problem, const Car
 
 template <class Element, bool kWithOptions, Generation kGeneration>
 void launch_backward(Executor& executor, const BackwardProblem& problem, const Card& card);
+
+template <class Element, Generation kGeneration>
+void launch_serving(Executor& executor, const serving::Problem& problem, const Card& card);
+
+template <class Element, Generation kGeneration>
+void launch_key_weights(Executor& executor, const KeyWeightsProblem& problem);
 
 }  // namespace anymask::portable

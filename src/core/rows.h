@@ -8,7 +8,7 @@
 #include "core/for_each.h"
 #include "core/view.h"
 
-namespace anymask::token_drop {
+namespace anymask {
 
 /// Calls `use` with an unsigned integer as large as an element.
 template <class Use>
@@ -51,6 +51,17 @@ __device__ void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes) 
     return {__funnelshift_r(words[0], words[1], shift), __funnelshift_r(words[1], words[2], shift),
             __funnelshift_r(words[2], words[3], shift), __funnelshift_r(words[3], shift != 0 ? words[4] : 0, shift)};
   };
+  // The bytes at either end are asked for first, or each row would end with two more waits for memory.
+  constexpr int kEdges = ceil_div(64, Workers::size());
+  const auto for_each_edge = [&](auto visit) {
+#pragma unroll
+    for (int n = 0; n < kEdges; ++n) {
+      const int own = Workers::rank() + n * Workers::size();
+      if (own < bytes - 16 * chunks) visit(n, own < head ? own : own + 16 * chunks);
+    }
+  };
+  std::byte edges[kEdges] = {};
+  if (from != nullptr) for_each_edge([&](int n, int64_t at) { edges[n] = from[at]; });
   for (int64_t first = Workers::rank(); first < chunks; first += kInFlight * Workers::size()) {
     uint4 held[kInFlight];
 #pragma unroll
@@ -63,10 +74,7 @@ __device__ void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes) 
         reinterpret_cast<uint4*>(to + head)[first + n * Workers::size()] = held[n];
     }
   }
-  for (int64_t n = Workers::rank(); n < bytes - 16 * chunks; n += Workers::size()) {
-    const int64_t at = n < head ? n : n + 16 * chunks;
-    to[at] = from == nullptr ? std::byte{} : from[at];
-  }
+  for_each_edge([&](int n, int64_t at) { to[at] = edges[n]; });
 }
 #else
 template <class Workers>
@@ -86,4 +94,4 @@ ANYMASK_HD void copy_row(Row to, Row from, int64_t width, DType dtype) {
   });
 }
 
-}  // namespace anymask::token_drop
+}  // namespace anymask

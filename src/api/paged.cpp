@@ -1,0 +1,100 @@
+#include "api/paged.h"
+
+#include <algorithm>
+#include <array>
+
+#include "api/dispatch.h"
+#include "api/staging.h"
+#include "api/validate.h"
+#include "plan/planner.h"
+
+namespace anymask {
+namespace {
+
+constexpr std::string_view kCacheAxes = "[pages, heads, page size, dim]";
+
+void check_kinds(const Mask& mask) {
+  constexpr std::array<std::string_view, 6> kCalls = {"causal(",  "sliding_window(", "window(",
+                                                      "chunked(", "prefix(",         "tree("};
+  mask::any_node(mask, [&](const mask::Node& node) {
+    const auto made_by = [&](std::string_view call) { return node.call.starts_with(call); };
+    const auto* reindexed = std::get_if<mask::Reindexed>(&node.value);
+    require((node.call.empty() || std::ranges::any_of(kCalls, made_by)) && reindexed == nullptr, "mask is ", mask,
+            ", but paged_attention takes only causal, the windows, chunked, prefix and tree, and their combinations");
+    return false;
+  });
+}
+
+planning::Shape check_queries(const Tensor& q, const PagedCache& cache, const serving::Requests& requests) {
+  const auto& [k, v, table, lengths, offsets] = cache;
+  api::check_types(q, {"k_cache", k}, {"v_cache", v}, true);
+  require(k.shape[3] == q.shape[3], "k_cache has head dim ", k.shape[3], ", but must have q's, ", q.shape[3]);
+  if (q.shape[3] != serving::kLatentDim || v.shape[3] != serving::kLatentValueDim) {
+    constexpr std::string_view kHint = "latent attention has 576 with 512";
+    api::check_head_dim({"q", q}, kHint), api::check_head_dim({"v_cache", v}, kHint);
+  }
+  const int64_t heads = q.shape[1], kv_heads = k.shape[1];
+  require(heads * std::max<int64_t>(q.shape[2], requests.batch) <= serving::kMostRows, "q has ", heads, " heads for ",
+          q.shape[2], " tokens and ", requests.batch, " requests, which is too many for one call");
+  return {requests.batch, static_cast<int>(heads), static_cast<int>(kv_heads), requests.bands.q_len, requests.bands.kv_len};
+}
+
+}  // namespace
+
+serving::Requests api::check_requests(const Argument& tokens, const PagedCache& cache) {
+  const auto& [k, v, table, lengths, offsets] = cache;
+  const Tensor& q = tokens.has_rank(4, "[batch, heads, length, dim]").is_on(tokens.tensor.device).tensor;
+  Argument{"k_cache", k}.has_rank(4, kCacheAxes).is_on(q.device);
+  Argument{"v_cache", v}.has_rank(4, kCacheAxes).is_on(q.device).has_type(k.dtype);
+  require(std::equal(k.shape.begin(), k.shape.begin() + 3, v.shape.begin()), "v_cache has shape ", v.sizes(),
+          ", but must have the pages, heads and page size of k_cache, which has shape ", k.sizes());
+  require(k.shape[0] <= INT32_MAX && 1 <= k.shape[2] && k.shape[2] <= kMaxLength, "k_cache has shape ", k.sizes(),
+          ", but must have fewer than 2^31 pages of 1 to ", kMaxLength, " tokens");
+  const int64_t heads = q.shape[1], kv_heads = k.shape[1];
+  require(kv_heads == 0 ? heads == 0 : heads % kv_heads == 0, "k_cache has ", kv_heads, " heads, which must divide ", tokens.name, "'s ",
+          heads, "; caches are ", kCacheAxes, ", so transpose one that has the other layout");
+  Argument{"page_table", table}.is_index().has_rank(2, "[requests, most pages]").is_on(q.device);
+  const int64_t batch = table.shape[0], capacity = std::min(std::min(table.shape[1], kMaxLength) * k.shape[2], kMaxLength);
+  require(batch <= kMaxLength && q.shape[2] <= kMaxLength, "there are ", batch, " requests and ", q.shape[2],
+          " tokens, but the most is ", kMaxLength);
+  Argument{"kv_lengths", lengths}.is_index().has_shape({batch}).is_on(q.device).has_values_in(0, capacity);
+  if (offsets) {
+    require(q.shape[0] == 1, tokens.name, " has shape ", q.sizes(), ", but with q_offsets must be [1, heads, all tokens, dim]");
+    Argument{"q_offsets", *offsets}.is_index().has_shape({batch + 1}).is_on(q.device).holds_offsets(q.shape[2]);
+  } else {
+    require(q.shape[0] == batch, tokens.name, " has batch size ", q.shape[0], ", but page_table has ", batch, " requests");
+  }
+  return {static_cast<int>(batch), {static_cast<int>(q.shape[2]), static_cast<int>(capacity), View(lengths)}, View(offsets)};
+}
+
+serving::Pages api::pages_of(const PagedCache& cache) {
+  return {View(cache.page_table), static_cast<int>(cache.k.shape[0]), static_cast<int>(cache.k.shape[2])};
+}
+
+void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOutputs& outputs,
+                     const AttentionOptions& options, const Context& context) {
+  serving::Requests requests = api::check_requests({"q", q}, cache);
+  const planning::Shape shape = check_queries(q, cache, requests);
+  const AttentionInputs inputs{q, cache.k, cache.v};
+  api::check_results(inputs, outputs);
+  require(!options.kv_lengths, "kv_lengths is in the options, but belongs to the cache");
+  require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but paged_attention has no dropout");
+  const auto* mask = std::get_if<Mask>(&options.mask);
+  require(mask != nullptr, "mask is a plan, which is for one pair of lengths; give paged_attention the mask itself");
+  check_kinds(*mask);
+  const planning::Recipe recipe = planning::make_recipe(*mask, shape, cache.kv_lengths);
+  planning::check_device(recipe, q.device);
+  requests.bands = recipe.bands;
+  const serving::Scene scene{api::make_unmasked_setting(shape, q, options), requests, api::pages_of(cache),
+                             api::check_scales(inputs, shape, options), serving::Rules(recipe)};
+  const Implementation& backend = api::choose_backend(options.backend, inputs);
+
+  Executor executor(q.device, context);
+  if (q.elements() == 0 || shape.batch == 0 || shape.kv_len == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
+  api::Staging staging(executor);
+  backend.serve(executor, {scene, staging.input(q), staging.input(cache.k), staging.input(cache.v),
+                           staging.output(outputs.out), View(outputs.lse), options.batch_invariant});
+  staging.finish();
+}
+
+}  // namespace anymask

@@ -1,0 +1,206 @@
+// The serving kernel. A block works through the items of its stretch (serving/schedule.h), one cell of keys at a time.
+// Each math warpgroup has 64 of a tile's rows, and the second rests if there are no more. The two fill each other's gaps:
+//
+//   warpgroup 0   | S = Q Kᵀ | weigh S  | O += P V | S = Q Kᵀ | ...
+//   warpgroup 1              | S = Q Kᵀ | weigh S  | O += P V | ...
+//
+// A turn is much shorter than memory takes to deliver a cell, so decoding runs at the speed of memory even though most
+// of its rows are padding. The producers run up to 160 KB ahead, across the ends of items.
+//
+// In latent attention, 64 rows of O fill both warpgroups, 256 columns each. The first scores the cell and hands P to
+// the second. Shared memory holds Q and two cells, 72 KB apiece.
+//
+//   warpgroup 0   | S = Q Kᵀ | weigh S | O += P V, left half  |
+//   warpgroup 1                        | O += P V, right half |
+#pragma once
+
+#include "backends/hopper/serving_producer.cuh"
+#include "tile/softmax.cuh"
+
+namespace anymask::hopper {
+
+template <class Config>
+class ServingMath {
+ public:
+  ANYMASK_DEVICE ServingMath(const ServingParams& params, typename Config::Shared& shared, int warp)
+      : job_(params.job), shared_(shared), warp_(warp), group_(warp / 4) {}
+
+  ANYMASK_DEVICE void run() {
+    shared_.for_each_item([&](const serving::Item& item, uint32_t turn) {
+      shared_.queries.wait(item_ = turn);
+      const uint32_t end = n_ + item.steps.size();
+      if (!kLatent && group_ * kCell >= item.tile.rows.size()) {
+        shared_.queries.release(item_);
+        for (; n_ != end; ++n_) shared_.cells.wait(n_), shared_.cells.release(n_);
+        return;
+      }
+      tile::clear(out_);
+      float factor[2];
+      kLatent && group_ == 1 ? follow(end, factor) : lead(item, end, factor);
+      store(item, factor);
+    });
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Weights = tile::Packed<kCell>;
+  static constexpr bool kLatent = Config::kLatent;
+  static constexpr int kColumns = kLatent ? Config::kValueDim / 2 : Config::kValueDim;
+  /// Whether there are registers for Q, which frees its buffer for the next item's.
+  static constexpr bool kHoldsQueries = Config::kDim <= 128;
+
+  ANYMASK_DEVICE int warp_row() const { return (kLatent ? warp_ % 4 : warp_) * tile::kWarpRows; }
+  ANYMASK_DEVICE int first_column() const { return kLatent ? group_ * kColumns : 0; }
+
+  ANYMASK_DEVICE void lead(const serving::Item& item, uint32_t end, float (&factor)[2]) {
+    tile::Softmax<Element> softmax;
+    tile::Packed<Config::kDim> held;
+    if constexpr (kHoldsQueries) tile::read_rows(held, shared_.q, warp_row()), shared_.queries.release(item_);
+    if constexpr (!kHoldsQueries) ptx::publish_shared_writes();
+    for (; n_ != end; shared_.cells.release(n_++)) {
+      const uint32_t stage = shared_.cells.stage(n_);
+      const ServingStep step = wait_for_cell();
+      if (step.cover == planning::kNone) continue;
+      tile::Accumulator<kCell> scores;
+      if constexpr (kHoldsQueries) {
+        tile::start_product<Config::kDim>(scores, held, tile::k_major(shared_.k[stage]), false);
+      } else {
+        tile::start_product<Config::kDim>(scores, tile::k_major(shared_.q, kLatent ? 0 : group_ * kCell), tile::k_major(shared_.k[stage]), false);
+      }
+      ptx::wgmma_wait<0>(scores);
+      if (!job_.is_plain) serving::apply_options(job_.scene, item.tile, item.tile.rows.begin + warp_row(), step.cell * kCell, scores);
+      if (step.cover != planning::kAll) serving::hide(scores, bits(item, 0), bits(item, 1));
+      Weights weights;
+      factor[0] = factor[1] = 1;
+      const bool shrinks = softmax.weigh(scores, weights, factor, job_.scale());
+      if constexpr (kLatent) hand_over(factor, weights);
+      add_values(weights, shrinks, factor);
+    }
+    if constexpr (!kHoldsQueries) shared_.queries.release(item_);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const serving::RowSum own = softmax.row(half, job_.scale());
+      const int index = row_index(item, half);
+      factor[half] = index < item.tile.rows.end ? job_.results.end_row(job_.scene, item.tile, item.part, index, own, ptx::lane() % 4 == 0) : 0;
+    }
+    if constexpr (kLatent) hand_over(factor, nullptr);
+  }
+
+  ANYMASK_DEVICE void follow(uint32_t end, float (&factor)[2]) {
+    if constexpr (kLatent) {
+      shared_.queries.release(item_);
+      for (; n_ != end; shared_.cells.release(n_++)) {
+        if (wait_for_cell().cover == planning::kNone) continue;
+        Weights weights;
+        take_over(factor, weights);
+        add_values(weights, __any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1), factor);
+      }
+      take_over(factor, nullptr);
+    }
+  }
+
+  ANYMASK_DEVICE ServingStep wait_for_cell() {
+    shared_.cells.wait(n_);
+    const ServingStep step = shared_.steps[shared_.cells.stage(n_)];
+    if (step.copied) ptx::publish_shared_writes();
+    return step;
+  }
+
+  ANYMASK_DEVICE serving::KeyBits bits(const serving::Item& item, int half) const {
+    const serving::Scene& scene = job_.scene;
+    return shared_.bits[shared_.cells.stage(n_)][scene.token_of(item.tile, row_index(item, half)) - scene.tokens(item.tile).begin];
+  }
+
+  ANYMASK_DEVICE void add_values(const Weights& weights, bool shrinks, const float (&factor)[2]) {
+    if (ANYMASK_RARELY(shrinks)) tile::scale_rows(out_, factor);
+    tile::start_product<kCell>(out_, weights, tile::mn_major(shared_.v(shared_.cells.stage(n_)), first_column()), true);
+    ptx::wgmma_wait<0>(out_);
+  }
+
+  ANYMASK_DEVICE void hand_over(const float (&factor)[2], const uint32_t* weights) {
+    Handover& box = shared_.more[warp_ % 4];
+    const int lane = ptx::lane();
+    box.turns.acquire(handed_);
+    if (lane % 4 == 0) box.factors[lane / 4] = {factor[0], factor[1]};
+#pragma unroll
+    for (int n = 0; weights != nullptr && n < 16; n += 4) box.weights[n / 4][lane] = {weights[n], weights[n + 1], weights[n + 2], weights[n + 3]};
+    box.turns.publish(handed_++);
+  }
+
+  ANYMASK_DEVICE void take_over(float (&factor)[2], uint32_t* weights) {
+    Handover& box = shared_.more[warp_ % 4];
+    const int lane = ptx::lane();
+    box.turns.wait(handed_);
+    factor[0] = box.factors[lane / 4].x, factor[1] = box.factors[lane / 4].y;
+#pragma unroll
+    for (int n = 0; weights != nullptr && n < 16; n += 4) {
+      const uint4 four = box.weights[n / 4][lane];
+      weights[n] = four.x, weights[n + 1] = four.y, weights[n + 2] = four.z, weights[n + 3] = four.w;
+    }
+    box.turns.release(handed_++);
+  }
+
+  ANYMASK_DEVICE int row_index(const serving::Item& item, int half) const {
+    return item.tile.rows.begin + warp_row() + planning::cell_row(ptx::lane(), 2 * half);
+  }
+
+  /// Folded rows lie anywhere, so each thread writes its own.
+  ANYMASK_DEVICE void store(const serving::Item& item, const float (&factor)[2]) const {
+    const serving::Results& results = job_.results;
+    const int first = first_column() + planning::cell_column(ptx::lane(), 0), left = results.dim - first;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int index = row_index(item, half);
+      if (index >= item.tile.rows.end) continue;
+      const auto each_pair = [&](auto write) {
+#pragma unroll
+        for (int column = 0; column < kColumns; column += 8) {
+          if (column < left) write(column / 2, out_[column / 2 + 2 * half], out_[column / 2 + 2 * half + 1]);
+        }
+      };
+      if (item.part != serving::Item::kWhole) {
+        auto* to = reinterpret_cast<float2*>(results.part_row(item.tile, item.part, index) + first);
+        each_pair([&](int at, float low, float high) { to[at] = {low, high}; });
+      } else {
+        const int64_t row = serving::Scene::offset(results.out, item.tile, job_.scene.row(item.tile, index));
+        auto* to = reinterpret_cast<uint32_t*>(results.out.as<Element>() + row + first);
+        each_pair([&](int at, float low, float high) { to[at] = ptx::pack<Element>(low * factor[half], high * factor[half]); });
+      }
+    }
+  }
+
+  const serving::Job& job_;
+  typename Config::Shared& shared_;
+  int warp_, group_;
+  uint32_t item_ = 0, n_ = 0, handed_ = 0;
+  tile::Accumulator<kColumns> out_;
+};
+
+template <class Config>
+struct ServingKernel {
+  using Params = ServingParams;
+  using Shared = typename Config::Shared;
+  static constexpr int kProducerRegisters = Config::kShape.producer_registers;
+
+  ANYMASK_DEVICE static void prepare(const Params& params, Shared& shared) {
+    ptx::let_dependents_launch();
+    if (params.box_rows != 0) ptx::prefetch(params.k.map), ptx::prefetch(params.v.map);
+    shared.items.init(kMathWarps + kLoaders + 1);
+    shared.queries.init(kMathWarps, kLoaders);
+    shared.cells.init(kMathWarps, kLoaders + 1);
+    if constexpr (Config::kLatent) {
+      for (Handover& box : shared.more) box.turns.init(1);
+    }
+  }
+
+  ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
+    const serving::Start start = shared.finder.find(params.job, ptx::sync_threads<1, serving::kMovers>);
+    if (warp < kLoaders) ServingLoader<Config>(params, shared, warp).run();
+    if (warp == kLoaders) mask_cells<Config>(params, shared);
+    if (warp == kLoaders + 1) schedule_items<Config>(params.job, shared, start);
+  }
+
+  ANYMASK_DEVICE static void compute(const Params& params, Shared& shared, int warp) { ServingMath<Config>(params, shared, warp).run(); }
+};
+
+}  // namespace anymask::hopper

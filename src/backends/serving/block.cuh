@@ -1,0 +1,157 @@
+// What the GPU kernels for serving have in common. Four warps find the block's work and move its rows.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/serving/parts.h"
+#include "ptx/async_copy.cuh"
+#include "ptx/descriptor.h"
+#include "tile/fragment.cuh"
+
+namespace anymask::serving {
+
+inline constexpr int kMoverWarps = 4, kMovers = 32 * kMoverWarps;
+
+/// A tensor whose rows are whole, aligned chunks of 16 bytes.
+struct Rows {
+  const std::byte* data;
+  int64_t strides[3];
+  int bytes;
+
+  static Rows of(const Tensor& tensor) {
+    const View view(tensor);
+    const int size = size_of(tensor.dtype);
+    return {view.as<std::byte>(), {view.strides[0] * size, view.strides[1] * size, view.strides[2] * size}, static_cast<int>(tensor.shape[3]) * size};
+  }
+
+  ANYMASK_DEVICE const std::byte* at(int64_t a, int64_t b, int64_t c) const { return data + a * strides[0] + b * strides[1] + c * strides[2]; }
+
+  // These give null for a row that is not there.
+
+  ANYMASK_DEVICE const std::byte* cached(Slot slot, int kv_head) const { return slot.exists() ? at(slot.page, kv_head, slot.row) : nullptr; }
+
+  ANYMASK_DEVICE const std::byte* query(const Scene& scene, const Tile& tile, int index) const {
+    const Row row = scene.row(tile, index);
+    return index < tile.rows.end ? at(tile.request.entry, row.head, tile.request.origin + row.token) : nullptr;
+  }
+
+  /// A warp starts copying `kCount` rows into a tile, from row `first` on. Lane n gives the source of the nth. What is
+  /// not there becomes zeros.
+  template <int kCount, class SharedTile>
+  ANYMASK_DEVICE void copy(SharedTile& tile, int first, const std::byte* source) const {
+    constexpr int kChunks = SharedTile::kRowBytes / 16;
+    const int lane = ptx::lane(), byte = lane % kChunks * 16;
+#pragma unroll
+    for (int down = 0; down < kCount; down += 32 / kChunks) {
+      const int row = down + lane / kChunks;
+      const auto* from = bits_as<const std::byte*>(__shfl_sync(ptx::kAllLanes, bits_as<uint64_t>(source), row));
+      const int left = from == nullptr ? 0 : bytes - byte;
+      const uint32_t to = ptx::shared_address(&tile) + ptx::swizzled((first + row) * SharedTile::kRowBytes + byte, SharedTile::kSwizzle);
+#pragma unroll
+      for (int slab = 0; slab < SharedTile::kSlabs; ++slab) {
+        const int across = slab * SharedTile::kRowBytes;
+        ptx::copy<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(to + slab * SharedTile::kSlabBytes, from + byte + across, across < left);
+      }
+    }
+  }
+};
+
+struct Job {
+  Schedule schedule;
+  Results results;
+  Rows q, k, v;
+  /// Whether a score is just q·k times a positive number.
+  bool is_plain;
+  Scene scene;
+
+  static Job make(Executor& executor, const Problem& problem, int tile_rows, int blocks) {
+    Schedule schedule = Schedule::make(problem, tile_rows, blocks);
+    const Results results = Results::make(executor, problem, schedule);
+    return {schedule, results, Rows::of(problem.q), Rows::of(problem.k), Rows::of(problem.v), problem.scene.setting.is_plain(), problem.scene};
+  }
+
+  /// What softmax multiplies the scores by.
+  ANYMASK_DEVICE float scale() const { return is_plain ? scene.setting.scoring.scale : 1; }
+
+  /// Pages are looked up only for keys that some row may see.
+  ANYMASK_DEVICE Slot find(const Item& item, int key) const {
+    return item.reach.contains(key) ? scene.pages.find(item.tile.request.batch, key) : Slot{Slot::kNoPage, 0};
+  }
+
+  /// A warp calls it at each step, and keeps the page numbers of those to come in L1.
+  ANYMASK_DEVICE void prefetch_pages(const Item& item, int step) const {
+    const View& table = scene.pages.table;
+    const int ahead = step + ptx::lane();
+    if (!table || (step - item.steps.begin) % 16 != 0 || ahead >= item.steps.end) return;
+    const int64_t entry = table.offset(item.tile.request.batch, item.cells.at(ahead) * kCell / scene.pages.size);
+    ptx::prefetch(table.as<std::byte>() + entry * (table.dtype == DType::kInt32 ? 4 : 8));
+  }
+};
+
+/// The movers add up the lengths of all requests, a few each, to find where the block's stretch begins.
+class StartFinder {
+ public:
+  template <class Sync>
+  ANYMASK_DEVICE Start find(const Job& job, Sync sync) {
+    const int thread = ptx::thread_index(), count = job.scene.requests.count(), each = ceil_div(count, kMovers);
+    int64_t own = 0;
+    for (int n = thread * each; n < lesser((thread + 1) * each, count); ++n) own += job.schedule.length(job.scene, n);
+    int64_t end = own, total = 0;
+    for (int step = 1; step < 32; step *= 2) {
+      const int64_t lower = __shfl_up_sync(ptx::kAllLanes, end, step);
+      if (thread % 32 >= step) end += lower;
+    }
+    if (thread % 32 == 31) of_warp_[thread / 32] = end;
+    if (thread == 0) start_ = {0, 0, 0};
+    sync();
+    for (int warp = 0; warp < kMoverWarps; ++warp) total += of_warp_[warp], end += warp < thread / 32 ? of_warp_[warp] : 0;
+    const int64_t begin = job.schedule.stretch_begin(blockIdx.x, total);
+    if (end - own <= begin && begin < end) start_ = {thread * each, end - own, total};
+    sync();
+    return start_;
+  }
+
+ private:
+  int64_t of_warp_[kMoverWarps];
+  Start start_;
+};
+
+/// Turns a thread's products q·k into scores. Its warp has the tile's rows from `first_row` on.
+template <int kCount>
+ANYMASK_DEVICE void apply_options(const Scene& scene, const Tile& tile, int first_row, int first_key, float (&values)[kCount]) {
+  const score::Scoring& scoring = scene.setting.scoring;
+  float unused;
+#pragma unroll
+  for (float& value : values) value = scoring.softcap != 0 ? scoring.capped(value, unused, ptx::tanh) : value * scoring.scale;
+  if (!scoring.bias && !scoring.alibi_slopes) return;
+  const Request& request = tile.request;
+  first_key += planning::cell_column(ptx::lane(), 0);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Row row = scene.row(tile, lesser(first_row + planning::cell_row(ptx::lane(), 2 * half), tile.rows.end - 1));
+    const auto update = [&](auto change) {
+#pragma unroll
+      for (int n = 0; n < kCount; ++n) {
+        if (tile::half_of(n) == half) values[n] = change(values[n], planning::cell_column(0, n));
+      }
+    };
+    if (scoring.bias) update([&](float score, int key) { return scoring.biased(score, scene.bias(tile, row, first_key + key)); });
+    if (!scoring.alibi_slopes) continue;
+    const float slope = scoring.alibi_slopes.real(request.batch, row.head);
+    const auto distance = static_cast<float>(row.token + request.kv_len - request.q_len - first_key);
+    update([&](float score, int key) { return score::Scoring::with_alibi(score, slope, distance - key); });
+  }
+}
+
+/// Hides the scores whose bits are clear. Bit 0 of each of the thread's two rows is that of the first key.
+template <int kCount>
+ANYMASK_DEVICE void hide(float (&scores)[kCount], KeyBits top, KeyBits bottom) {
+  const int first = planning::cell_column(ptx::lane(), 0);
+  const KeyBits own[2] = {top >> first, bottom >> first};
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    if ((own[tile::half_of(n)] >> planning::cell_column(0, n) & 1) == 0) scores[n] = -kInfinity;
+  }
+}
+
+}  // namespace anymask::serving
