@@ -18,6 +18,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/cuda.cmake)
 add_subdirectory(src)
+include(cmake/install.cmake)
 
 if(ANYMASK_PYTHON)
   add_subdirectory(python/binding)

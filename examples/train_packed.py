@@ -121,7 +121,7 @@ def main() -> None:
     if args.steps < 1:
         parser.error(f"--steps is {args.steps}, but must be at least 1")
     device = corpus.best_device()
-    size = Size(16384, 1024, 8) if device == "cuda" else Size(1024, 128, 4)
+    size = Size(16384, 2048, 8) if device == "cuda" else Size(1024, 128, 4)
     models = {"dense mask": lambda: Transformer(size, dense=True), "anymask": lambda: Transformer(size)}
     if args.drop:
         models["dropping"] = lambda: Transformer(size, drop=args.drop)

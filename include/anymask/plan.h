@@ -24,6 +24,8 @@ class Plan {
   Device device() const { return device_; }
   /// The size of the storage, which is 0 for causal and window masks.
   size_t bytes() const;
+  /// The size of the mask's own batch axis, which is 1 if it is the same for all entries.
+  int batch() const;
 
   const planning::Layout& layout() const { return *layout_; }
   void* storage() const { return storage_.get(); }

@@ -64,7 +64,7 @@ def attention(  # type: ignore[misc]
     """
     q, k, v = tensor("q", q), tensor("k", k), tensor("v", v)
     if torch._C._is_any_autocast_enabled():
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        q, k, v = autocast(q), autocast(k), autocast(v)
     if forward_ad._current_level >= 0:
         _refuse_tangents(q, k, v, bias, sinks)
     options = make_options(
@@ -128,7 +128,7 @@ def attention_backward(
     return dq, dk, dv
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast(x: Tensor) -> Tensor:
     kind = x.device.type
     eligible = x.is_floating_point() and x.element_size() in (2, 4) and torch.is_autocast_enabled(kind)
     return x.to(torch.get_autocast_dtype(kind)) if eligible else x

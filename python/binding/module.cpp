@@ -99,6 +99,7 @@ void bind_plans(nb::module_& module) {
       },
       WithoutGil());
   module.def("density", density, WithoutGil());
+  module.def("count_tiles", count_tiles, WithoutGil());
   module.def(
       "stats",
       [](const Plan& plan, const Context& context) {
@@ -107,7 +108,7 @@ void bind_plans(nb::module_& module) {
                           own.bytes);
       },
       WithoutGil());
-  nb::class_<Plan>(module, "Plan").def("__init__", [](Plan* self, const LayoutPointer& layout, const Tensor& storage) {
+  nb::class_<Plan>(module, "Plan").def_prop_ro("batch", &Plan::batch).def("__init__", [](Plan* self, const LayoutPointer& layout, const Tensor& storage) {
     Argument{"the plan's storage", storage}.has_type(DType::kUInt8).has_shape({static_cast<int64_t>(layout->bytes)});
     new (self) Plan(layout, std::shared_ptr<void>(std::shared_ptr<void>(), storage.data), storage.device);
   });

@@ -69,7 +69,7 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   api::Staging staging(executor);
   const ForwardProblem problem{setting, staging.input(q), staging.input(k), staging.input(v), staging.output(outputs.out), View(outputs.lse), scales};
   if (has_few_queries(setting, options.batch_invariant)) {
-    const serving::Scene scene{setting, {shape.batch, setting.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, scales, {}};
+    const serving::Scene scene{setting, setting.group(), {shape.batch, setting.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, scales, {}};
     backend.serve(executor, {scene, problem.q, problem.k, problem.v, problem.out, problem.lse, options.batch_invariant});
   } else {
     backend.forward(executor, problem);

@@ -90,7 +90,40 @@ struct ShadePixel {
   }
 };
 
+struct CountSquare {
+  using Workers = Team<1>;
+  PlanView plan;
+  int side, rows, columns;
+  View counts;
+
+  ANYMASK_HD void operator()(int64_t index) const {
+    const Index4 at(index, rows, columns);
+    const auto first_row = static_cast<int>(at.b * side), first_column = static_cast<int>(at.c * side);
+    int count = 0;
+    for (int head = 0; head < plan.heads; ++head) {
+      const Cells cells{plan, static_cast<int>(at.a) * plan.heads + head};
+      for (int row = first_row; row < first_row + side; ++row) {
+        const Range across = Range{first_column, first_column + side} & cells.columns_near(row);
+        for (int column = across.begin; column < across.end; ++column) {
+          if (plan.slot(cells.band, cells.plane, row, column) != planning::kEmptySlot) ++count;
+        }
+      }
+    }
+    counts.as<int32_t>()[counts.offset(at.a, at.b, at.c)] = count;
+  }
+};
+
 }  // namespace
+
+void count_tiles(const Plan& plan, int64_t block, const Tensor& counts, const Context& context) {
+  const PlanView view = plan.layout().divide(plan.storage()).view;
+  require(0 < block && block <= kMaxLength && block % planning::kCell == 0, "block is ", block, ", but must be a multiple of 64");
+  const auto side = static_cast<int>(block / planning::kCell);
+  const int rows = ceil_div(view.rows, side), columns = ceil_div(view.columns, side);
+  Argument{"counts", counts}.has_type(DType::kInt32).has_shape({view.batch, rows, columns}).is_on(plan.device()).is_writable();
+  const Executor executor(plan.device(), context);
+  for_each(executor, counts.elements(), CountSquare{view, side, rows, columns, View(counts)});
+}
 
 PlanStats stats(const Plan& plan, const Context& context) {
   const PlanView view = plan.layout().divide(plan.storage()).view;

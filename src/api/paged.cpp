@@ -85,7 +85,7 @@ void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOu
   const planning::Recipe recipe = planning::make_recipe(*mask, shape, cache.kv_lengths);
   planning::check_device(recipe, q.device);
   requests.bands = recipe.bands;
-  const serving::Scene scene{api::make_unmasked_setting(shape, q, options), requests, api::pages_of(cache),
+  const serving::Scene scene{api::make_unmasked_setting(shape, q, options), shape.heads / std::max(shape.kv_heads, 1), requests, api::pages_of(cache),
                              api::check_scales(inputs, shape, options), serving::Rules(recipe)};
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 

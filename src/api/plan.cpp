@@ -9,6 +9,7 @@
 namespace anymask {
 
 size_t Plan::bytes() const { return layout_->bytes; }
+int Plan::batch() const { return layout_->batch; }
 
 Plan plan(const Mask& mask, const Tensor& q, const Tensor& k, const OptionalTensor& kv_lengths,
           const Context& context) {

@@ -20,6 +20,8 @@
 #define ANYMASK_NO_UNROLL
 #endif
 
+#define ANYMASK_RARELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
+
 namespace anymask {
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();

@@ -16,6 +16,12 @@ class Barrier {
 
   ANYMASK_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
 
+  /// One lane arrives, once the warp's others have got here. Written as a branch, at the end of a loop it would make
+  /// the compiler take the loop for divergent.
+  ANYMASK_DEVICE void arrive_once() {
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(shared_address(&state_)) : "memory");
+  }
+
   /// Arrives, and keeps the phase open until copies have delivered this many bytes.
   ANYMASK_DEVICE void arrive_expecting(uint32_t bytes) {
     cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta, cuda::ptx::space_shared, &state_,

@@ -10,7 +10,6 @@
 #include "core/elements.h"
 
 #define ANYMASK_DEVICE __device__ __forceinline__
-#define ANYMASK_RARELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
 
 namespace anymask::ptx {
 

@@ -23,18 +23,13 @@ class Pipeline {
 
   ANYMASK_DEVICE void acquire(uint32_t turn) { empty_[stage(turn)].wait(parity(turn) ^ 1); }
   ANYMASK_DEVICE ptx::Barrier& full(uint32_t turn) { return full_[stage(turn)]; }
-  ANYMASK_DEVICE void publish(uint32_t turn) { arrive_once(full(turn)); }
+  ANYMASK_DEVICE void publish(uint32_t turn) { full(turn).arrive_once(); }
 
   ANYMASK_DEVICE void wait(uint32_t turn) { full(turn).wait(parity(turn)); }
-  ANYMASK_DEVICE void release(uint32_t turn) { arrive_once(empty_[stage(turn)]); }
+  ANYMASK_DEVICE void release(uint32_t turn) { empty_[stage(turn)].arrive_once(); }
 
  private:
   ANYMASK_DEVICE static constexpr uint32_t parity(uint32_t turn) { return turn / kStages % 2; }
-
-  /// Electing a lane also waits for the warp's other lanes.
-  ANYMASK_DEVICE static void arrive_once(ptx::Barrier& barrier) {
-    if (ptx::elect()) barrier.arrive();
-  }
 
   ptx::Barrier full_[kStages], empty_[kStages];
 };

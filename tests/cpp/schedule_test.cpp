@@ -30,6 +30,7 @@ struct Dealt {
     Problem problem{.batch_invariant = batch_invariant};
     Scene& scene = problem.scene;
     scene.setting.shape = {batch, kKvHeads * kGroup, kKvHeads, offsets.back(), 1 << 20};
+    scene.group = kGroup;
     scene.requests = {batch, {offsets.back(), 1 << 20, view(lengths), {.right = 0}}, view(offsets)};
     schedule = Schedule::make(problem, kTileRows, kBlocks);
     cuts.resize(schedule.cut_count(scene));

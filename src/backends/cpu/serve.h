@@ -24,13 +24,12 @@ class ServingWorkspace {
     }
     for (int step = item.steps.begin; step < item.steps.end; ++step) {
       const int cell = item.cells.at(step);
-      const planning::Cover cover = scene.cover(tile, item.reach, cell);
-      if (cover == planning::kNone) continue;
+      if (scene.skips(tile, cell)) continue;
       read_cell(problem, item, cell, keys, values);
       score(queries, keys, rows, dim);
       for (int n = 0; n < rows; ++n) {
         apply_options(scene, tile, n, cell);
-        if (cover != planning::kAll) hide(n, scene.bits(tile, scene.token_of(tile, tile.rows.begin + n), cell));
+        if (!item.full.contains(cell)) hide(n, scene.bits(tile, scene.token_of(tile, tile.rows.begin + n), cell));
         weigh(n, out[n], value_dim);
       }
       multiply(out, scores_.whole(), values, {rows, value_dim, kCell}, Into::kAdd);

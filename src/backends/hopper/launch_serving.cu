@@ -1,18 +1,9 @@
 // Compiled once for each ANYMASK_ELEMENT.
-#include <numeric>
-
 #include "backends/hopper/passes.h"
 #include "backends/hopper/serving.cuh"
 
 namespace anymask::hopper {
 namespace {
-
-/// A box must lie within one page. Very small ones would take more instructions than cp.async does.
-int box_rows_for(const serving::Problem& problem) {
-  if (!problem.scene.pages.table) return kCell;
-  const int rows = std::gcd(problem.scene.pages.size, kCell);
-  return rows >= 16 && problem.k.shape[0] > 0 ? rows : 0;
-}
 
 template <class Element, int kShapeIndex = 0>
 void launch_first_that_fits(Executor& executor, const serving::Problem& problem) {
@@ -22,10 +13,9 @@ void launch_first_that_fits(Executor& executor, const serving::Problem& problem)
       return launch_first_that_fits<Element, kShapeIndex + 1>(executor, problem);
     }
   }
-  ServingParams params{{}, {}, getenv("NOTMA") ? 0 : box_rows_for(problem),
-                       serving::Job::make(executor, problem, Config::kRows, gpu::properties(executor.device()).multiprocessors)};
-  if (params.box_rows != 0) params.k = HeadsMap::of(problem.k, params.box_rows), params.v = HeadsMap::of(problem.v, params.box_rows);
+  ServingParams params{{}, {}, serving::Job::make(executor, problem, Config::kRows, gpu::properties(executor.device()).multiprocessors)};
   const serving::Job& job = params.job;
+  if (job.run != 0) params.k = HeadsMap::of(problem.k, job.run), params.v = HeadsMap::of(problem.v, job.run);
   launch_blocks<ServingKernel<Config>>(executor, job.schedule.blocks(), params);
   join_parts_early(executor, job.scene, job.schedule, job.results);
 }

@@ -61,8 +61,7 @@ Tensor widen(Executor& executor, const Tensor& tensor, const View& scales, int g
 }
 
 void join_parts_early(const Executor& executor, const serving::Scene& scene, const serving::Schedule& schedule, const serving::Results& results) {
-  const serving::JoinParts pass{scene, results, schedule.cuts};
-  launch_pass(executor, pass.count(schedule), pass);
+  serving::with_join_pass(scene, schedule, results, [&](int64_t count, const auto& pass) { launch_pass(executor, count, pass); });
 }
 
 }  // namespace anymask::hopper

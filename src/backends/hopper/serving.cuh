@@ -57,22 +57,23 @@ class ServingMath {
     tile::Packed<Config::kDim> held;
     if constexpr (kHoldsQueries) tile::read_rows(held, shared_.q, warp_row()), shared_.queries.release(item_);
     if constexpr (!kHoldsQueries) ptx::publish_shared_writes();
+    const bool has_rows = warp_row() < item.tile.rows.size();
     for (; n_ != end; shared_.cells.release(n_++)) {
-      const uint32_t stage = shared_.cells.stage(n_);
-      const ServingStep step = wait_for_cell();
-      if (step.cover == planning::kNone) continue;
       tile::Accumulator<kCell> scores;
+      wait_for_cell();
+      const auto keys = tile::k_major(shared_.k[shared_.cells.stage(n_)]);
       if constexpr (kHoldsQueries) {
-        tile::start_product<Config::kDim>(scores, held, tile::k_major(shared_.k[stage]), false);
+        tile::start_product<Config::kDim>(scores, held, keys, false);
       } else {
-        tile::start_product<Config::kDim>(scores, tile::k_major(shared_.q, kLatent ? 0 : group_ * kCell), tile::k_major(shared_.k[stage]), false);
+        tile::start_product<Config::kDim>(scores, tile::k_major(shared_.q, kLatent ? 0 : group_ * kCell), keys, false);
       }
+      const int cell = item.cells.at(item.steps.end - (end - n_));
+      const bool mixed = !item.full.contains(cell);
       ptx::wgmma_wait<0>(scores);
-      if (!job_.is_plain) serving::apply_options(job_.scene, item.tile, item.tile.rows.begin + warp_row(), step.cell * kCell, scores);
-      if (step.cover != planning::kAll) serving::hide(scores, bits(item, 0), bits(item, 1));
-      Weights weights;
+      if (ANYMASK_RARELY(mixed || !job_.is_plain)) apply_mask_and_options(item, cell, mixed, scores);
       factor[0] = factor[1] = 1;
-      const bool shrinks = softmax.weigh(scores, weights, factor, job_.scale());
+      Weights weights = {};
+      const bool shrinks = has_rows && softmax.weigh(scores, weights, factor, job_.scale());
       if constexpr (kLatent) hand_over(factor, weights);
       add_values(weights, shrinks, factor);
     }
@@ -90,7 +91,7 @@ class ServingMath {
     if constexpr (kLatent) {
       shared_.queries.release(item_);
       for (; n_ != end; shared_.cells.release(n_++)) {
-        if (wait_for_cell().cover == planning::kNone) continue;
+        wait_for_cell();
         Weights weights;
         take_over(factor, weights);
         add_values(weights, __any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1), factor);
@@ -99,11 +100,26 @@ class ServingMath {
     }
   }
 
-  ANYMASK_DEVICE ServingStep wait_for_cell() {
+  ANYMASK_DEVICE void wait_for_cell() {
     shared_.cells.wait(n_);
-    const ServingStep step = shared_.steps[shared_.cells.stage(n_)];
-    if (step.copied) ptx::publish_shared_writes();
-    return step;
+    if (job_.run == 0) ptx::publish_shared_writes();
+  }
+
+  ANYMASK_DEVICE void apply_mask_and_options(const serving::Item& item, int cell, bool mixed, tile::Accumulator<kCell>& scores) {
+    if (!job_.is_plain) serving::apply_options(job_.scene, item.tile, item.tile.rows.begin + warp_row(), cell * kCell, scores);
+    if (!mixed) return;
+    serving::hide(scores, bits(item, 0), bits(item, 1));
+    // TMA knows nothing of lengths, and a weight of 0 times NaN is NaN.
+    const serving::KeyBits live = item.reach.bits(cell);
+    if (live == ~serving::KeyBits{0}) return;
+    const int thread = ptx::thread_in_warpgroup(), key = thread / 2;
+    const uint32_t row = ptx::shared_address(&shared_.v(shared_.cells.stage(n_))) + Config::Values::plain_offset(key, thread % 2 * 32);
+    if ((live >> key & 1) == 0) {
+#pragma unroll 4
+      for (int chunk = 0; chunk < 4 * Config::Values::kSlabs; ++chunk) ptx::zero_shared_chunk(row + chunk / 4 * Config::Values::kSlabBytes + chunk % 4 * 16);
+    }
+    ptx::publish_shared_writes();
+    group_ == 0 ? ptx::sync_threads<2, 128>() : ptx::sync_threads<3, 128>();
   }
 
   ANYMASK_DEVICE serving::KeyBits bits(const serving::Item& item, int half) const {
@@ -184,9 +200,9 @@ struct ServingKernel {
 
   ANYMASK_DEVICE static void prepare(const Params& params, Shared& shared) {
     ptx::let_dependents_launch();
-    if (params.box_rows != 0) ptx::prefetch(params.k.map), ptx::prefetch(params.v.map);
+    if (params.job.run != 0) ptx::prefetch(params.k.map), ptx::prefetch(params.v.map);
     shared.items.init(kMathWarps + kLoaders + 1);
-    shared.queries.init(kMathWarps, kLoaders);
+    shared.queries.init(kMathWarps);
     shared.cells.init(kMathWarps, kLoaders + 1);
     if constexpr (Config::kLatent) {
       for (Handover& box : shared.more) box.turns.init(1);
@@ -196,7 +212,7 @@ struct ServingKernel {
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
     const serving::Start start = shared.finder.find(params.job, ptx::sync_threads<1, serving::kMovers>);
     if (warp < kLoaders) ServingLoader<Config>(params, shared, warp).run();
-    if (warp == kLoaders) mask_cells<Config>(params, shared);
+    if (warp == kLoaders) mask_cells<Config>(params.job.scene, shared);
     if (warp == kLoaders + 1) schedule_items<Config>(params.job, shared, start);
   }
 

@@ -1,7 +1,9 @@
-// The producer warps of the serving kernel:
+// The producer warps of the serving kernel. A lone warp runs an instruction about every six cycles, so they work out
+// many cells at once, one in each lane.
 //
-//   scheduler  --items-->  two loaders, 32 keys of each cell apiece  --Q, K, V-->  math warps
-//                          masker                                    ---bits--->
+//   scheduler  --items-->  two loaders, 32 keys of each cell apiece  --K, V-->  math warps
+//                          masker                                    --bits-->
+//              ----------------------------------------------------------Q--->
 #pragma once
 
 #include "backends/hopper/serving_state.cuh"
@@ -14,7 +16,14 @@ ANYMASK_DEVICE void schedule_items(const serving::Job& job, typename Config::Sha
   job.schedule.for_each_item(job.scene, blockIdx.x, start, ptx::lane() == 0, [&](const serving::Item& item) {
     shared.items.acquire(n);
     shared.item(n) = item;  // every lane writes the same
-    shared.items.publish(n++);
+    shared.items.publish(n);
+    shared.queries.acquire(n);
+#pragma unroll 1
+    for (int row = 0; row < item.tile.rows.size(); row += tile::kWarpRows) {
+      job.q.copy<tile::kWarpRows>(shared.q, row, job.q.query(job.scene, item.tile, item.tile.rows.begin + row + ptx::lane() % tile::kWarpRows));
+    }
+    shared.queries.full(n).await_copies();
+    shared.queries.publish(n++);
   });
   shared.items.acquire(n);
   shared.item(n).tile.rows = {};
@@ -28,53 +37,57 @@ class ServingLoader {
       : params_(params), job_(params.job), shared_(shared), first_(warp * 32) {}
 
   ANYMASK_DEVICE void run() {
-    shared_.for_each_item([&](const serving::Item& item, uint32_t turn) {
-      // The first keys need not wait for the buffer of the queries.
-      const Range steps = item.steps;
-      int step = steps.begin;
-      do {
-        if (step < steps.end) load_cell(item, step);
-        if (step == steps.begin) load_queries(item.tile, turn);
-      } while (++step < steps.end);
+    shared_.for_each_item([&](const serving::Item& item, uint32_t /*turn*/) {
+      const int end = item.steps.end;
+      for (int step = item.steps.begin; step < end; step += kSteps) {
+        job_.prefetch_pages(item, step);
+        job_.run != 0 ? load_boxes(item, step, lesser(end - step, kSteps)) : copy_keys(item, step, lesser(end - step, kSteps));
+      }
     });
   }
 
  private:
-  ANYMASK_DEVICE void load_queries(const serving::Tile& tile, uint32_t turn) {
-    shared_.queries.acquire(turn);
-#pragma unroll 1
-    for (int row = first_; row - first_ < tile.rows.size(); row += kCell) {
-      job_.q.copy<32>(shared_.q, row, job_.q.query(job_.scene, tile, tile.rows.begin + row + ptx::lane()));
-    }
-    shared_.queries.full(turn).await_copies();
-    shared_.queries.publish(turn);
-  }
+  static constexpr int kSteps = 16;
 
-  ANYMASK_DEVICE void load_cell(const serving::Item& item, int step) {
-    job_.prefetch_pages(item, step);
-    const int cell = item.cells.at(step), kv_head = item.tile.kv_head, box = params_.box_rows;
-    const serving::Slot slot = job_.find(item, cell * kCell + first_ + ptx::lane());
-    const bool wanted = job_.scene.cover(item.tile, item.reach, cell) != planning::kNone, copies = params_.copies(item, cell);
-    const uint32_t stage = shared_.cells.stage(n_);
-    ptx::Barrier& full = shared_.cells.full(n_);
-
-    shared_.cells.acquire(n_++);
-    uint32_t bytes = 0;
-    if (wanted && copies) {
-      job_.k.copy<32>(shared_.k[stage], first_, job_.k.cached(slot, kv_head));
-      if (!Config::kLatent) job_.v.copy<32>(shared_.v(stage), first_, job_.v.cached(slot, kv_head));
-      full.await_copies();
-    } else if (wanted && first_ % box == 0) {
+  /// A box with no key to show comes from outside the tensor, as zeros.
+  ANYMASK_DEVICE void load_boxes(const serving::Item& item, int first_step, int count) {
+    const int box = job_.run, boxes = box == 16 ? 2 : box == 32 || first_ == 0 ? 1 : 0, kv_head = item.tile.kv_head;
+    const int lane = ptx::lane(), cell = item.cells.at(first_step + lane / 2), key = first_ + lane % 2 * box;
+    const bool wanted = lane / 2 < count && lane % 2 < boxes && (item.reach.bits(cell) & serving::bits_of({key, key + box}, 0)) != 0 &&
+                        !job_.scene.skips(item.tile, cell);
+    const serving::Slot slot = wanted ? job_.scene.pages.find(item.tile.request.batch, cell * kCell + key) : serving::Slot{serving::Slot::kNoPage, 0};
+    // A row before the page's first lies outside the tensor even if its pages are all one.
+    const int own_row = slot.exists() ? slot.row : -kCell;
 #pragma unroll 1
-      for (int key = 0; key < 32; key += box, bytes += box * Config::kKeyBytes) {
-        const int page = __shfl_sync(ptx::kAllLanes, slot.page, key), row = __shfl_sync(ptx::kAllLanes, slot.row, key);
-        if (ptx::elect()) {
-          params_.k.load(shared_.k[stage], first_ + key, page, kv_head, row, full);
-          if (!Config::kLatent) params_.v.load(shared_.v(stage), first_ + key, page, kv_head, row, full);
-        }
+    for (int step = 0; step < count; ++step, ++n_) {
+      const uint32_t stage = shared_.cells.stage(n_);
+      ptx::Barrier& full = shared_.cells.full(n_);
+      int pages[2], rows[2];
+      for (int n = 0; n < 2; ++n) pages[n] = __shfl_sync(ptx::kAllLanes, slot.page, 2 * step + n), rows[n] = __shfl_sync(ptx::kAllLanes, own_row, 2 * step + n);
+      shared_.cells.acquire(n_);
+      if (!ptx::elect()) continue;
+      full.arrive_expecting(boxes * box * Config::kKeyBytes);
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        if (n >= boxes) break;
+        params_.k.load(shared_.k[stage], first_ + 16 * n, pages[n], kv_head, rows[n], full);
+        if (!Config::kLatent) params_.v.load(shared_.v(stage), first_ + 16 * n, pages[n], kv_head, rows[n], full);
       }
     }
-    if (ptx::elect()) full.arrive_expecting(bytes);
+  }
+
+  ANYMASK_DEVICE void copy_keys(const serving::Item& item, int first_step, int count) {
+    const int kv_head = item.tile.kv_head;
+#pragma unroll 1
+    for (int step = first_step; step < first_step + count; ++step) {
+      const serving::Slot slot = job_.find(item, item.cells.at(step) * kCell + first_ + ptx::lane());
+      const uint32_t stage = shared_.cells.stage(n_);
+      shared_.cells.acquire(n_);
+      job_.k.copy<32>(shared_.k[stage], first_, job_.k.cached(slot, kv_head));
+      if (!Config::kLatent) job_.v.copy<32>(shared_.v(stage), first_, job_.v.cached(slot, kv_head));
+      shared_.cells.full(n_).await_copies();
+      shared_.cells.publish(n_++);
+    }
   }
 
   const ServingParams& params_;
@@ -84,26 +97,27 @@ class ServingLoader {
   uint32_t n_ = 0;
 };
 
-/// Describes each cell, and works out what each token sees of those that are not full.
+/// Works out what each token sees of each cell that is not full. A step takes a power of two of places, one for each
+/// token, and the lanes take 32 places at a time.
 template <class Config>
-ANYMASK_DEVICE void mask_cells(const ServingParams& params, typename Config::Shared& shared) {
-  const serving::Scene& scene = params.job.scene;
+ANYMASK_DEVICE void mask_cells(const serving::Scene& scene, typename Config::Shared& shared) {
   uint32_t n = 0;
   shared.for_each_item([&](const serving::Item& item, uint32_t /*turn*/) {
-    for (int step = item.steps.begin; step < item.steps.end; ++step) {
-      const int cell = item.cells.at(step);
-      const planning::Cover cover = scene.cover(item.tile, item.reach, cell);
-      const uint32_t stage = shared.cells.stage(n);
-      shared.cells.acquire(n);
-      shared.steps[stage] = {cell, cover, params.copies(item, cell)};
-      if (cover == planning::kSome) {
-        const Range tokens = scene.tokens(item.tile);
+    const Range tokens = scene.tokens(item.tile), steps = item.steps;
+    const int shift = highest_bit(2 * tokens.size() - 1), places = 1 << shift;
+    for (int step = steps.begin, first_place = 0; step < steps.end;) {
+      const int ahead = ptx::lane() >> shift, place = first_place + (ptx::lane() & (places - 1)), cell = item.cells.at(step + ahead);
+      const bool wanted = step + ahead < steps.end && place < tokens.size() && !item.full.contains(cell);
+      const serving::KeyBits bits = wanted ? scene.bits(item.tile, tokens.begin + place, cell) : 0;
+      const int count = lesser(greater(32 >> shift, 1), steps.end - step);
+      const bool ends = first_place + 32 >= tokens.size() || !__any_sync(ptx::kAllLanes, wanted);
 #pragma unroll 1
-        for (int token = tokens.begin + ptx::lane(); token < tokens.end; token += 32) {
-          shared.bits[stage][token - tokens.begin] = scene.bits(item.tile, token, cell);
-        }
+      for (int own = 0; own < count; ++own) {
+        shared.cells.acquire(n);
+        if (wanted && own == ahead) shared.bits[shared.cells.stage(n)][place] = bits;
+        if (ends) shared.cells.publish(n++), ++step;
       }
-      shared.cells.publish(n++);
+      first_place = ends ? 0 : first_place + 32;
     }
   });
 }

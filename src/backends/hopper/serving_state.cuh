@@ -13,21 +13,9 @@ namespace anymask::hopper {
 inline constexpr int kLoaders = kCell / 32;
 
 struct ServingParams {
+  /// Their boxes have `job.run` rows. If that is 0, keys and values come by cp.async.
   HeadsMap k, v;
-  /// The rows of their boxes: 16, 32 or 64. It is 0 if pages are too small for TMA.
-  int box_rows;
   serving::Job job;
-
-  /// Whether a cell comes by cp.async. TMA knows nothing of lengths, so it takes only those with no key to be zeroed.
-  ANYMASK_DEVICE bool copies(const serving::Item& item, int cell) const { return box_rows == 0 || !item.reach.contains_all(planning::tokens_of(cell)); }
-};
-
-/// One cell of keys.
-struct alignas(16) ServingStep {
-  int cell;
-  planning::Cover cover;
-  /// It came by cp.async, not by TMA.
-  bool copied;
 };
 
 /// What a warp that has scored a cell tells the one that has the same rows of the other columns.
@@ -58,7 +46,6 @@ struct ServingConfig {
     std::conditional_t<kLatent, Handover[4], Values[kStages]> more;
     /// For each of the tile's tokens.
     serving::KeyBits bits[kStages][kRows];
-    ServingStep steps[kStages];
     /// One without rows ends the kernel.
     serving::Item item_ring[kItems];
     serving::StartFinder finder;
@@ -71,10 +58,11 @@ struct ServingConfig {
     /// Calls `visit(item, turn)` for each item that the scheduler sends.
     template <class Visit>
     ANYMASK_DEVICE void for_each_item(Visit visit) {
-      for (uint32_t turn = 0;; items.release(turn++)) {
-        items.wait(turn);
-        if (item(turn).tile.rows.empty()) return;
+      // With the test at the top, the compiler takes the loop for divergent, and keeps no descriptor in a uniform register.
+      items.wait(0);
+      for (uint32_t turn = 0; !item(turn).tile.rows.empty(); items.wait(++turn)) {
         visit(item(turn), turn);
+        items.release(turn);
       }
     }
 

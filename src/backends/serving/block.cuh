@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 
 #include "backends/serving/parts.h"
 #include "ptx/async_copy.cuh"
@@ -39,18 +40,38 @@ struct Rows {
   /// not there becomes zeros.
   template <int kCount, class SharedTile>
   ANYMASK_DEVICE void copy(SharedTile& tile, int first, const std::byte* source) const {
+    copy_each<kCount>(tile, first, [&](int row, int& left) {
+      const uint64_t address = __shfl_sync(ptx::kAllLanes, bits_as<uint64_t>(source), row);
+      left = address == 0 ? 0 : bytes;
+      return bits_as<const std::byte*>(address);
+    });
+  }
+
+  /// The same for the rows of one page from a slot on, which takes fewer instructions.
+  template <int kCount, class SharedTile>
+  ANYMASK_DEVICE void copy_run(SharedTile& tile, int first, Slot slot, int kv_head) const {
+    const std::byte* source = at(slot.page, kv_head, slot.row);
+    copy_each<kCount>(tile, first, [&](int row, int& left) {
+      left = slot.exists() ? bytes : 0;
+      return source + row * strides[2];
+    });
+  }
+
+ private:
+  template <int kCount, class SharedTile, class Source>
+  ANYMASK_DEVICE void copy_each(SharedTile& tile, int first, Source source) const {
     constexpr int kChunks = SharedTile::kRowBytes / 16;
-    const int lane = ptx::lane(), byte = lane % kChunks * 16;
+    const int lane = threadIdx.x % 32, byte = lane % kChunks * 16;
 #pragma unroll
     for (int down = 0; down < kCount; down += 32 / kChunks) {
       const int row = down + lane / kChunks;
-      const auto* from = bits_as<const std::byte*>(__shfl_sync(ptx::kAllLanes, bits_as<uint64_t>(source), row));
-      const int left = from == nullptr ? 0 : bytes - byte;
-      const uint32_t to = ptx::shared_address(&tile) + ptx::swizzled((first + row) * SharedTile::kRowBytes + byte, SharedTile::kSwizzle);
+      int left;
+      const std::byte* from = source(row, left) + byte;
+      const uint32_t to = ptx::shared_address(&tile) + first * SharedTile::kRowBytes + ptx::swizzled(row * SharedTile::kRowBytes + byte, SharedTile::kSwizzle);
 #pragma unroll
       for (int slab = 0; slab < SharedTile::kSlabs; ++slab) {
         const int across = slab * SharedTile::kRowBytes;
-        ptx::copy<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(to + slab * SharedTile::kSlabBytes, from + byte + across, across < left);
+        ptx::copy<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(to + slab * SharedTile::kSlabBytes, from + across, byte + across < left);
       }
     }
   }
@@ -62,12 +83,16 @@ struct Job {
   Rows q, k, v;
   /// Whether a score is just q·k times a positive number.
   bool is_plain;
+  /// How many keys in a row are sure to lie in one page: 16, 32 or 64, from each multiple of that on. Otherwise 0.
+  int run;
   Scene scene;
 
   static Job make(Executor& executor, const Problem& problem, int tile_rows, int blocks) {
     Schedule schedule = Schedule::make(problem, tile_rows, blocks);
     const Results results = Results::make(executor, problem, schedule);
-    return {schedule, results, Rows::of(problem.q), Rows::of(problem.k), Rows::of(problem.v), problem.scene.setting.is_plain(), problem.scene};
+    const Pages& pages = problem.scene.pages;
+    const int run = problem.scene.setting.shape.kv_len > pages.size ? std::gcd(int{pages.size}, kCell) : kCell;
+    return {schedule, results, Rows::of(problem.q), Rows::of(problem.k), Rows::of(problem.v), problem.scene.setting.is_plain(), run >= 16 && pages.count > 0 ? run : 0, problem.scene};
   }
 
   /// What softmax multiplies the scores by.
@@ -78,11 +103,11 @@ struct Job {
     return item.reach.contains(key) ? scene.pages.find(item.tile.request.batch, key) : Slot{Slot::kNoPage, 0};
   }
 
-  /// A warp calls it at each step, and keeps the page numbers of those to come in L1.
+  /// A warp starts the page numbers of 32 steps on their way to L1.
   ANYMASK_DEVICE void prefetch_pages(const Item& item, int step) const {
     const View& table = scene.pages.table;
     const int ahead = step + ptx::lane();
-    if (!table || (step - item.steps.begin) % 16 != 0 || ahead >= item.steps.end) return;
+    if (!table || ahead >= item.steps.end) return;
     const int64_t entry = table.offset(item.tile.request.batch, item.cells.at(ahead) * kCell / scene.pages.size);
     ptx::prefetch(table.as<std::byte>() + entry * (table.dtype == DType::kInt32 ? 4 : 8));
   }
@@ -94,25 +119,29 @@ class StartFinder {
   template <class Sync>
   ANYMASK_DEVICE Start find(const Job& job, Sync sync) {
     const int thread = ptx::thread_index(), count = job.scene.requests.count(), each = ceil_div(count, kMovers);
-    int64_t own = 0;
-    for (int n = thread * each; n < lesser((thread + 1) * each, count); ++n) own += job.schedule.length(job.scene, n);
-    int64_t end = own, total = 0;
+    int own = 0;
+#pragma unroll 1
+    for (int n = thread * each; n < lesser((thread + 1) * each, count); ++n) own = Schedule::sum(own, job.schedule.length(job.scene, n));
+    int end = own, before = 0, total = 0;
     for (int step = 1; step < 32; step *= 2) {
-      const int64_t lower = __shfl_up_sync(ptx::kAllLanes, end, step);
-      if (thread % 32 >= step) end += lower;
+      const int lower = __shfl_up_sync(ptx::kAllLanes, end, step);
+      if (thread % 32 >= step) end = Schedule::sum(end, lower), before = Schedule::sum(before, lower);
     }
     if (thread % 32 == 31) of_warp_[thread / 32] = end;
     if (thread == 0) start_ = {0, 0, 0};
     sync();
-    for (int warp = 0; warp < kMoverWarps; ++warp) total += of_warp_[warp], end += warp < thread / 32 ? of_warp_[warp] : 0;
-    const int64_t begin = job.schedule.stretch_begin(blockIdx.x, total);
-    if (end - own <= begin && begin < end) start_ = {thread * each, end - own, total};
+    for (int warp = 0; warp < kMoverWarps; ++warp) {
+      if (warp == thread / 32) before = Schedule::sum(before, total);
+      total = Schedule::sum(total, of_warp_[warp]);
+    }
+    const int begin = job.schedule.stretch(blockIdx.x, total).begin;
+    if (before <= begin && begin < Schedule::sum(before, own)) start_ = {thread * each, before, total};
     sync();
     return start_;
   }
 
  private:
-  int64_t of_warp_[kMoverWarps];
+  int of_warp_[kMoverWarps];
   Start start_;
 };
 

@@ -6,7 +6,7 @@ Results Results::make(Executor& executor, const Problem& problem, Schedule& sche
   const Setting& setting = problem.scene.setting;
   const auto dim = static_cast<int>(problem.out.shape[3]);
   const bool fixed = schedule.most_fixed_parts > 0;
-  const int rows = lesser(setting.shape.q_len * setting.group(), fixed ? Schedule::kFixedRows : schedule.tile_rows);
+  const int rows = lesser(setting.shape.q_len * setting.group(), fixed ? Schedule::kFixedRows : int{schedule.tile_rows});
   Results results{View(problem.out), problem.lse, dim, round_up(dim, 8), rows, nullptr, nullptr};
 
   // One allocation, since each costs the host some microseconds.
@@ -21,8 +21,7 @@ Results Results::make(Executor& executor, const Problem& problem, Schedule& sche
 }
 
 void join_parts(const Executor& executor, const Scene& scene, const Schedule& schedule, const Results& results) {
-  const JoinParts pass{scene, results, schedule.cuts};
-  for_each(executor, pass.count(schedule), pass);
+  with_join_pass(scene, schedule, results, [&](int64_t count, const auto& pass) { for_each(executor, count, pass); });
 }
 
 }  // namespace anymask::serving

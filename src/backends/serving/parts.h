@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backends/serving/schedule.h"
+#include "core/check.h"
 #include "core/executor.h"
 #include "core/for_each.h"
 
@@ -69,59 +70,67 @@ struct Results {
   }
 };
 
-/// Joins 128 columns of one row of a cut tile, in the order of its parts.
+/// Joins 128 columns of one row of a cut tile, in the order of its parts. The loads for `kAtOnce` parts overlap.
+template <int kAtOnce>
 struct JoinParts {
   using Workers = Team<kWarp>;
   static constexpr int kColumns = 4 * kWarp;
-  Scene scene;
-  Results results;
   const Cut* cuts;
-
-  int64_t count(const Schedule& schedule) const {
-    return int64_t{schedule.cut_count(scene)} * results.part_rows * ceil_div(results.dim, kColumns);
-  }
+  Divisor rows, chunks;
+  Results results;
+  Scene scene;
 
   ANYMASK_HD void operator()(int64_t flat) const {
-    const Index4 at(flat, results.part_rows, ceil_div(results.dim, kColumns));
-    const Cut cut = cuts[at.a];
-    const int index = cut.tile.rows.begin + static_cast<int>(at.b), first = static_cast<int>(at.c) * kColumns;
+    const int place = static_cast<int>(flat) / chunks, first = static_cast<int>(flat) % chunks * kColumns;
+    const Cut cut = cuts[place / rows];
+    const int index = cut.tile.rows.begin + place % rows;
     if (cut.parts.empty() || index >= cut.tile.rows.end) return;
+    ANYMASK_NO_UNROLL
     for (int column = first + 4 * Workers::rank(); column < lesser(first + kColumns, results.dim); column += 4 * Workers::size()) {
       Four total{};
       RowSum all{-kInfinity, 0};
-      for (int part = cut.parts.begin; part < cut.parts.end; part += kAtOnce) add(cut, part, index, column, total, all);
+      ANYMASK_NO_UNROLL
+      for (int part = cut.parts.begin; part < cut.parts.end; part += kAtOnce) {
+        add(results.place(cut.tile, part, index), cut.parts.end - part, column, total, all);
+      }
       const float factor = results.end_row(scene, cut.tile, Item::kWhole, index, all, column == 0);
       results.write(scene, cut.tile, Item::kWhole, index, column, total, factor);
     }
   }
 
  private:
-  /// The loads for this many parts overlap.
-  static constexpr int kAtOnce = 12;
-
-  ANYMASK_HD void add(const Cut& cut, int first_part, int index, int column, Four& total, RowSum& all) const {
+  ANYMASK_HD void add(int64_t place, int count, int column, Four& total, RowSum& all) const {
     RowSum sums[kAtOnce];
     Four values[kAtOnce];
-    const int count = cut.parts.end - first_part;
-    ANYMASK_UNROLL
-    for (int n = 0; n < kAtOnce; ++n) {
-      sums[n] = n < count ? results.sums[results.place(cut.tile, first_part + n, index)] : RowSum{-kInfinity, 0};
-      values[n] = n < count ? *reinterpret_cast<const Four*>(results.part_row(cut.tile, first_part + n, index) + column) : Four{};
-    }
+    const RowSum* sum = results.sums + place;
+    const float* value = results.values + place * results.part_dim + column;
     float top = all.reference;
     ANYMASK_UNROLL
-    for (const RowSum& own : sums) top = fmaxf(top, own.reference);
+    for (int n = 0; n < kAtOnce; ++n) {
+      sums[n] = n < count ? sum[n * rows] : RowSum{-kInfinity, 0};
+      values[n] = n < count ? *reinterpret_cast<const Four*>(value + n * rows * results.part_dim) : Four{};
+      top = fmaxf(top, sums[n].reference);
+    }
     const float shrink = all.weight(top);
     all = {top, all.sum * shrink};
-    for (float& value : total.at) value *= shrink;
+    for (float& own : total.at) own *= shrink;
     ANYMASK_UNROLL
     for (int n = 0; n < kAtOnce; ++n) {
-      if (n >= count) break;
       all.sum += sums[n].sum * sums[n].weight(top);
       total.add(values[n], sums[n].weight(top));
     }
   }
 };
+
+/// Calls `run(count, pass)` with the pass that joins a call's parts. Tiles of few rows are the ones cut into many.
+template <class Run>
+void with_join_pass(const Scene& scene, const Schedule& schedule, const Results& results, Run run) {
+  const int rows = results.part_rows, chunks = ceil_div(results.dim, JoinParts<1>::kColumns);
+  const int64_t count = int64_t{schedule.cut_count(scene)} * rows * chunks;
+  require(count <= INT32_MAX, "the call has too many requests to be batch invariant; split it");
+  rows <= Schedule::kFixedRows ? run(count, JoinParts<12>{schedule.cuts, rows, chunks, results, scene})
+                               : run(count, JoinParts<3>{schedule.cuts, rows, chunks, results, scene});
+}
 
 void join_parts(const Executor& executor, const Scene& scene, const Schedule& schedule, const Results& results);
 

@@ -33,17 +33,18 @@ struct Row {
 /// The part of a problem that kernels take by value. The mask is the band, with the plan's cells or the rules.
 struct Scene {
   Setting setting;
+  /// Query heads for each key head.
+  Divisor group;
   Requests requests;
   Pages pages;
   Scales scales;
   Rules rules;
 
   ANYMASK_HD Row row(const Tile& tile, int index) const {
-    const int group = setting.group();
     return {index / group, tile.kv_head * group + index % group};
   }
 
-  ANYMASK_HD Range tokens(const Tile& tile) const { return {tile.rows.begin / setting.group(), (tile.rows.end - 1) / setting.group() + 1}; }
+  ANYMASK_HD Range tokens(const Tile& tile) const { return {tile.rows.begin / group, (tile.rows.end - 1) / group + 1}; }
 
   /// An element's offset in q, `out` or `lse`.
   ANYMASK_HD static int64_t offset(const View& view, const Tile& tile, Row row) {
@@ -60,27 +61,21 @@ struct Scene {
     const planning::Band band = requests.band(tile.request);
     const int first = tokens(tile).begin, last = tokens(tile).end - 1;
     Reach reach{band.seen_by({first, last + 1}), {}, band.seen_by({first, first + 1}) & band.seen_by({last, last + 1})};
-    if (setting.plan.has_cells()) reach.hull = reach.hull & setting.plan.extent(band, tile.request.batch).keys;
-    return rules.empty() ? reach : reach & rules.reach(token(tile, first), token(tile, last));
+    if (setting.plan.has_cells()) return {reach.hull & setting.plan.extent(band, tile.request.batch).keys, {}, {}};
+    return ANYMASK_RARELY(!rules.empty()) ? reach & rules.reach(token(tile, first), token(tile, last)) : reach;
   }
 
-  /// It may say kSome when unsure.
-  ANYMASK_HD planning::Cover cover(const Tile& tile, const Reach& reach, int cell) const {
-    if (!setting.plan.has_cells()) {
-      const bool all = reach.common.begin <= cell * kCell && (cell + 1) * kCell <= reach.common.end;
-      return all ? planning::kAll : planning::kSome;
-    }
-    return slot(tile, cell) == planning::kEmptySlot ? planning::kNone : planning::kSome;
-  }
+  /// Whether a plan hides a cell that lies within the reach.
+  ANYMASK_HD bool skips(const Tile& tile, int cell) const { return setting.plan.has_cells() && slot(tile, cell) == planning::kEmptySlot; }
 
   /// The token of a row. A row past the tile's end stands for its last, which keeps softmax on its usual path.
-  ANYMASK_HD int token_of(const Tile& tile, int index) const { return lesser(index, tile.rows.end - 1) / setting.group(); }
+  ANYMASK_HD int token_of(const Tile& tile, int index) const { return lesser(index, tile.rows.end - 1) / group; }
 
   /// What one of the tile's tokens sees of a cell.
   ANYMASK_HD KeyBits bits(const Tile& tile, int own, int cell) const {
     if (setting.plan.has_cells()) return setting.plan.row_bits(slot(tile, cell), own);
     const KeyBits in_band = bits_of(requests.band(tile.request).seen_by({own, own + 1}), cell);
-    return rules.empty() ? in_band : in_band & rules.bits(token(tile, own), cell);
+    return ANYMASK_RARELY(!rules.empty()) ? in_band & rules.bits(token(tile, own), cell) : in_band;
   }
 
  private:

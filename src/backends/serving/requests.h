@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/divisor.h"
 #include "core/portability.h"
 #include "core/view.h"
 #include "plan/band.h"
@@ -49,7 +50,8 @@ struct Slot {
 struct Pages {
   /// Without a table, each batch entry is one page.
   View table;
-  int count, size;
+  int count;
+  Divisor size;
 
   ANYMASK_HD Slot find(int batch, int key) const {
     if (!table) return {batch, key};

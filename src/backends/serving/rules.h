@@ -27,7 +27,7 @@ struct Reach {
 
   ANYMASK_HD bool contains(int key) const { return hull.contains(key) && !gap.contains(key); }
 
-  ANYMASK_HD bool contains_all(Range keys) const { return hull.begin <= keys.begin && keys.end <= hull.end && (gap & keys).empty(); }
+  ANYMASK_HD KeyBits bits(int cell) const { return bits_of(hull, cell) & ~bits_of(gap, cell); }
 
   ANYMASK_HD Reach operator~() const {
  const Range everything{0, INT32_MAX};

@@ -1,6 +1,7 @@
 #include "backends/serving/schedule.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace anymask::serving {
 
@@ -9,20 +10,23 @@ Schedule Schedule::make(const Problem& problem, int tile_rows, int blocks) {
   const Scene& scene = problem.scene;
   const planning::Shape& shape = scene.setting.shape;
   // The size of a gang must divide every request's number of tiles, and should leave no block out.
-  const int tiles = shape.kv_heads * (scene.requests.q_offsets ? 1 : ceil_div(shape.q_len * scene.setting.group(), tile_rows));
+  const int tiles = shape.kv_heads * (scene.requests.q_offsets ? 1 : ceil_div(shape.q_len * scene.group, tile_rows));
   int gang_size = getenv("GANG") ? atoi(getenv("GANG")) : kLargestGang;
   while (tiles % gang_size != 0 || (!getenv("GANG") && blocks % gang_size != 0)) --gang_size;
   const int most_parts = std::clamp(ceil_div(shape.kv_len, kCell) / kFixedCells, 1, kFixedParts);
-  return {tile_rows, blocks / gang_size, gang_size, problem.batch_invariant ? most_parts : 0, nullptr};
+  const int64_t rows = problem.q.shape[0] * shape.q_len * scene.group;
+  const int64_t most_tiles = (rows / tile_rows + scene.requests.count()) * shape.kv_heads;
+  const int coarseness = static_cast<int>(std::bit_width(static_cast<uint64_t>(most_tiles * ceil_div(shape.kv_len, kCell)) >> 29));
+  return {tile_rows, blocks / gang_size, gang_size, coarseness, problem.batch_invariant ? most_parts : 0, nullptr};
 }
 
 std::vector<Start> find_starts(const Scene& scene, const Schedule& schedule) {
   const int count = scene.requests.count();
-  std::vector<int64_t> ends(count + 1);
-  for (int request = 0; request < count; ++request) ends[request + 1] = ends[request] + schedule.length(scene, request);
+  std::vector<int> ends(count + 1);
+  for (int request = 0; request < count; ++request) ends[request + 1] = Schedule::sum(ends[request], schedule.length(scene, request));
   std::vector<Start> starts(schedule.blocks());
   for (int block = 0; block < schedule.blocks(); ++block) {
-    const auto before = std::upper_bound(ends.begin(), ends.end(), schedule.stretch_begin(block, ends.back())) - 1;
+    const auto before = std::upper_bound(ends.begin(), ends.end(), schedule.stretch(block, ends.back()).begin) - 1;
     starts[block] = {static_cast<int>(before - ends.begin()), *before, ends.back()};
   }
   return starts;

@@ -19,14 +19,15 @@
 
 namespace anymask::serving {
 
+ANYMASK_HD Range cells_within(Range keys) { return keys.empty() ? Range{} : Range{ceil_div(keys.begin, kCell), keys.end / kCell}; }
+
 /// The cells that a reach touches.
 struct Cells {
   Range hull, gap;
 
   ANYMASK_HD static Cells of(const Reach& reach) {
     const Range hull = planning::cells_of(reach.hull);
-    if (reach.gap.empty()) return {hull, {}};
-    return {hull, Range{ceil_div(reach.gap.begin, kCell), reach.gap.end / kCell} & hull};
+    return {hull, cells_within(reach.gap) & hull};
   }
 
   ANYMASK_HD int count() const { return hull.size() - gap.size(); }
@@ -39,6 +40,8 @@ struct Item {
   Tile tile;
   Reach reach;
   Cells cells;
+  /// The cells that every row is known to see all of.
+  Range full;
   /// Which of the cells are this item's.
   Range steps;
   /// Where its result goes, if that is only a part of the tile's.
@@ -53,18 +56,18 @@ struct Cut {
 
 /// A request that begins no later than a block's stretch, where it begins, and the length of all strands.
 struct Start {
-  int request;
-  int64_t position, total;
+  int request, position, total;
 };
 
 struct Schedule {
   /// What it costs to start and end a strand, in cells.
-  static constexpr int kOverhead = 2;
+  static constexpr int kOverhead = 1, kShortestStretch = 4, kLongest = (1 << 30) - 1;
   /// A batch-invariant call cuts only tiles of so few rows, into so many parts of at least so many cells.
   static constexpr int kFixedRows = 16, kFixedParts = 8, kFixedCells = 16;
 
-  int tile_rows;
-  int gangs, gang_size;
+  Divisor tile_rows, gangs, gang_size;
+  /// Lengths count cells, shifted down by this if their sum could otherwise overflow.
+  int coarseness;
   /// 0 unless the call is batch invariant.
   int most_fixed_parts;
   Cut* cuts;
@@ -78,38 +81,38 @@ struct Schedule {
   }
   int parts_per_cut() const { return most_fixed_parts == 0 ? 2 : most_fixed_parts; }
 
-  ANYMASK_HD int64_t length(const Scene& scene, int request) const {
+  ANYMASK_HD int length(const Scene& scene, int request) const {
     const Strands strands = strands_of(scene, scene.requests.at(request));
-    return int64_t{strands.count} * strands.length;
+    return static_cast<int>(lesser<int64_t>(int64_t{strands.count} * strands.length, kLongest));
   }
 
-  ANYMASK_HD int64_t stretch(int64_t total) const { return greater<int64_t>(ceil_div(total, gangs), 2 * kOverhead); }
-  ANYMASK_HD int64_t stretch_begin(int block, int64_t total) const { return block / gang_size * stretch(total); }
+  /// Only offsets that fall, and so give rows to several requests, can reach the limit. What is past it is left out.
+  ANYMASK_HD static int sum(int a, int b) { return lesser(a + b, kLongest); }
+
+  ANYMASK_HD Range stretch(int block, int total) const {
+    const int size = greater(ceil_div(total, gangs), kShortestStretch);
+    return Range{0, size} + block / gang_size * size;
+  }
 
   /// Calls `visit` with each of a block's items. One of its threads `leads`, and writes down the cuts.
   template <class Visit>
   ANYMASK_HD void for_each_item(const Scene& scene, int block, const Start& start, bool leads, Visit visit) const {
-    const int64_t own = stretch(start.total), begin = block / gang_size * own, end = lesser(begin + own, start.total);
+    const Range own = stretch(block, start.total);
+    const int end = lesser(own.end, start.total);
     if (leads && most_fixed_parts == 0) cuts[block].parts = {};
-    int64_t position = start.position;
-    for (int n = start.request; position < end; ++n) {
+    for (int n = start.request, position = start.position; position < end; ++n) {
       const Request request = scene.requests.at(n);
       const Strands strands = strands_of(scene, request);
-      int strand = position < begin ? static_cast<int>(lesser<int64_t>((begin - position) / strands.length, strands.count)) : 0;
-      for (position += int64_t{strand} * strands.length; strand < strands.count && position < end;
-           ++strand, position += strands.length) {
-        Item item{tile_of(scene, request, strands, strand, block % gang_size)};
-        item.reach = scene.reach(item.tile);
-        item.cells = Cells::of(item.reach);
-        const Range share{static_cast<int>(greater<int64_t>(begin - position, 0)),
-                          static_cast<int>(lesser<int64_t>(end - position, strands.length))};
-        const Pieces pieces = most_fixed_parts == 0 ? even_pieces(block, own, share, position, strands.length)
-                                                    : fixed_pieces(scene, item, share, strands);
-        if (leads && pieces.cut >= 0) cuts[pieces.cut] = {item.tile, pieces.parts};
-        for (int at = pieces.own.begin, part = pieces.part; at < pieces.own.end; at += pieces.each, ++part) {
-          const auto step = [&](int64_t place) { return static_cast<int>(place * item.cells.count() / pieces.of); };
-          item.steps = {step(at), step(at + pieces.each)};
-          item.part = pieces.parts.size() > 1 ? part : Item::kWhole;
+      int strand = position < own.begin ? lesser((own.begin - position) / strands.length, strands.count) : 0;
+      for (position += strand * strands.length; strand < strands.count && position < end; ++strand, position += strands.length) {
+        Item item = item_of(scene, tile_of(scene, request, strands, strand, block % gang_size));
+        const Range share = own - position;
+        const Pieces pieces = ANYMASK_RARELY(most_fixed_parts != 0) ? fixed_pieces(scene, item, share, strands) : even_piece(block, item, share, strands);
+        if (leads && pieces.cut >= 0) cuts[pieces.cut] = {item.tile, pieces.all};
+        for (int part = pieces.own.begin; part < pieces.own.end; ++part) {
+          const int count = item.cells.count();
+          item.steps = most_fixed_parts != 0 ? Range{0, count}.part(part - pieces.all.begin, pieces.all.size()) : pieces.steps;
+          item.part = pieces.all.size() > 1 ? part : Item::kWhole;
           visit(item);
         }
       }
@@ -122,49 +125,55 @@ struct Schedule {
     int tiles, count, length;
   };
 
-  /// A block has the shares `own` of a tile that is `of` long, and takes them `each` at a time.
+  /// A tile's parts, and which of them are this block's.
   struct Pieces {
-    Range own;
-    int each, of;
-    /// All of the tile's parts, and this block's first.
-    Range parts;
-    int part;
+    Range all, own;
     /// Where this block writes down the cut, or -1.
     int cut;
+    Range steps = {};
   };
 
   ANYMASK_HD Range rows_of(const Scene& scene, const Request& request, int tile) const {
-    return Range{tile * tile_rows, (tile + 1) * tile_rows} & Range{0, request.q_len * scene.setting.group()};
+    return Range{tile * tile_rows, lesser((tile + 1) * tile_rows, request.q_len * scene.group)};
   }
 
   ANYMASK_HD Strands strands_of(const Scene& scene, const Request& request) const {
-    const int tiles = ceil_div(request.q_len * scene.setting.group(), tile_rows);
+    const int tiles = ceil_div(request.q_len * scene.group, tile_rows);
     if (tiles == 0) return {0, 0, kOverhead};
-    const Reach middle = scene.reach({request, 0, rows_of(scene, request, tiles / 2)});
-    return {tiles, tiles * scene.setting.shape.kv_heads / gang_size, Cells::of(middle).count() + kOverhead};
+    const int cells = Cells::of(scene.reach({request, 0, rows_of(scene, request, tiles / 2)})).count();
+    return {tiles, tiles * scene.setting.shape.kv_heads / gang_size, (cells >> coarseness) + kOverhead};
   }
 
   /// Strands are taken from both ends in turn, so that under a causal mask each pair is as long as two middle ones.
   ANYMASK_HD Tile tile_of(const Scene& scene, const Request& request, const Strands& strands, int strand, int member) const {
     const int index = (strand % 2 == 0 ? strand / 2 : strands.count - 1 - strand / 2) * gang_size + member;
-    return {request, index / strands.tiles, rows_of(scene, request, index % strands.tiles)};
+    const int kv_head = strands.tiles == 1 ? index : index / strands.tiles;
+    return {request, kv_head, rows_of(scene, request, index - kv_head * strands.tiles)};
   }
 
-  /// A tile that starts in gang a has the part a + b in gang b, which no other tile has.
-  ANYMASK_HD Pieces even_pieces(int block, int64_t stretch, Range share, int64_t position, int length) const {
-    if (share.size() == length) return {share, length, length, {}, 0, -1};
-    const int gang = block / gang_size, first = static_cast<int>(position / stretch);
-    const int last = static_cast<int>((position + length - 1) / stretch), base = block % gang_size * 2 * gangs + first;
-    return {share, share.size(), length, {base + first, base + last + 1}, base + gang, gang == first ? block : -1};
+  ANYMASK_HD static Item item_of(const Scene& scene, const Tile& tile) {
+    const Reach reach = scene.reach(tile);
+    return {tile, reach, Cells::of(reach), cells_within(reach.common), {}, Item::kWhole};
+  }
+
+  /// `share` is the block's stretch, counted from the start of the strand. A tile that starts in gang a has the part
+  /// a + b in gang b, which no other tile has.
+  ANYMASK_HD Pieces even_piece(int block, const Item& item, Range share, const Strands& strands) const {
+    const int count = item.cells.count(), gang = block / gang_size;
+    if (share.begin <= 0 && share.end >= strands.length) return {{0, 1}, {0, 1}, -1, {0, count}};
+    const auto step = [&](int place) { return place >= strands.length ? count : lesser(greater(place - kOverhead, 0) << coarseness, count); };
+    const int first = gang - ceil_div(greater(share.begin, 0), share.size());
+    const int last = lesser(gang + ceil_div(greater(strands.length - share.end, 0), share.size()), gangs - 1);
+    const int base = block % gang_size * 2 * gangs + first;
+    return {Range{first, last + 1} + base, Range{gang, gang + 1} + base, gang == first ? block : -1, {step(share.begin), step(share.end)}};
   }
 
   ANYMASK_HD Pieces fixed_pieces(const Scene& scene, const Item& item, Range share, const Strands& strands) const {
     const bool few_rows = strands.tiles == 1 && item.tile.rows.size() <= kFixedRows;
     const int parts = few_rows ? clamped(item.cells.count() / kFixedCells, 1, most_fixed_parts) : 1;
-    const Range own{ceil_div(share.begin * parts, strands.length), ceil_div(share.end * parts, strands.length)};
-    if (parts == 1) return {own, 1, 1, {}, 0, -1};
+    const auto first_from = [&](int place) { return ceil_div(clamped(place, 0, strands.length) * parts, strands.length); };
     const int cut = item.tile.request.batch * scene.setting.shape.kv_heads + item.tile.kv_head, base = cut * most_fixed_parts;
-    return {own, 1, parts, {base, base + parts}, base + own.begin, share.begin == 0 ? cut : -1};
+    return {Range{0, parts} + base, Range{first_from(share.begin), first_from(share.end)} + base, parts > 1 && share.begin <= 0 ? cut : -1};
   }
 };
 

@@ -18,6 +18,9 @@
 #include "tile/float8_product.cuh"
 #include "tile/softmax.cuh"
 
+#ifndef PBLOCKS
+#define PBLOCKS 3
+#endif
 namespace anymask::serving {
 
 struct WarpShape {
@@ -29,7 +32,7 @@ struct WarpShape {
 
 inline constexpr std::array kWarpShapes = {
     WarpShape{.dim = 64, .value_dim = 64, .rows = 64, .stage_keys = 64, .column_shares = 1, .blocks = 3},
-    WarpShape{.dim = 128, .value_dim = 128, .rows = 64, .stage_keys = 64, .column_shares = 1, .blocks = 3},
+    WarpShape{.dim = 128, .value_dim = 128, .rows = 64, .stage_keys = 64, .column_shares = 1, .blocks = PBLOCKS},
     WarpShape{.dim = 256, .value_dim = 256, .rows = 64, .stage_keys = 32, .column_shares = 1, .blocks = 2},
     WarpShape{.dim = kLatentDim, .value_dim = kLatentValueDim, .rows = 16, .stage_keys = 32, .column_shares = 2, .blocks = 2},
 };
@@ -111,9 +114,8 @@ class WarpKernel {
     __syncthreads();
   }
 
-  ANYMASK_DEVICE static int first_key(const Item& item, int n) {
-    return item.cells.at(item.steps.begin + n / kStagesPerCell) * kCell + n % kStagesPerCell * kKeys;
-  }
+  ANYMASK_DEVICE static int cell_of(const Item& item, uint32_t n) { return item.cells.at(item.steps.begin + n / kStagesPerCell); }
+  ANYMASK_DEVICE static int first_key(const Item& item, uint32_t n) { return cell_of(item, n) * kCell + n % kStagesPerCell * kKeys; }
 
   ANYMASK_DEVICE ValueTile& values(std::byte* stage) const {
     return *reinterpret_cast<ValueTile*>(stage + (params_.values_in_keys ? 0 : sizeof(KeyTile)));
@@ -121,12 +123,19 @@ class WarpKernel {
 
   ANYMASK_DEVICE void fill(const Item& item, int n, std::byte* stage) const {
     constexpr int kOwn = kKeys / kMoverWarps;
-    job_.prefetch_pages(item, item.steps.begin + n / kStagesPerCell);
-    const int first = first_key(item, n);
-    if (scene_.cover(item.tile, item.reach, first / kCell) == planning::kNone) return;
-    const Slot slot = job_.find(item, first + warp_ * kOwn + ptx::lane() % kOwn);
-    job_.k.copy<kOwn>(*reinterpret_cast<KeyTile*>(stage), warp_ * kOwn, job_.k.cached(slot, item.tile.kv_head));
-    if (!params_.values_in_keys) job_.v.copy<kOwn>(values(stage), warp_ * kOwn, job_.v.cached(slot, item.tile.kv_head));
+    if (n % (16 * kStagesPerCell) == 0) job_.prefetch_pages(item, item.steps.begin + n / kStagesPerCell);
+    const int first = first_key(item, n), row = warp_ * kOwn, kv_head = item.tile.kv_head;
+    auto& keys = *reinterpret_cast<KeyTile*>(stage);
+    if (ANYMASK_RARELY(job_.run == 0 || !item.full.contains(cell_of(item, n)))) {
+      if (scene_.skips(item.tile, cell_of(item, n))) return;
+      const Slot slot = job_.find(item, first + row + ptx::lane() % kOwn);
+      job_.k.copy<kOwn>(keys, row, job_.k.cached(slot, kv_head));
+      if (!params_.values_in_keys) job_.v.copy<kOwn>(values(stage), row, job_.v.cached(slot, kv_head));
+    } else {
+      const Slot slot = scene_.pages.find(item.tile.request.batch, first + row);
+      job_.k.copy_run<kOwn>(keys, row, slot, kv_head);
+      if (!params_.values_in_keys) job_.v.copy_run<kOwn>(values(stage), row, slot, kv_head);
+    }
   }
 
   ANYMASK_DEVICE int worker() const { return warp_ / kShares; }
@@ -136,21 +145,22 @@ class WarpKernel {
   ANYMASK_DEVICE void use(const Item& item, int n, std::byte* stage) {
     const Tile& tile = item.tile;
     const int first = first_key(item, n), row = first_row(tile);
-    const planning::Cover cover = scene_.cover(tile, item.reach, first / kCell);
-    if (cover == planning::kNone || row >= tile.rows.end) return;
+    const bool mixed = !item.full.contains(cell_of(item, n));
+    if (row >= tile.rows.end) return;
     KeyBits top = 0, bottom = 0;
-    if (cover != planning::kAll) {
+    if (ANYMASK_RARELY(mixed)) {
+      if (scene_.skips(tile, first / kCell)) return;
       const KeyBits bits = scene_.bits(tile, scene_.token_of(tile, row + ptx::lane() % 16), first / kCell) >> first % kCell;
       top = __shfl_sync(ptx::kAllLanes, bits, ptx::lane() / 4), bottom = __shfl_sync(ptx::kAllLanes, bits, ptx::lane() / 4 + 8);
     }
     for (int key = (worker() >> row_warps_ / 2) * kSlice; key < kKeys; key += key_shares() * kSlice) {
       tile::Accumulator<kSlice> scores[1] = {};
       score(scores, tile::right(*reinterpret_cast<KeyTile*>(stage), key));
-      if (!job_.is_plain) apply_options(scene_, tile, row, first + key, scores[0]);
-      if (cover != planning::kAll) hide(scores[0], top >> key, bottom >> key);
+      if (ANYMASK_RARELY(!job_.is_plain)) apply_options(scene_, tile, row, first + key, scores[0]);
+      if (mixed) hide(scores[0], top >> key, bottom >> key);
       tile::Packed<kSlice> weights[1];
       float factor[2] = {1, 1};
-      if (softmax_.weigh(scores[0], weights[0], factor, job_.scale())) tile::scale_rows(out_[0], factor);
+      if (ANYMASK_RARELY(softmax_.weigh(scores[0], weights[0], factor, job_.scale()))) tile::scale_rows(out_[0], factor);
       const auto own_values = tile::right<true>(values(stage), warp_ % kShares * kColumns / kPerWord, key);
       if constexpr (kNarrow) {
         tile::add_float8_values(out_[0], weights[0], own_values);

@@ -1,0 +1,49 @@
+"""Step time and peak memory of a Llama-shaped model of 1.2B parameters on packed sequences, for each attention."""
+
+import argparse
+import statistics
+import time
+
+import torch
+import transformers
+
+import anymask
+from anymask._workloads import segments
+
+SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
+SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["anymask", "sdpa", "flex_attention"])
+    parser.add_argument("--length", type=int, default=16384)
+    parser.add_argument("--steps", type=int, default=5, help="that are timed, after two that are not")
+    args = parser.parse_args()
+    anymask.transformers.register()
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SHAPE), dtype=torch.bfloat16)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)  # so that every run has the same losses
+    print(f"{torch.cuda.get_device_name()}, {model.num_parameters() / 1e9:.2f}B parameters, {args.length} tokens")
+
+    for name in args.names:
+        model.set_attn_implementation(name)
+        torch.cuda.reset_peak_memory_stats()
+        rng, times = torch.Generator().manual_seed(0), []
+        for _ in range(args.steps + 2):
+            ids = segments(args.length, args.length / 10, rng)
+            positions = (torch.arange(args.length) - torch.searchsorted(ids, ids))[None].cuda()
+            tokens = torch.randint(model.config.vocab_size, positions.shape, generator=rng).cuda()
+            start = time.perf_counter()
+            loss = model(tokens, position_ids=positions, labels=tokens, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch.cuda.synchronize()
+            times.append(1e3 * (time.perf_counter() - start))
+        peak = torch.cuda.max_memory_allocated() / 2**30
+        print(f"{name:<15} {statistics.median(times[2:]):6.0f} ms {peak:5.1f} GiB  last loss {loss.item():.4f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

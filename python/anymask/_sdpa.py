@@ -1,0 +1,120 @@
+"""PyTorch's `scaled_dot_product_attention`, and the tensor masks that it shares with the transformers adapter."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import masks
+from ._attention import attention
+from ._mask import Mask
+from ._native import is_traced, optional_tensor, tensor
+from ._plan import Plan, plan
+
+_FEW_QUERIES = 64
+
+
+class TensorMask(NamedTuple):
+    """The plans of a boolean or additive mask of rank 4.
+
+    Most additive masks only hide pairs, and then need no bias, which is several times faster. Nothing may wait for a
+    GPU to say whether this one does, so there are two plans, of which the GPU leaves one empty.
+    """
+
+    plain: Plan | None
+    biased: Plan | None
+
+    @staticmethod
+    def of(given: Tensor, q: Tensor, k: Tensor, more: Mask | None = None) -> "TensorMask":
+        def planned(mask: Mask) -> Plan:
+            return plan(mask if more is None else mask & more, q, k)
+
+        if not given.is_floating_point():
+            return TensorMask(planned(masks.dense(given)), None)
+        values = given.detach()[tuple(slice(1 if stride == 0 else None) for stride in given.stride())]
+        hidden = values <= torch.finfo(values.dtype).min
+        visible = ~masks.dense(hidden)
+        if given.requires_grad or q.shape[2] <= _FEW_QUERIES:
+            return TensorMask(None, planned(visible))
+        only_hides = values.count_nonzero() == hidden.count_nonzero()
+        if given.is_cpu and not is_traced(given):
+            return TensorMask(planned(visible), None) if only_hides else TensorMask(None, planned(visible))
+        keys = only_hides[None] * k.shape[2]
+        return TensorMask(planned(visible & masks.prefix(keys)), planned(visible & masks.prefix(k.shape[2] - keys)))
+
+    def attend(self, given: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+        parts = []
+        if self.plain is not None:
+            parts.append(attention(q, k, v, self.plain, bias=bias, **options))
+        if self.biased is not None:
+            parts.append(attention(q, k, v, self.biased, bias=given if bias is None else given + bias, **options))
+        return parts[0] if len(parts) == 1 else parts[0] + parts[1]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As `torch.nn.functional.scaled_dot_product_attention`, on tensors `[..., heads, length, dim]`.
+
+    `is_causal` is aligned to the top left. `attn_mask` is boolean or additive, and the tiles that it hides are skipped.
+    """
+    given = {"query": query, "key": key, "value": value}
+    for name, x in given.items():
+        if not isinstance(x, Tensor) or x.is_nested:
+            tensor(name, x)
+        if x.dim() < 2:
+            raise ValueError(f"{name} has shape {list(x.shape)}, but must be [..., length, dim]")
+    rank = max(x.dim() for x in given.values())
+    q, k, v = (_with_rank(x, max(rank, 4)) for x in given.values())
+    if not enable_gqa or q.shape[-3] == 1:
+        heads = _common("heads", given, [x.shape[-3:-2] for x in (q, k, v)], "; set enable_gqa for grouped heads")
+        q = q.expand(*q.shape[:-3], *heads, -1, -1)
+    if k.shape[-3] != v.shape[-3]:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    batch = _common("leading dims", given, [x.shape[:-3] for x in (q, k, v)])
+    q, k, v = (_flatten(x, batch) for x in (q, k, v))
+
+    causal = masks.causal("top_left") if is_causal else None
+    if attn_mask is None:
+        out = attention(q, k, v, causal, dropout_p=dropout_p, scale=scale)
+    else:
+        mask = _checked_mask(attn_mask, rank, batch, (*q.shape[1:3], k.shape[2]))
+        out = TensorMask.of(mask, q, k, causal).attend(mask, q, k, v, dropout_p=dropout_p, scale=scale)
+    return out.view((*batch, *out.shape[1:])[-rank:])
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return x if x.dim() == rank else x[(None,) * (rank - x.dim())]
+
+
+def _flatten(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    return x if x.dim() == 4 and x.shape[:1] == batch else x.expand(*batch, -1, -1, -1).flatten(0, -4)
+
+
+def _common(what: str, given: dict[str, Tensor], shapes: list[torch.Size], hint: str = "") -> tuple[int, ...]:
+    if shapes[0] == shapes[1] == shapes[2]:
+        return tuple(shapes[0])
+    try:
+        return tuple(torch.broadcast_shapes(*shapes))
+    except RuntimeError:
+        sizes = ", ".join(f"{name} has shape {list(x.shape)}" for name, x in given.items())
+        raise ValueError(f"{sizes}, whose {what} do not broadcast{hint}") from None
+
+
+def _checked_mask(mask: Tensor, rank: int, batch: tuple[int, ...], rest: tuple[int, ...]) -> Tensor:
+    if not isinstance(mask, Tensor):
+        optional_tensor("attn_mask", mask)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attn_mask has type {mask.dtype}, but must be boolean or floating")
+    shape = (*batch, *rest)[-rank:]
+    if mask.dim() > rank or any(n != 1 and n != full for n, full in zip(mask.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"attn_mask has shape {list(mask.shape)}, which does not broadcast to {list(shape)}")
+    mask = _with_rank(mask, len(batch) + 3)
+    return mask.flatten(0, -4) if all(n == 1 for n in mask.shape[:-3]) else _flatten(mask, batch)

@@ -1,0 +1,82 @@
+"""Context parallelism, on gloo processes that share the CPU or one GPU."""
+
+import datetime
+
+import pytest
+import torch
+import torch.distributed as dist
+from random_masks import RandomMasks
+
+import anymask
+import oracle
+from anymask import distributed, masks
+from anymask._workloads import workloads
+
+LENGTH = 512
+
+
+def check_one(mask, visible, device, **options):
+    """Each rank checks the whole result."""
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    q, k, v = (torch.randn(2, heads, LENGTH, dim).to(device, dtype) for heads, dim in ((4, 16), (2, 16), (2, 24)))
+    shard = distributed.shard(mask, LENGTH, batch=2, heads=4, kv_heads=2, device=device)
+
+    class Whole(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *given):
+            ctx.own = [(shard.split(x, 2) if x.dim() == 4 else x).detach().requires_grad_() for x in given]
+            with torch.enable_grad():
+                ctx.out = distributed.attention(*ctx.own[:3], shard, **(options | dict(zip(["sinks"], ctx.own[3:], strict=False))))
+            return shard.gather(ctx.out, 2)
+
+        @staticmethod
+        def backward(ctx, d_out):
+            gradients = torch.autograd.grad(ctx.out, ctx.own, shard.split(d_out, 2))
+            for d_sinks in gradients[3:]:
+                dist.all_reduce(d_sinks)
+            return *(shard.gather(x, 2) for x in gradients[:3]), *gradients[3:]
+
+    def fused(*qkv, sinks=None, **_):
+        return Whole.apply(*qkv, *([] if sinks is None else [sinks]))
+
+    oracle.check(fused, q, k, v, None if visible is None else visible.to(device), backward=True, **options)
+
+
+def run_rank(rank, ranks, store, device):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=2), ranks, rank)
+    for seed in range(8):
+        check_one(*RandomMasks(seed, device).draw(LENGTH, LENGTH), device)
+    check_one(None, None, device, softcap=2.0, sinks=torch.randn(4).to(device))
+    nothing = torch.zeros(LENGTH, LENGTH, dtype=torch.bool)
+    check_one(masks.prefix(0), nothing, device)
+    check_one(masks.prefix(3), nothing | (torch.arange(LENGTH) < 3), device)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_agree_with_the_definition(tmp_path, device, ranks):
+    if (device, ranks) == ("cuda", 4):
+        pytest.skip("two processes show that a GPU can be shared")
+    torch.multiprocessing.spawn(run_rank, (ranks, tmp_path / "store", device), ranks)
+
+
+def test_work_is_balanced_and_counted_from_the_plan():
+    for w in workloads("cpu"):
+        dealt, like = distributed.deal(w.mask(), w.length, 8), torch.empty(1, 1, w.length, 1)
+        stats = anymask.plan(w.mask(), like, like).stats()
+        assert dealt.imbalance <= 1.1 and dealt.work.sum() == stats.mixed + stats.full
+        assert dealt.owners[0].bincount().unique().numel() == 1
+
+
+def test_a_rank_is_sent_only_what_it_needs():
+    assert distributed.deal(masks.chunked(1024), 8192, 8).share_sent == 0
+    assert distributed.deal(None, 8192, 8).share_sent == 1
+    window = distributed.deal(masks.sliding_window(128), 1 << 16, 8)
+    assert window.share_sent == pytest.approx(7 * 128 / (7 << 16))
+
+
+def test_a_length_that_cannot_be_shared_is_refused():
+    with pytest.raises(ValueError, match="length is 1000"):
+        distributed.deal(None, 1000, 2)

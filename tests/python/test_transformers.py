@@ -1,0 +1,221 @@
+"""Models under `attn_implementation="anymask"`, against the same weights under eager attention."""
+
+import copy
+
+import pytest
+import torch
+
+import anymask
+
+transformers = pytest.importorskip("transformers")
+anymask.transformers.register()
+
+SMALL = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 0}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.1}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
+CONFIGS = {
+    "mistral": {"sliding_window": 12},
+    "gemma2": MIXED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
+    "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "deepseek_v3": LATENT | {"num_key_value_heads": 4, "head_dim": 8, "first_k_dense_replace": 2},
+    "llama4_text": {"attention_chunk_size": 10, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 64},
+}
+REAL = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
+
+
+class Pair:
+    def __init__(self, model, device):
+        self.device = device
+        self.eager = model.to(device, torch.float32 if device == "cpu" else torch.float16).eval()
+        self.ours = copy.deepcopy(self.eager)
+        self.eager.set_attn_implementation("eager")
+        self.ours.set_attn_implementation("anymask")
+        assert self.ours.config._attn_implementation == "anymask"
+
+    def assert_close(self, ours, eager):
+        assert (ours - eager).float().norm() <= (2e-5 if self.device == "cpu" else 1e-2) * eager.float().norm()
+
+    def check(self, real=None, **inputs):
+        with torch.no_grad():
+            results = [model(**inputs)[0] for model in (self.ours, self.eager)]
+        self.assert_close(*(x if real is None else x[real.bool()] for x in results))
+
+    def check_generation(self, **inputs):
+        if self.device != "cpu":
+            pytest.skip("in 16 bits, near ties may go either way")
+        settings = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        assert torch.equal(*(model.generate(**inputs, **settings) for model in (self.ours, self.eager)))
+
+    def padded(self, left, length=70):
+        valid = torch.arange(length, device=self.device) < torch.tensor([[length], [23]], device=self.device)
+        tokens = torch.randint(5, 90, (2, length), device=self.device)
+        return {"input_ids": tokens, "attention_mask": (valid.flip(1) if left else valid).long()}
+
+    def packed(self):
+        positions = torch.cat([torch.arange(n, device=self.device) for n in (30, 5, 65)])[None]
+        return {"input_ids": torch.randint_like(positions, 5, 90), "position_ids": positions, "use_cache": False}
+
+
+def pretrained(loader, name):
+    try:
+        return loader.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+
+
+def decoder(name, device):
+    if name in REAL:
+        return Pair(pretrained(transformers.AutoModelForCausalLM, REAL[name]), device)
+    config = transformers.AutoConfig.for_model(name, **(SMALL | CONFIGS[name]))
+    return Pair(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="anymask"), device)
+
+
+@pytest.fixture
+def structured_only(monkeypatch):
+    for name in "from_function", "dense":
+        monkeypatch.setattr(anymask.masks, name, lambda *_: pytest.fail("a mask was evaluated pair by pair"))
+
+
+@pytest.mark.parametrize("name", [*CONFIGS, *REAL])
+def test_padded_and_packed_batches(device, name, structured_only):
+    pair = decoder(name, device)
+    for left in False, True:
+        inputs = pair.padded(left)
+        pair.check(inputs["attention_mask"], **inputs)
+    pair.check(**pair.packed())
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", [*CONFIGS, *REAL])
+def test_greedy_generation(name, cache):
+    pair = decoder(name, "cpu")
+    pair.check_generation(**pair.padded(left=True, length=30), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("cache", ["DynamicCache", "StaticCache"])
+def test_steps_over_a_cache(device, cache):
+    pair = decoder("gemma2", device)
+    tokens, valid = pair.padded(left=True, length=600).values()
+
+    def steps(model):
+        past = getattr(transformers, cache)(config=model.config, **({"max_cache_len": 700} if cache == "StaticCache" else {}))
+        pieces = [(0, 590), (590, 598), (598, 599), (599, 600)]
+        return torch.cat([model(tokens[:, a:b], valid[:, :b], past_key_values=past)[0] for a, b in pieces], 1)
+
+    with torch.no_grad():
+        pair.assert_close(*(steps(model)[valid.bool()] for model in (pair.ours, pair.eager)))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_training(device, name, checkpointing):
+    pair = decoder(name, device)
+    inputs = pair.packed()
+
+    def gradients(model):
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        model.train()(**inputs, labels=inputs["input_ids"]).loss.backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters()])
+
+    pair.assert_close(gradients(pair.ours), gradients(pair.eager))
+
+
+def test_bert(device, structured_only):
+    pair = Pair(pretrained(transformers.AutoModelForMaskedLM, "google-bert/bert-base-uncased"), device)
+    pair.check(**pair.padded(left=False))
+
+
+def test_bert_packed_by_a_users_mask(device):
+    pair = Pair(pretrained(transformers.AutoModelForMaskedLM, "google-bert/bert-base-uncased"), device)
+    tokens, positions, _ = pair.packed().values()
+    visible = anymask.masks.documents_from_positions(positions).to_dense(1, 1, 100, 100)
+    additive = torch.zeros_like(visible, dtype=pair.eager.dtype).masked_fill(~visible, torch.finfo(pair.eager.dtype).min)
+    pair.check(input_ids=tokens, position_ids=positions, attention_mask=additive)
+    with torch.no_grad():
+        pair.assert_close(*(pair.ours(tokens, mask, position_ids=positions)[0] for mask in (visible, additive)))
+
+
+def test_gemma_3_with_images(device, structured_only):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 32, "patch_size": 8}
+    config = transformers.Gemma3Config(text_config=SMALL | MIXED, vision_config=vision, mm_tokens_per_image=16, image_token_index=3)
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    pair = Pair(model, device)
+    inputs = pair.padded(left=True)
+    inputs["input_ids"][0, 4:20] = inputs["input_ids"][0, 30:46] = inputs["input_ids"][1, 50:66] = 3
+    inputs["token_type_ids"] = (inputs["input_ids"] == 3).long()
+    inputs["pixel_values"] = torch.randn(3, 3, 32, 32, device=device, dtype=pair.eager.dtype)
+    pair.check(inputs["attention_mask"], **inputs)
+    if device == "cpu":
+        pair.check_generation(**inputs)
+
+
+@pytest.mark.parametrize("name", ["bart", "t5"])
+def test_cross_attention(name):
+    sizes = {"bart": {"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.2}, "t5": {"num_layers": 2, "d_ff": 32}}
+    config = transformers.AutoConfig.for_model(name, vocab_size=99, d_model=64, decoder_start_token_id=1, **sizes[name])
+    models = [transformers.AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), attn_implementation=kind) for kind in ("eager", "anymask")]
+    pair = Pair(models[0], "cpu")
+    models[1].load_state_dict(models[0].state_dict())
+    pair.ours = models[1].eval()
+    pair.check(**pair.padded(left=False), decoder_input_ids=torch.randint(5, 90, (2, 9)))
+    pair.check_generation(**pair.padded(left=False))
+
+
+def test_a_model_that_adds_the_mask_itself_gets_a_real_one():
+    config = transformers.BloomConfig(vocab_size=99, hidden_size=32, n_layer=1, n_head=4, initializer_range=0.3)
+    model = transformers.BloomForCausalLM(config).eval()
+    tokens = torch.randint(5, 90, (2, 20))
+    expected = model(tokens)[0]
+    model.config._attn_implementation = "anymask"
+    assert torch.equal(model(tokens)[0], expected)
+
+
+def test_an_unknown_mask_function_is_evaluated():
+    config, ids = transformers.LlamaConfig(attn_implementation="anymask"), torch.randint(3, (2, 50))
+    given = (torch.empty(2, 50, 8), None, None)
+    extra = {"and_mask_function": lambda b, h, i, j: ids[b, i] >= ids[b, j]}
+    mask = transformers.masking_utils.create_causal_mask(config, *given, **extra)
+    assert torch.equal(mask == 0, (ids[:, None, :, None] >= ids[:, None, None]).tril())
+
+
+@pytest.mark.parametrize("how", ["padded", "a user's mask", "offsets"])
+def test_a_pass_plans_once(monkeypatch, how):
+    pair, plans, fill = decoder("mistral", "cpu"), [], anymask._C.fill_plan
+    monkeypatch.setattr(anymask._C, "fill_plan", lambda *arguments: plans.append(fill(*arguments)))
+    inputs = pair.padded(left=False)
+    if how == "a user's mask":
+        inputs["attention_mask"] = torch.randn(2, 1, 70, 70)
+    if how == "offsets":
+        inputs, offsets = pair.packed(), torch.tensor([0, 30, 35, 100])
+        expected = pair.eager(**inputs)[0]
+        pair.assert_close(pair.ours(**inputs | {"use_cache": True}, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0], expected)
+    else:
+        pair.check(inputs["attention_mask"] if how == "padded" else None, **inputs)
+    assert len(plans) == 1
+
+
+def test_an_edited_mask_is_planned_again():
+    pair = decoder("mistral", "cpu")
+    with torch.inference_mode():
+        tokens, mask = torch.randint(5, 90, (1, 70)), torch.zeros(1, 1, 70, 70)
+        for hidden in 0, 40:
+            mask[..., :hidden] = -torch.inf
+            pair.check(input_ids=tokens, attention_mask=mask)
+
+
+def test_compiled_model():
+    pair = decoder("gemma2", "cpu")
+    pair.ours.compile(backend="aot_eager")
+    for left in False, True:
+        inputs = pair.padded(left)
+        pair.check(inputs["attention_mask"], **inputs)
+
+
+def test_what_cannot_be_honoured_raises():
+    pair = decoder("mistral", "cpu")
+    with pytest.raises(ValueError, match="output_attentions"):
+        pair.ours(**pair.padded(left=False), output_attentions=True)
