@@ -53,10 +53,15 @@ def heads(batch: int, length: int, count: int, dim: int, dtype: torch.dtype = to
 
 def time_step(s: Step, backend: str | None = None) -> None:
     rng = torch.Generator().manual_seed(0)
-    lengths = (s.context * (0.5 + torch.rand(s.requests, generator=rng) if s.requests > 1 else torch.ones(1))).int().cuda()
+    lengths = (
+        (s.context * (0.5 + torch.rand(s.requests, generator=rng) if s.requests > 1 else torch.ones(1))).int().cuda()
+    )
     pages = -(-int(lengths.max()) // s.page_size)
     table = torch.randperm(s.requests * pages, generator=rng).view(s.requests, pages).int().cuda()
-    q, k = heads(s.requests, s.new_tokens, s.heads, s.dim), heads(table.numel(), s.page_size, s.kv_heads, s.dim, s.cache_type)
+    q, k = (
+        heads(s.requests, s.new_tokens, s.heads, s.dim),
+        heads(table.numel(), s.page_size, s.kv_heads, s.dim, s.cache_type),
+    )
     v = k[..., :512] if s.dim == 576 else k.clone()
     parents = [-1, *(random.Random(node).randrange(node) for node in range(1, s.new_tokens))]
     mask = masks.tree(torch.tensor(parents, device="cuda")) if s.tree else masks.causal()
@@ -64,7 +69,9 @@ def time_step(s: Step, backend: str | None = None) -> None:
     keys = int(lengths.sum())
     size = keys * s.kv_heads * s.dim * k.element_size() * (1 if s.dim == 576 else 2)
     pairs = (keys - s.requests * (s.new_tokens - 1) / 2) * s.new_tokens * s.heads
-    print(f"{s.name:<26} {us:7.1f} us {size / us / 1e6:5.2f} TB/s {2e-6 * pairs * (s.dim + v.shape[3]) / us:5.0f} TFLOP/s")
+    print(
+        f"{s.name:<26} {us:7.1f} us {size / us / 1e6:5.2f} TB/s {2e-6 * pairs * (s.dim + v.shape[3]) / us:5.0f} TFLOP/s"
+    )
 
 
 def time_attention() -> None:
@@ -72,7 +79,8 @@ def time_attention() -> None:
         for name, mask, share in ("full", None, 1), ("causal", masks.causal(), 0.5):
             q, k, v = (heads(16384 // length, length, 16, 128, E4M3) for _ in range(3))
             us = gpu_us(functools.partial(anymask.attention, q, k, v, mask))
-            print(f"FP8 {name + '-' + str(length // 1024) + 'k':<22} {us:7.1f} us {4e-6 * share * q.numel() * length / us:16.0f} TFLOP/s")
+            label, rate = f"FP8 {name}-{length // 1024}k", 4e-6 * share * q.numel() * length / us
+            print(f"{label:<26} {us:7.1f} us {rate:16.0f} TFLOP/s")
     q, k = heads(4, 4096, 16, 128), heads(4, 4096, 16, 128)
     lse = anymask.attention(q, k, k, masks.causal(), return_lse=True)[1]
     print(f"{'key_weights, causal-4k':<26} {gpu_us(lambda: anymask.key_weights(q, k, lse, masks.causal())):7.1f} us")

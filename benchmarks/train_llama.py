@@ -42,7 +42,10 @@ def main() -> None:
             torch.cuda.synchronize()
             times.append(1e3 * (time.perf_counter() - start))
         peak = torch.cuda.max_memory_allocated() / 2**30
-        print(f"{name:<15} {statistics.median(times[2:]):6.0f} ms {peak:5.1f} GiB  last loss {loss.item():.4f}", flush=True)
+        print(
+            f"{name:<15} {statistics.median(times[2:]):6.0f} ms {peak:5.1f} GiB  last loss {loss.item():.4f}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

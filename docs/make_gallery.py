@@ -23,10 +23,10 @@ centre = (i // 32).clamp(3, 28) * 32 + (i % 32).clamp(3, 28)  # on a 32 x 32 gri
 tile = i // 16  # in an 8 x 8 grid of tiles
 tile_centre = (tile // 8).clamp(1, 6) * 8 + (tile % 8).clamp(1, 6)
 block, clean = i % 512 // 64, i >= 512  # a noised copy of the text, then the clean one
-parent = [-1, *(max(0, n // 2 - 1) for n in range(1, 32))]
-ancestors = torch.eye(32, dtype=torch.bool)
-for node in range(1, 32):
-    ancestors[node] |= ancestors[parent[node]]
+by_tiles = i.view(4, 8, 4, 8).transpose(1, 2).flatten()  # the 32 x 32 grid in tiles of 8 x 8
+by_morton = i.view([2] * 10).permute(0, 5, 1, 6, 2, 7, 3, 8, 4, 9).flatten()  # and along a Z-order curve
+cube_centre = (tile // 16).clamp(1, 2) * 16 + (tile // 4 % 4).clamp(1, 2) * 4 + (tile % 4).clamp(1, 2)
+parents = (i[:768] - 1) // 2  # a binary tree
 first_keys, first_queries = prefix(64), padding(torch.tensor([1024]), torch.tensor([64]))"""
 
 SECTIONS = {
@@ -47,13 +47,16 @@ SECTIONS = {
         "text and images": "sliding_window(128) | documents(images)",
         "Flamingo cross-attention": "documents(ids, kv_ids=i // 205)",
         "block diffusion": "documents(i // 64) | (keys(clean) & ~window(0, None).select(block, 8))",
-        "draft tree (JetSpec)": "blocks(ancestors, 32)",
+        "draft tree (JetSpec)": "tree(parents)",
         "draft blocks (JetSpec training)": "causal() & (prefix(256) | chunked(128))",
     },
     "Images and video": {
         "2-D neighbourhood": "neighborhood((32, 32), 3)",
         "NATTEN": "neighborhood((32, 32), 3).select(centre, 1024, i)",
+        "NATTEN, tiled": "neighborhood((32, 32), 3).select(centre[by_tiles], 1024, by_tiles)",
+        "NATTEN, Morton order": "neighborhood((32, 32), 3).select(centre[by_morton], 1024, by_morton)",
         "sliding tiles (STA)": "neighborhood((8, 8), 1).select(tile_centre, 64, tile)",
+        "sliding tiles in 3-D": "neighborhood((4, 4, 4), 1).select(cube_centre, 64, tile)",
         "Sparse VideoGen, spatial": "window(127, 127) | first_keys | first_queries",
         "Sparse VideoGen, temporal": "window(15, 15).select((i - 64) % 120, 120) | first_keys | first_queries",
     },

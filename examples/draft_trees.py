@@ -33,7 +33,9 @@ class Request:
     parents: list[int] = field(default_factory=list)
 
     def child(self, node: int, token: int) -> int | None:
-        return next((n for n, pair in enumerate(zip(self.parents, self.tokens, strict=True)) if pair == (node, token)), None)
+        return next(
+            (n for n, pair in enumerate(zip(self.parents, self.tokens, strict=True)) if pair == (node, token)), None
+        )
 
     def guess(self) -> None:
         self.tokens, self.parents = [self.text[-1]], [-1]

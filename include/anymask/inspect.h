@@ -31,8 +31,8 @@ PlanStats stats(const Plan& plan, const Context& context = {});
 /// float32 [rows, columns], which may be no finer than the mask.
 void density(const Plan& plan, int batch, int head, const Tensor& image, const Context& context = {});
 
-/// Divides the mask into squares of `block` tokens, a multiple of 64, and writes how many tiles the plan visits in each,
-/// over the mask's own heads, to `counts`: int32 [plan.batch(), rows, columns].
+/// Divides the mask into squares of `block` tokens, a multiple of 64, and writes how many tiles the plan visits in
+/// each, over the mask's own heads, to `counts`: int32 [plan.batch(), rows, columns].
 void count_tiles(const Plan& plan, int64_t block, const Tensor& counts, const Context& context = {});
 
 }  // namespace anymask

@@ -9,8 +9,18 @@
 
 namespace anymask {
 
-enum class DType : uint8_t { kBool, kUInt8, kInt8, kInt16, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64,
-  kFloat8E4M3, ///< With no infinities, as PyTorch's float8_e4m3fn.
+enum class DType : uint8_t {
+  kBool,
+  kUInt8,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kFloat8E4M3,  ///< With no infinities, as PyTorch's float8_e4m3fn.
 };
 
 /// Bytes per element.

@@ -33,7 +33,9 @@ def score_options(softmax_scale: float | None, softcap: float, **more: Any) -> d
 
 def _heads_first(name: str, x: Tensor, packed: bool = False) -> Tensor:
     if tensor(name, x).dim() != (3 if packed else 4):
-        raise ValueError(f"{name} has shape {list(x.shape)}, but must be [{'tokens' if packed else 'batch, length'}, heads, dim]")
+        raise ValueError(
+            f"{name} has shape {list(x.shape)}, but must be [{'tokens' if packed else 'batch, length'}, heads, dim]"
+        )
     return (x[None] if packed else x).transpose(1, 2)
 
 
@@ -55,7 +57,9 @@ def _with_values(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Te
     return torch.cat([qv, q], -1), both, both[..., :dim]
 
 
-def batched(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any], qv: Tensor | None = None, packed: bool = False) -> Result:
+def batched(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any], qv: Tensor | None = None, packed: bool = False
+) -> Result:
     q, k, v = (_heads_first(name, x, packed) for name, x in zip("qkv", _with_values(q, k, v, qv), strict=True))
     return _restored(attention(q, k, v, mask, return_lse=True, **options), packed)
 
@@ -82,7 +86,16 @@ class Segments(NamedTuple):
         return torch.stack([starts, self.offsets[1:] if self.used is None else starts + self.used], 1).flatten()
 
 
-def packed(q: Tensor, k: Tensor, v: Tensor, rows: Segments, columns: Segments, each: Mask, options: dict[str, Any], qv: Tensor | None = None) -> Result:
+def packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows: Segments,
+    columns: Segments,
+    each: Mask,
+    options: dict[str, Any],
+    qv: Tensor | None = None,
+) -> Result:
     if options.get("alibi_slopes") is not None:
         alike = len(q) == len(k) and (rows.offsets is columns.offsets or torch.equal(rows.offsets, columns.offsets))
         if not alike or options["alibi_slopes"].dim() != 1:
@@ -109,10 +122,21 @@ def _widened(x: Tensor, scale: Tensor | None, segments: Segments) -> Tensor:
     return (x.float() * by_token[..., None]).bfloat16()
 
 
-def paged(q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor, offsets: Tensor | None, mask: Mask, options: dict[str, Any]) -> Result:
+def paged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+    offsets: Tensor | None,
+    mask: Mask,
+    options: dict[str, Any],
+) -> Result:
     is_packed = offsets is not None
     tensors = _heads_first("q", q, is_packed), _heads_first("k_cache", k_cache), _heads_first("v_cache", v_cache)
-    return _restored(paged_attention(*tensors, table, lengths, mask, q_offsets=offsets, return_lse=True, **options), is_packed)
+    return _restored(
+        paged_attention(*tensors, table, lengths, mask, q_offsets=offsets, return_lse=True, **options), is_packed
+    )
 
 
 class Rotary(NamedTuple):

@@ -64,7 +64,8 @@ define_operator("merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _forw
 torch.library.register_autograd("anymask::merge", _differentiate, setup_context=_save)
 
 define_operator(
-    "merge_backward(Tensor part, Tensor part_lse, Tensor out, Tensor lse, Tensor d_out, Tensor d_lse) -> (Tensor, Tensor)",
+    "merge_backward(Tensor part, Tensor part_lse, Tensor out, Tensor lse, Tensor d_out, Tensor d_lse) "
+    "-> (Tensor, Tensor)",
     _backward,
     _empty_gradients,
 )

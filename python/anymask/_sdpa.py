@@ -42,8 +42,10 @@ class TensorMask(NamedTuple):
         keys = only_hides[None] * k.shape[2]
         return TensorMask(planned(visible & masks.prefix(keys)), planned(visible & masks.prefix(k.shape[2] - keys)))
 
-    def attend(self, given: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
-        parts = []
+    def attend(
+        self, given: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        parts: list[Tensor] = []
         if self.plain is not None:
             parts.append(attention(q, k, v, self.plain, bias=bias, **options))
         if self.biased is not None:

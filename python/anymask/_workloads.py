@@ -26,11 +26,14 @@ def segments(length: int, median: float, generator: torch.Generator) -> Tensor:
     return torch.searchsorted(sizes.cumsum(0), torch.arange(length), right=True).int()
 
 
-def workloads(device: str) -> Iterator[Workload]:
-    """On a GPU, 16k tokens with a hidden size of 2048; on a CPU, 8k with one of 256."""
-    n, hidden, dim = (16384, 2048, 128) if device == "cuda" else (8192, 256, 64)
+GPU_SIZES, CPU_SIZES = (16384, 2048, 128), (8192, 256, 64)
+
+
+def workloads(device: str, sizes: tuple[int, int, int] | None = None) -> Iterator[Workload]:
+    """`sizes` are the tokens, the hidden size and the masked rows' head dim; by default, those for the device."""
+    n, hidden, dim = sizes = sizes or (GPU_SIZES if device == "cuda" else CPU_SIZES)
     plain = [(64, 4096), (128, 1024), (128, 4096), (128, 16384), (256, 4096)]
-    for d, length in plain if device == "cuda" else [(64, 2048), (128, 2048)]:
+    for d, length in plain if sizes == GPU_SIZES else [(64, 2048), (128, 2048)]:
         shape, tag = (n // length, hidden // d, length, d), f"d{d}-{length // 1024}k"
         yield Workload(f"full-{tag}", *shape, lambda: None, builtin=True)
         yield Workload(f"causal-{tag}", *shape, masks.causal, builtin=True)
@@ -39,6 +42,7 @@ def workloads(device: str) -> Iterator[Workload]:
     long, short, answers = (segments(n, n / count, rng).to(device) for count in (10, 64, 24))
     images = torch.where(short % 2 == 1, short, -1)
     grid = (torch.rand(n // 128, n // 128, generator=rng) < 0.25).fill_diagonal_(True).to(device)
+    fine = (torch.rand(n // 64, n // 64, generator=rng) < 0.1).fill_diagonal_(True).to(device)
     interleaved = torch.arange(n, device=device) % 7
     expressions: dict[str, Callable[[], Mask]] = {
         "documents-long": lambda: masks.causal() & masks.documents(long),
@@ -49,6 +53,7 @@ def workloads(device: str) -> Iterator[Workload]:
         "text-and-images": lambda: masks.sliding_window(n // 16) | masks.documents(images),
         "neighbourhood-2d": lambda: masks.neighborhood((n // 128, 128), 8),
         "blocks-128": lambda: masks.blocks(grid, 128),
+        "blocks-64": lambda: masks.blocks(fine, 64),
         "interleaved": lambda: masks.causal() & masks.documents(interleaved),
     }
     for name, mask in expressions.items():

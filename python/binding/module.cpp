@@ -108,23 +108,28 @@ void bind_plans(nb::module_& module) {
                           own.bytes);
       },
       WithoutGil());
-  nb::class_<Plan>(module, "Plan").def_prop_ro("batch", &Plan::batch).def("__init__", [](Plan* self, const LayoutPointer& layout, const Tensor& storage) {
-    Argument{"the plan's storage", storage}.has_type(DType::kUInt8).has_shape({static_cast<int64_t>(layout->bytes)});
-    new (self) Plan(layout, std::shared_ptr<void>(std::shared_ptr<void>(), storage.data), storage.device);
-  });
+  nb::class_<Plan>(module, "Plan")
+      .def_prop_ro("batch", &Plan::batch)
+      .def("__init__", [](Plan* self, const LayoutPointer& layout, const Tensor& storage) {
+        Argument{"the plan's storage", storage}
+            .has_type(DType::kUInt8)
+            .has_shape({static_cast<int64_t>(layout->bytes)});
+        new (self) Plan(layout, std::shared_ptr<void>(std::shared_ptr<void>(), storage.data), storage.device);
+      });
 }
 
 void bind_attention(nb::module_& module) {
   nb::class_<AttentionOptions>(module, "Options")
-      .def("__init__",
-           [](AttentionOptions* self, const std::optional<std::variant<Mask, Plan>>& mask,
-              const OptionalTensor& kv_lengths, const OptionalTensor& bias, const OptionalTensor& alibi_slopes,
-              const OptionalTensor& sinks, const OptionalTensor& seed, const OptionalTensor& q_scale, const OptionalTensor& k_scale, const OptionalTensor& v_scale, std::optional<double> scale,
-              std::optional<double> softcap, double dropout_p, bool deterministic, bool batch_invariant, std::string_view backend) {
-             new (self) AttentionOptions{mask.value_or(Mask()), kv_lengths, scale,     softcap, bias,
-                                         alibi_slopes,          sinks,      dropout_p, seed,    deterministic,
-                                         backend_named(backend), q_scale, k_scale, v_scale, batch_invariant};
-           });
+      .def("__init__", [](AttentionOptions* self, const std::optional<std::variant<Mask, Plan>>& mask,
+                          const OptionalTensor& kv_lengths, const OptionalTensor& bias,
+                          const OptionalTensor& alibi_slopes, const OptionalTensor& sinks, const OptionalTensor& seed,
+                          const OptionalTensor& q_scale, const OptionalTensor& k_scale, const OptionalTensor& v_scale,
+                          std::optional<double> scale, std::optional<double> softcap, double dropout_p,
+                          bool deterministic, bool batch_invariant, std::string_view backend) {
+        new (self) AttentionOptions{mask.value_or(Mask()),  kv_lengths, scale,     softcap, bias,
+                                    alibi_slopes,           sinks,      dropout_p, seed,    deterministic,
+                                    backend_named(backend), q_scale,    k_scale,   v_scale, batch_invariant};
+      });
   module.def(
       "attention",
       [](const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs, const AttentionOptions& options,
@@ -163,12 +168,17 @@ void bind_serving(nb::module_& module) {
     const auto& [k, v, page_table, kv_lengths, q_offsets] = cache;
     return PagedCache{k, v, page_table, kv_lengths, q_offsets};
   };
-  module.def("paged_attention", [=](const Tensor& q, const Cache& cache, const Outputs& outputs, const AttentionOptions& options, const Context& context) {
-        paged_attention(q, cache_of(cache), unpack(outputs), options, context);
-      }, WithoutGil());
-  module.def("append_to_cache", [=](const Tensor& k, const OptionalTensor& v, const OptionalTensor& k_scale, const OptionalTensor& v_scale, const Cache& cache, const Context& context) {
-        append_to_cache({k, v, k_scale, v_scale}, cache_of(cache), context);
-      }, WithoutGil());
+  module.def(
+      "paged_attention",
+      [=](const Tensor& q, const Cache& cache, const Outputs& outputs, const AttentionOptions& options,
+          const Context& context) { paged_attention(q, cache_of(cache), unpack(outputs), options, context); },
+      WithoutGil());
+  module.def(
+      "append_to_cache",
+      [=](const Tensor& k, const OptionalTensor& v, const OptionalTensor& k_scale, const OptionalTensor& v_scale,
+          const Cache& cache,
+          const Context& context) { append_to_cache({k, v, k_scale, v_scale}, cache_of(cache), context); },
+      WithoutGil());
   module.def("key_weights", key_weights, WithoutGil());
 }
 

@@ -35,12 +35,13 @@ struct AppendToken {
     if (!slot.exists()) return;
     const auto write = [&](const Side& side) {
       if (side.from.dtype == side.to.dtype) {
-        return copy_row<Workers>(Row::of(side.to, 4, slot.page, head, slot.row),
-                                             Row::of(side.from, 4, at.a, head, row), side.dim, side.to.dtype);
+        return copy_row<Workers>(Row::of(side.to, 4, slot.page, head, slot.row), Row::of(side.from, 4, at.a, head, row),
+                                 side.dim, side.to.dtype);
       }
       const float scale = Scales::of(side.scales, request.batch, head);
       for (int d = Workers::rank(); d < side.dim; d += Workers::size()) {
-        side.to.as<Float8>()[side.to.offset(slot.page, head, slot.row, d)] = Float8::nearest(side.from.real(at.a, head, row, d) / scale);
+        side.to.as<Float8>()[side.to.offset(slot.page, head, slot.row, d)] =
+            Float8::nearest(side.from.real(at.a, head, row, d) / scale);
       }
     };
     write(keys);
@@ -67,18 +68,24 @@ void append_to_cache(const NewTokens& tokens, const PagedCache& cache, const Con
   const Tensor& k = tokens.k;
   const serving::Requests requests = api::check_requests({"k", k}, cache);
   const int64_t heads = cache.k.shape[1];
-  const auto side = [&](const Argument& from, const Argument& to, std::string_view scale_name, const OptionalTensor& scale) {
+  const auto side = [&](const Argument& from, const Argument& to, std::string_view scale_name,
+                        const OptionalTensor& scale) {
     to.is_writable();
     const bool narrows = to.tensor.dtype == DType::kFloat8E4M3 && from.tensor.dtype != DType::kFloat8E4M3;
     (narrows ? from.is_real() : from.has_type(to.tensor.dtype))
         .is_on(k.device)
         .has_shape({k.shape[0], heads, k.shape[2], to.tensor.shape[3]});
-    require(narrows || !scale, scale_name, " is for rounding wider tokens into an 8-bit cache, but ", from.name, " and ",
-            to.name, " both have type ", to.tensor.dtype);
-    return AppendToken::Side{View(from.tensor), View(to.tensor), api::check_scale(scale_name, scale, requests.batch, heads, k.device),
+    require(narrows || !scale, scale_name, " is for rounding wider tokens into an 8-bit cache, but ", from.name,
+            " and ", to.name, " both have type ", to.tensor.dtype);
+    return AppendToken::Side{View(from.tensor), View(to.tensor),
+                             api::check_scale(scale_name, scale, requests.batch, heads, k.device),
                              static_cast<int>(to.tensor.shape[3])};
   };
-  AppendToken pass{requests, api::pages_of(cache), static_cast<int>(heads), side({"k", k}, {"k_cache", cache.k}, "k_scale", tokens.k_scale), {}};
+  AppendToken pass{requests,
+                   api::pages_of(cache),
+                   static_cast<int>(heads),
+                   side({"k", k}, {"k_cache", cache.k}, "k_scale", tokens.k_scale),
+                   {}};
   if (tokens.v) {
     pass.values = side({"v", *tokens.v}, {"v_cache", cache.v}, "v_scale", tokens.v_scale);
   } else {

@@ -18,7 +18,8 @@ bool has_few_queries(const Setting& setting, bool batch_invariant) {
   constexpr int kManyKeys = 512;
   const planning::Shape& shape = setting.shape;
   return shape.q_len <= planning::kCell && (shape.kv_len >= kManyKeys || batch_invariant) && !setting.dropout &&
-         setting.plan.heads <= shape.kv_heads && int64_t{shape.heads} * greater(shape.q_len, shape.batch) <= serving::kMostRows;
+         setting.plan.heads <= shape.kv_heads &&
+         int64_t{shape.heads} * greater(shape.q_len, shape.batch) <= serving::kMostRows;
 }
 
 /// Where kernels add the gradient of each score. For repeatable sums, every score gets a place of its own.
@@ -67,10 +68,14 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   const Setting setting = api::make_setting(executor, shape, q, options);
   if (q.elements() == 0 || k.elements() == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
   api::Staging staging(executor);
-  const ForwardProblem problem{setting, staging.input(q), staging.input(k), staging.input(v), staging.output(outputs.out), View(outputs.lse), scales};
+  const ForwardProblem problem{
+      setting, staging.input(q), staging.input(k), staging.input(v), staging.output(outputs.out), View(outputs.lse),
+      scales};
   if (has_few_queries(setting, options.batch_invariant)) {
-    const serving::Scene scene{setting, setting.group(), {shape.batch, setting.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, scales, {}};
-    backend.serve(executor, {scene, problem.q, problem.k, problem.v, problem.out, problem.lse, options.batch_invariant});
+    const serving::Scene scene{
+        setting, setting.group(), {shape.batch, setting.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, scales, {}};
+    backend.serve(executor,
+                  {scene, problem.q, problem.k, problem.v, problem.out, problem.lse, options.batch_invariant});
   } else {
     backend.forward(executor, problem);
   }
@@ -108,12 +113,17 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   d_bias.finish();
 }
 
-void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tensor& totals, const AttentionOptions& options, const Context& context) {
+void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tensor& totals,
+                 const AttentionOptions& options, const Context& context) {
   const AttentionInputs inputs{Argument{"q", q}.is_real().tensor, k, k};
   const planning::Shape shape = api::check_inputs(inputs);
   api::check_scales(inputs, shape, options);
   Argument{"lse", lse}.has_type(DType::kFloat32).is_on(q.device).has_shape(q.sizes().first(3));
-  Argument{"totals", totals}.has_type(DType::kFloat32).is_on(q.device).has_shape({shape.batch, shape.heads, shape.kv_len}).is_writable();
+  Argument{"totals", totals}
+      .has_type(DType::kFloat32)
+      .is_on(q.device)
+      .has_shape({shape.batch, shape.heads, shape.kv_len})
+      .is_writable();
   require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but key_weights has no dropout");
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 

@@ -117,10 +117,15 @@ struct CountSquare {
 
 void count_tiles(const Plan& plan, int64_t block, const Tensor& counts, const Context& context) {
   const PlanView view = plan.layout().divide(plan.storage()).view;
-  require(0 < block && block <= kMaxLength && block % planning::kCell == 0, "block is ", block, ", but must be a multiple of 64");
+  require(0 < block && block <= kMaxLength && block % planning::kCell == 0, "block is ", block,
+          ", but must be a multiple of 64");
   const auto side = static_cast<int>(block / planning::kCell);
   const int rows = ceil_div(view.rows, side), columns = ceil_div(view.columns, side);
-  Argument{"counts", counts}.has_type(DType::kInt32).has_shape({view.batch, rows, columns}).is_on(plan.device()).is_writable();
+  Argument{"counts", counts}
+      .has_type(DType::kInt32)
+      .has_shape({view.batch, rows, columns})
+      .is_on(plan.device())
+      .is_writable();
   const Executor executor(plan.device(), context);
   for_each(executor, counts.elements(), CountSquare{view, side, rows, columns, View(counts)});
 }

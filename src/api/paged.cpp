@@ -36,7 +36,8 @@ planning::Shape check_queries(const Tensor& q, const PagedCache& cache, const se
   const int64_t heads = q.shape[1], kv_heads = k.shape[1];
   require(heads * std::max<int64_t>(q.shape[2], requests.batch) <= serving::kMostRows, "q has ", heads, " heads for ",
           q.shape[2], " tokens and ", requests.batch, " requests, which is too many for one call");
-  return {requests.batch, static_cast<int>(heads), static_cast<int>(kv_heads), requests.bands.q_len, requests.bands.kv_len};
+  return {requests.batch, static_cast<int>(heads), static_cast<int>(kv_heads), requests.bands.q_len,
+          requests.bands.kv_len};
 }
 
 }  // namespace
@@ -51,20 +52,25 @@ serving::Requests api::check_requests(const Argument& tokens, const PagedCache& 
   require(k.shape[0] <= INT32_MAX && 1 <= k.shape[2] && k.shape[2] <= kMaxLength, "k_cache has shape ", k.sizes(),
           ", but must have fewer than 2^31 pages of 1 to ", kMaxLength, " tokens");
   const int64_t heads = q.shape[1], kv_heads = k.shape[1];
-  require(kv_heads == 0 ? heads == 0 : heads % kv_heads == 0, "k_cache has ", kv_heads, " heads, which must divide ", tokens.name, "'s ",
-          heads, "; caches are ", kCacheAxes, ", so transpose one that has the other layout");
+  require(kv_heads == 0 ? heads == 0 : heads % kv_heads == 0, "k_cache has ", kv_heads, " heads, which must divide ",
+          tokens.name, "'s ", heads, "; caches are ", kCacheAxes, ", so transpose one that has the other layout");
   Argument{"page_table", table}.is_index().has_rank(2, "[requests, most pages]").is_on(q.device);
-  const int64_t batch = table.shape[0], capacity = std::min(std::min(table.shape[1], kMaxLength) * k.shape[2], kMaxLength);
+  const int64_t batch = table.shape[0],
+                capacity = std::min(std::min(table.shape[1], kMaxLength) * k.shape[2], kMaxLength);
   require(batch <= kMaxLength && q.shape[2] <= kMaxLength, "there are ", batch, " requests and ", q.shape[2],
           " tokens, but the most is ", kMaxLength);
   Argument{"kv_lengths", lengths}.is_index().has_shape({batch}).is_on(q.device).has_values_in(0, capacity);
   if (offsets) {
-    require(q.shape[0] == 1, tokens.name, " has shape ", q.sizes(), ", but with q_offsets must be [1, heads, all tokens, dim]");
+    require(q.shape[0] == 1, tokens.name, " has shape ", q.sizes(),
+            ", but with q_offsets must be [1, heads, all tokens, dim]");
     Argument{"q_offsets", *offsets}.is_index().has_shape({batch + 1}).is_on(q.device).holds_offsets(q.shape[2]);
   } else {
-    require(q.shape[0] == batch, tokens.name, " has batch size ", q.shape[0], ", but page_table has ", batch, " requests");
+    require(q.shape[0] == batch, tokens.name, " has batch size ", q.shape[0], ", but page_table has ", batch,
+            " requests");
   }
-  return {static_cast<int>(batch), {static_cast<int>(q.shape[2]), static_cast<int>(capacity), View(lengths)}, View(offsets)};
+  return {static_cast<int>(batch),
+          {static_cast<int>(q.shape[2]), static_cast<int>(capacity), View(lengths)},
+          View(offsets)};
 }
 
 serving::Pages api::pages_of(const PagedCache& cache) {
@@ -85,12 +91,17 @@ void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOu
   const planning::Recipe recipe = planning::make_recipe(*mask, shape, cache.kv_lengths);
   planning::check_device(recipe, q.device);
   requests.bands = recipe.bands;
-  const serving::Scene scene{api::make_unmasked_setting(shape, q, options), shape.heads / std::max(shape.kv_heads, 1), requests, api::pages_of(cache),
-                             api::check_scales(inputs, shape, options), serving::Rules(recipe)};
+  const serving::Scene scene{api::make_unmasked_setting(shape, q, options),
+                             shape.heads / std::max(shape.kv_heads, 1),
+                             requests,
+                             api::pages_of(cache),
+                             api::check_scales(inputs, shape, options),
+                             serving::Rules(recipe)};
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  if (q.elements() == 0 || shape.batch == 0 || shape.kv_len == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
+  if (q.elements() == 0 || shape.batch == 0 || shape.kv_len == 0)
+    return api::attend_to_nothing(executor, outputs, options.sinks);
   api::Staging staging(executor);
   backend.serve(executor, {scene, staging.input(q), staging.input(cache.k), staging.input(cache.v),
                            staging.output(outputs.out), View(outputs.lse), options.batch_invariant});

@@ -107,12 +107,16 @@ void check_types(const Tensor& q, const Argument& k, const Argument& v, bool nar
 
 void check_head_dim(const Argument& input, std::string_view hint) {
   const int64_t dim = input.tensor.shape[3];
-  require(1 <= dim && dim <= kMaxHeadDim, input.name, " has head dim ", dim, ", but it must be from 1 to ", kMaxHeadDim, "; ", hint);
+  require(1 <= dim && dim <= kMaxHeadDim, input.name, " has head dim ", dim, ", but it must be from 1 to ", kMaxHeadDim,
+          "; ", hint);
 }
 
 View check_scale(std::string_view name, const OptionalTensor& scale, int64_t batch, int64_t kv_heads, Device device) {
   if (!scale) return {};
-  return View(Argument{name, *scale}.has_type(DType::kFloat32).is_on(device).broadcast_to({batch, kv_heads}, "[batch, key heads]"));
+  return View(Argument{name, *scale}
+                  .has_type(DType::kFloat32)
+                  .is_on(device)
+                  .broadcast_to({batch, kv_heads}, "[batch, key heads]"));
 }
 
 Scales check_scales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options) {
@@ -120,13 +124,16 @@ Scales check_scales(const AttentionInputs& inputs, const planning::Shape& shape,
     require(!scale || is_float8(input), name, " is for an 8-bit input, but that has type ", input.dtype, "; use scale");
     return check_scale(name, scale, shape.batch, shape.kv_heads, input.device);
   };
-  return {check("q_scale", options.q_scale, inputs.q), check("k_scale", options.k_scale, inputs.k), check("v_scale", options.v_scale, inputs.v)};
+  return {check("q_scale", options.q_scale, inputs.q), check("k_scale", options.k_scale, inputs.k),
+          check("v_scale", options.v_scale, inputs.v)};
 }
 
 void check_outputs(const AttentionInputs& inputs, const AttentionOutputs& outputs, std::string_view prefix) {
   const Tensor& q = inputs.q;
-  Argument{prefix.empty() ? "out" : "d_out", outputs.out}.has_type(is_float8(q) ? DType::kBFloat16 : q.dtype).is_on(q.device).has_shape(
-      {q.shape[0], q.shape[1], q.shape[2], inputs.v.shape[3]});
+  Argument{prefix.empty() ? "out" : "d_out", outputs.out}
+      .has_type(is_float8(q) ? DType::kBFloat16 : q.dtype)
+      .is_on(q.device)
+      .has_shape({q.shape[0], q.shape[1], q.shape[2], inputs.v.shape[3]});
   if (!outputs.lse) return;
   Argument{prefix.empty() ? "lse" : "d_lse", *outputs.lse}
       .has_type(DType::kFloat32)
@@ -163,7 +170,8 @@ Setting make_unmasked_setting(const planning::Shape& shape, const Tensor& q, con
   return {shape, {}, make_scoring(shape, q, options), make_dropout(options, q.device)};
 }
 
-Setting make_setting(Executor& executor, const planning::Shape& shape, const Tensor& q, const AttentionOptions& options) {
+Setting make_setting(Executor& executor, const planning::Shape& shape, const Tensor& q,
+                     const AttentionOptions& options) {
   const Device device = executor.device();
   Setting setting = make_unmasked_setting(shape, q, options);
   if (const auto* plan = std::get_if<Plan>(&options.mask)) {

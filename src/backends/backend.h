@@ -22,8 +22,8 @@ struct Implementation {
 };
 
 inline void refuse_float8(DType dtype, Backend backend) {
-  require<TypeError>(dtype != DType::kFloat8E4M3, "k has type ", dtype, ", which only backend 'hopper' takes, and not '",
-                     backend, "'; convert the inputs to 16 bits");
+  require<TypeError>(dtype != DType::kFloat8E4M3, "k has type ", dtype,
+                     ", which only backend 'hopper' takes, and not '", backend, "'; convert the inputs to 16 bits");
 }
 
 namespace cpu {

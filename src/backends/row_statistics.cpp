@@ -1,5 +1,7 @@
 #include "backends/row_statistics.h"
 
+#include "core/check.h"
+#include "core/divisor.h"
 #include "core/for_each.h"
 
 namespace anymask {
@@ -8,17 +10,17 @@ namespace {
 using planning::kCell;
 
 struct MeasureRow {
-  using Workers = Team<8>;
+  using Workers = Team<4>;
   Setting setting;
   View out, lse, d_out, d_lse;
   int dim;
+  Divisor rows, heads;
   RowStatistics* statistics;
 
   ANYMASK_HD void operator()(int64_t index) const {
-    const int64_t cell = index / kCell;
-    const auto within = static_cast<int>(index % kCell), unit = static_cast<int>(cell / setting.plan.rows);
-    const int batch = unit / setting.shape.heads, head = unit % setting.shape.heads;
-    const int i = static_cast<int>(cell - int64_t{unit} * setting.plan.rows) * kCell + within;
+    const auto cell = static_cast<int>(static_cast<uint64_t>(index) / kCell),
+               within = static_cast<int>(index) & (kCell - 1);
+    const int batch = cell / rows / heads, head = cell / rows % heads, i = cell % rows * kCell + within;
     float own_lse = -kInfinity, delta = 0;
     if (i < setting.shape.q_len) {
       own_lse = lse.real(batch, head, i);
@@ -46,6 +48,7 @@ struct MeasureRow {
       return reinterpret_cast<const Chunk*>(view.as<Element>() + view.offset(batch, head, i));
     };
     float total = 0;
+#pragma unroll 4
     for (int chunk = Workers::rank(); chunk < dim / 8; chunk += Workers::size()) {
       const Chunk a = row(out)[chunk], b = row(d_out)[chunk];
       ANYMASK_UNROLL
@@ -89,10 +92,11 @@ struct SinkGradient {
 const RowStatistics* measure_rows(Executor& executor, const Setting& setting, const AttentionOutputs& outputs,
                                   const AttentionOutputs& d_outputs) {
   const int64_t cells = int64_t{setting.shape.batch} * setting.shape.heads * setting.plan.rows;
+  require(cells <= INT32_MAX, "the problem has ", cells, " tiles of queries, which is too many for one call");
   auto* statistics = executor.scratch<RowStatistics>(cells);
   for_each(executor, cells * kCell,
            MeasureRow{setting, View(outputs.out), View(outputs.lse), View(d_outputs.out), View(d_outputs.lse),
-                      static_cast<int>(outputs.out.shape[3]), statistics});
+                      static_cast<int>(outputs.out.shape[3]), setting.plan.rows, setting.shape.heads, statistics});
   return statistics;
 }
 

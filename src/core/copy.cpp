@@ -18,7 +18,8 @@ struct CopyRow {
     const Index4 at(row, heads, rows);
     for (int64_t column = Workers::rank(); column < columns; column += Workers::size()) {
       if (to.dtype == DType::kFloat8E4M3) {
-        to.as<Float8>()[to.offset(at.a, at.b, at.c, column)] = column < given_columns ? from.as<Float8>()[from.offset(at.a, at.b, at.c, column)] : Float8{};
+        to.as<Float8>()[to.offset(at.a, at.b, at.c, column)] =
+            column < given_columns ? from.as<Float8>()[from.offset(at.a, at.b, at.c, column)] : Float8{};
         continue;
       }
       const float value = column < given_columns ? from.real(at.a, at.b, at.c, column) : filler;

@@ -48,8 +48,8 @@ Tensor Tensor::transpose(int first, int second) const {
 }
 
 std::string to_string(DType dtype) {
-  constexpr std::array kNames = {"bool",  "uint8",   "int8",     "int16",   "int32",
-                                 "int64", "float16", "bfloat16", "float32", "float64", "float8_e4m3fn"};
+  constexpr std::array kNames = {"bool",    "uint8",    "int8",    "int16",   "int32",        "int64",
+                                 "float16", "bfloat16", "float32", "float64", "float8_e4m3fn"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 

@@ -215,11 +215,15 @@ Mask neighborhood(const std::vector<int64_t>& shape, const std::vector<int64_t>&
 Mask tree(const Tensor& parents, const OptionalTensor& sizes) {
   std::vector<Operand> operands{per_token(Argument{"parents", parents}.is_index())};
   if (sizes) operands.push_back(per_entry("sizes", *sizes));
-  const int64_t nodes = operands[0].tensor.shape[1], batch = operands[0].batch == 1 ? operands.back().batch : operands[0].batch;
+  const int64_t nodes = operands[0].tensor.shape[1],
+                batch = operands[0].batch == 1 ? operands.back().batch : operands[0].batch;
   require(nodes <= kMaxLength, "parents has ", nodes, " nodes, but the most is ", kMaxLength);
-  const mask::Tree kind{View(operands[0].tensor), sizes ? View(operands[1].tensor) : View(), static_cast<int>(batch), static_cast<int>(nodes)};
-  const auto check = [=](const Lengths&) {
-    if (operands.size() > 1) check_values(operands[1], nodes);
+  const mask::Tree kind{View(operands[0].tensor), sizes ? View(operands[1].tensor) : View(), static_cast<int>(batch),
+                        static_cast<int>(nodes)};
+  const auto check = [=](const Lengths& lengths) {
+    require(operands.size() > 1 || nodes <= lengths.keys, "the mask's parents has ", nodes,
+            " nodes, but there are only ", lengths.keys, " keys, which include them");
+    if (operands.size() > 1) check_values(operands[1], std::min(nodes, lengths.keys));
     if (operands.back().tensor.device.is_cpu()) check_parents(kind, operands[0]);
   };
   return named(causal() & of_kind(kind), text("tree(", parents, and_maybe(sizes), ")"), operands, check);

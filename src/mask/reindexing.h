@@ -64,7 +64,9 @@ struct ByDepth {
     return nodes.keys.contains(token.position()) ? token.moved_to(nodes.position(token.position())) : token;
   }
 
-  ANYMASK_HD Token key(Token token) const { return token.moved_to(tree.of(token.batch, token.kv_len).position(token.index)); }
+  ANYMASK_HD Token key(Token token) const {
+    return token.moved_to(tree.of(token.batch, token.kv_len).position(token.index));
+  }
 };
 
 using Reindexing = std::variant<Selection, WithinSegments, ByDepth>;

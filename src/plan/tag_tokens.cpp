@@ -29,7 +29,8 @@ struct Tokens {
   }
 
   ANYMASK_HD Token at(int batch, int head, bool is_key, int index) const {
-    const Reached own = reached == nullptr ? Reached{index, bands.q_len, bands.filled(batch)} : reached[place(batch, is_key, index)];
+    const Reached own =
+        reached == nullptr ? Reached{index, bands.q_len, bands.filled(batch)} : reached[place(batch, is_key, index)];
     const Token token{batch, head, heads, own.index, own.q_len, own.kv_len};
     if (!selection.kept || token.index < 0) return token;
     return is_key ? selection.key(token) : selection.query(token);
@@ -170,7 +171,9 @@ class Tagger {
 
   void tag(const mask::Tree& kind, const Ingredient& ingredient, int n) {
     const int64_t bytes = copied_table_bytes(kind);
-    tag(trace_ancestry(executor_, kind, next_table_ != nullptr ? take_table(bytes) : executor_.scratch<std::byte>(bytes)), ingredient, n);
+    tag(trace_ancestry(executor_, kind,
+                       next_table_ != nullptr ? take_table(bytes) : executor_.scratch<std::byte>(bytes)),
+        ingredient, n);
   }
 
   std::byte* take_table(int64_t bytes) { return std::exchange(next_table_, next_table_ + bytes); }

@@ -19,7 +19,9 @@ class Barrier {
   /// One lane arrives, once the warp's others have got here. Written as a branch, at the end of a loop it would make
   /// the compiler take the loop for divergent.
   ANYMASK_DEVICE void arrive_once() {
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(shared_address(&state_)) : "memory");
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(
+                     shared_address(&state_))
+                 : "memory");
   }
 
   /// Arrives, and keeps the phase open until copies have delivered this many bytes.

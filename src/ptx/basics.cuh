@@ -41,6 +41,18 @@ ANYMASK_DEVICE T& at_shared(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+/// __syncthreads, for warps that may reach it at different places in the code.
+ANYMASK_DEVICE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+/// Stops the compiler from moving uses of these registers across this point.
+ANYMASK_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+template <int kCount>
+ANYMASK_DEVICE void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) pin(value);
+}
+
 ANYMASK_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -74,7 +86,8 @@ ANYMASK_DEVICE float2 unpack(uint32_t pair) {
 ANYMASK_DEVICE uint2 widen_float8(uint32_t four) {
   uint2 pairs;
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
-      : "=r"(pairs.x), "=r"(pairs.y) : "r"(four));
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(four));
   return pairs;
 }
 

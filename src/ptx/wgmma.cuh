@@ -12,19 +12,14 @@
 
 namespace anymask::ptx {
 
-/// Stops the compiler from moving uses of these registers across this point.
+/// Makes ptxas work out some values before the wait that follows. It would move the wait up to the start of its basic
+/// block, and the work down to its first use; so this ends the block with a use, in a loop that is never entered.
 template <int kCount>
-ANYMASK_DEVICE void pin(float (&d)[kCount]) {
+ANYMASK_DEVICE void finish(const float* values, uint32_t zero) {
+  while (ANYMASK_RARELY(zero != 0)) {
 #pragma unroll
-  for (float& value : d) asm volatile("" : "+f"(value)::"memory");
-}
-
-/// A copy of a wgmma's register operand. ptxas would merge the two ends of a plain copy, and then have to serialise
-/// every wgmma, so this one is an XOR with a 0 that it cannot see.
-ANYMASK_DEVICE uint32_t opaque_copy(uint32_t value, uint32_t zero) {
-  uint32_t copy;
-  asm volatile("xor.b32 %0, %1, %2;" : "=r"(copy) : "r"(value), "r"(zero));
-  return copy;
+    for (int n = 0; n < kCount; ++n) asm volatile("st.volatile.shared.f32 [%0], %1;" ::"r"(zero), "f"(values[n]));
+  }
 }
 
 /// Orders earlier register writes before the wgmmas that follow.
@@ -80,9 +75,11 @@ ANYMASK_DEVICE void wgmma_wait(Results&... results) {
   }
 
 // An 8-bit product is twice as deep, and has no transposes.
-#define ANYMASK_WGMMA_FLOAT8(N, count, p0, p1, p2) \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %" #p0 ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" ANYMASK_NUMBERS_##count "}, %" #p1 ", %" #p2 ", p, 1, 1;}" \
-               : ANYMASK_NAMES_##count(0) : "r"(add), "l"(a.bits()), "l"(b.bits()))
+#define ANYMASK_WGMMA_FLOAT8(N, count, p0, p1, p2)                                               \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %" #p0 ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
+               "k32.f32.e4m3.e4m3 {" ANYMASK_NUMBERS_##count "}, %" #p1 ", %" #p2 ", p, 1, 1;}"  \
+               : ANYMASK_NAMES_##count(0)                                                        \
+               : "r"(add), "l"(a.bits()), "l"(b.bits()))
 
 /// d = A B, plus d if `accumulate`. `a` is a Descriptor or points to four registers; `d` points to kN / 2.
 template <class Element, int kN, bool kTransposeA, bool kTransposeB, class A>

@@ -11,7 +11,9 @@ namespace anymask::tile {
 /// The column of Q that must be element n of a thread's left operand, among 16.
 ANYMASK_DEVICE constexpr int float8_depth(int lane, int n) { return lane % 4 * 4 + n / 4 * 2 + n % 2; }
 /// The column of O that a thread's accumulator n holds.
-ANYMASK_DEVICE constexpr int float8_column(int lane, int n) { return n / 8 * 16 + lane % 4 * 4 + n % 2 * 2 + n / 4 % 2; }
+ANYMASK_DEVICE constexpr int float8_column(int lane, int n) {
+  return n / 8 * 16 + lane % 4 * 4 + n % 2 * 2 + n / 4 % 2;
+}
 
 /// scores += Q Kᵀ
 template <int kDepth, class Queries, class Keys>

@@ -29,18 +29,25 @@ class Softmax {
   /// multiplied by `factor`, which it may have made smaller.
   template <int kCount>
   ANYMASK_DEVICE bool weigh(float (&scores)[kCount], uint32_t (&weights)[kCount / 2], float (&factor)[2], float scale) {
+    return weigh<0>(scores, weights, factor, scale, [](const float*) {});
+  }
+
+  /// The same while a product still reads `weights`. The first `kEarly` are worked out before `wait` is called for it.
+  template <int kEarly, int kCount, class Wait>
+  ANYMASK_DEVICE bool weigh(float (&scores)[kCount], uint32_t (&weights)[kCount / 2], float (&factor)[2], float scale,
+                            Wait wait) {
     const float scale_in_bits = scale * kLog2E;
     float2 added;
     bool again = true;
     if (settled_) {
-      added =
-          exponentiate(scores, weights, scale_in_bits, {reference_[0] * scale_in_bits, reference_[1] * scale_in_bits});
+      added = exponentiate<kEarly>(scores, weights, scale_in_bits,
+                                   {reference_[0] * scale_in_bits, reference_[1] * scale_in_bits}, wait);
       again = __any_sync(ptx::kAllLanes, !(added.x + added.y <= kWeightLimit));
     }
     if (ANYMASK_RARELY(again)) {
       float offset[2];
       move_references(scores, scale_in_bits, factor, offset);
-      added = exponentiate(scores, weights, scale_in_bits, offset);
+      added = exponentiate<kEarly>(scores, weights, scale_in_bits, offset, wait);
     }
     sum_[0] += added.x, sum_[1] += added.y;
     return again;
@@ -49,7 +56,9 @@ class Softmax {
   ANYMASK_DEVICE bool settled() const { return settled_; }
 
   /// One of this thread's rows so far. The whole warp calls it.
-  ANYMASK_DEVICE score::RowSum row(int half, float scale) const { return {reference_[half] * scale, row_sum(sum_[half])}; }
+  ANYMASK_DEVICE score::RowSum row(int half, float scale) const {
+    return {reference_[half] * scale, row_sum(sum_[half])};
+  }
 
   /// Ends a row of cells: writes its `lse`, if that is wanted, and gives what its output must be multiplied by.
   ANYMASK_DEVICE void finish(float (&factor)[2], float scale, const Setting& setting, const View& lse, int batch,
@@ -72,18 +81,19 @@ class Softmax {
   /// Past this, the rounding of reference * scale would show in the weights.
   static constexpr float kLargestOffset = 1024;
 
-  template <int kCount>
+  template <int kEarly, int kCount, class Wait>
   ANYMASK_DEVICE float2 exponentiate(const float (&scores)[kCount], uint32_t (&weights)[kCount / 2],
-                                     float scale_in_bits, const float (&offset)[2]) const {
-    float partial[4];
+                                     float scale_in_bits, const float (&offset)[2], Wait wait) const {
+    float exact[kCount], partial[4];
 #pragma unroll
-    for (int n = 0; n < kCount / 2; ++n) {
-      const float low = ptx::exp2(fmaf(scores[2 * n], scale_in_bits, -offset[n % 2]));
-      const float high = ptx::exp2(fmaf(scores[2 * n + 1], scale_in_bits, -offset[n % 2]));
-      partial[n % 4] = n < 4 ? low + high : partial[n % 4] + low + high;
-      weights[n] = ptx::pack<Element>(low, high);
+    for (int n = 0; n < kCount; ++n) {
+      if (kEarly > 0 && n == kEarly) wait(exact);
+      exact[n] = ptx::exp2(fmaf(scores[n], scale_in_bits, -offset[half_of(n)]));
+      partial[n % 4] = n < 4 ? exact[n] : partial[n % 4] + exact[n];
     }
-    return {partial[0] + partial[2], partial[1] + partial[3]};
+#pragma unroll
+    for (int n = 0; n < kCount / 2; ++n) weights[n] = ptx::pack<Element>(exact[2 * n], exact[2 * n + 1]);
+    return {partial[0] + partial[1], partial[2] + partial[3]};
   }
 
   /// Moves the reference of each row that has none, or has outgrown it. It is taken off the scores after

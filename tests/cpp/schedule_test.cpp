@@ -23,10 +23,13 @@ struct Dealt {
   std::map<std::tuple<int, int, int>, std::vector<Item>> by_tile;
   std::vector<int> cells_by_block;
 
-  Dealt(const std::vector<int>& q_lens, std::vector<int> kv_lens, bool batch_invariant) : offsets{0}, lengths(std::move(kv_lens)) {
+  Dealt(const std::vector<int>& q_lens, std::vector<int> kv_lens, bool batch_invariant)
+      : offsets{0}, lengths(std::move(kv_lens)) {
     for (const int count : q_lens) offsets.push_back(offsets.back() + count);
     const auto batch = static_cast<int>(lengths.size());
-    const auto view = [](const std::vector<int>& values) { return View(Tensor(values.data(), DType::kInt32, {}, {std::ssize(values)})); };
+    const auto view = [](const std::vector<int>& values) {
+      return View(Tensor(values.data(), DType::kInt32, {}, {std::ssize(values)}));
+    };
     Problem problem{.batch_invariant = batch_invariant};
     Scene& scene = problem.scene;
     scene.setting.shape = {batch, kKvHeads * kGroup, kKvHeads, offsets.back(), 1 << 20};
@@ -56,7 +59,8 @@ void expect_whole_and_joined(const Dealt& dealt, const std::vector<Item>& items,
   }
   for (const Item& item : items) EXPECT_TRUE(parts.insert(item.part).second);
   const auto joins_them = [&](const Cut& cut) {
-    return cut.parts.begin == items[0].part && cut.parts.end == items.back().part + 1 && cut.parts.size() == std::ssize(items);
+    return cut.parts.begin == items[0].part && cut.parts.end == items.back().part + 1 &&
+           cut.parts.size() == std::ssize(items);
   };
   EXPECT_EQ(std::ranges::count_if(dealt.cuts, joins_them), 1);
   EXPECT_LT(items.back().part, std::ssize(dealt.cuts) * dealt.schedule.parts_per_cut());

@@ -9,7 +9,9 @@ import oracle
 
 
 class Paged:
-    def __init__(self, t, q_lens, kv_lens, page_size=16, heads=4, kv_heads=2, dim=64, value_dim=None, heads_first=False):
+    def __init__(
+        self, t, q_lens, kv_lens, page_size=16, heads=4, kv_heads=2, dim=64, value_dim=None, heads_first=False
+    ):
         self.t, self.page_size = t, page_size
         self.q_lens = [q_lens] * len(kv_lens) if isinstance(q_lens, int) else q_lens
         self.offsets = None if isinstance(q_lens, int) else t.ints([0, *itertools.accumulate(q_lens)])

@@ -26,7 +26,9 @@ def check_one(mask, visible, device, **options):
         def forward(ctx, *given):
             ctx.own = [(shard.split(x, 2) if x.dim() == 4 else x).detach().requires_grad_() for x in given]
             with torch.enable_grad():
-                ctx.out = distributed.attention(*ctx.own[:3], shard, **(options | dict(zip(["sinks"], ctx.own[3:], strict=False))))
+                ctx.out = distributed.attention(
+                    *ctx.own[:3], shard, **(options | dict(zip(["sinks"], ctx.own[3:], strict=False)))
+                )
             return shard.gather(ctx.out, 2)
 
         @staticmethod

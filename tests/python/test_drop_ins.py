@@ -46,7 +46,10 @@ def test_sdpa_agrees_with_pytorch(randn, seed):
         out = function(*given, *([visible] if kind == "boolean" else []), **options)
         return out, *torch.autograd.grad(out.square().sum() / 16, [x for x in given if x.requires_grad])
 
-    ours, theirs = results(anymask.scaled_dot_product_attention, lambda x: x), results(F.scaled_dot_product_attention, torch.Tensor.double)
+    ours, theirs = (
+        results(anymask.scaled_dot_product_attention, lambda x: x),
+        results(F.scaled_dot_product_attention, torch.Tensor.double),
+    )
     for got, exact in zip(ours, theirs, strict=True):
         assert_close(got, exact)
 
@@ -91,14 +94,20 @@ def test_the_versions_order_their_arguments_differently(randn):
     third = flash_attn_interface.flash_attn_func(q, k, v, 0.3, True, window_size=(7, 2), return_attn_probs=True)
     assert (len(second), len(third)) == (3, 2) and second[0].is_contiguous()
     for b, n in itertools.product(range(2), range(2)):
-        assert_close(second[n][b], flash_reference(q[b], k[b], v[b], 7, 2, scale=0.3, softcap=2.0, alibi_slopes=slopes[b])[n])
+        assert_close(
+            second[n][b], flash_reference(q[b], k[b], v[b], 7, 2, scale=0.3, softcap=2.0, alibi_slopes=slopes[b])[n]
+        )
         assert_close(third[n][b], flash_reference(q[b], k[b], v[b], 7, 0, scale=0.3)[n])
     assert list(inspect.signature(flash_attn_interface.flash_attn_with_kvcache).parameters)[5] == "qv"
 
 
-@pytest.mark.parametrize("module, used", [(flash_attn, False), (flash_attn_interface, False), (flash_attn_interface, True)])
+@pytest.mark.parametrize(
+    "module, used", [(flash_attn, False), (flash_attn_interface, False), (flash_attn_interface, True)]
+)
 def test_varlen(randn, device, module, used):
-    rows, columns = (torch.tensor(x, device=device, dtype=torch.int32) for x in ([0, 70, 70, 75, 200], [0, 90, 95, 98, 260]))
+    rows, columns = (
+        torch.tensor(x, device=device, dtype=torch.int32) for x in ([0, 70, 70, 75, 200], [0, 90, 95, 98, 260])
+    )
     counts = (rows.diff() * 3 // 4, columns.diff() * 2 // 3) if used else (rows.diff(), columns.diff())
     q, k, v = randn(200, 4, 16).requires_grad_(), randn(260, 2, 16), randn(260, 2, 16)
     if used:
@@ -128,7 +137,11 @@ def test_kvcache_turns_appends_and_attends(randn, device, module, layout, causal
     q, k, v = randn(2, 3, 4, 32), randn(2, 3, 2, 32), randn(2, 3, 2, 32)
     caches = [randn(3, 128, 2, 32) for _ in range(2)]
     angles, ints = randn(128, 8).double(), lambda x: torch.tensor(x, device=device, dtype=torch.int32)
-    lengths, entries, starts = [100, 15], [2, 0] if layout in ("indexed", "paged") else [0, 1], [9, 4] if layout == "left-padded" else [0, 0]
+    lengths, entries, starts = (
+        [100, 15],
+        [2, 0] if layout in ("indexed", "paged") else [0, 1],
+        [9, 4] if layout == "left-padded" else [0, 0],
+    )
     table = "block_table" if module is flash_attn else "page_table"
     more = {
         "plain": {},
@@ -141,22 +154,38 @@ def test_kvcache_turns_appends_and_attends(randn, device, module, layout, causal
     rotary = {"rotary_cos": angles.cos().to(q), "rotary_sin": angles.sin().to(q), "rotary_interleaved": interleaved}
     out = module.flash_attn_with_kvcache(q, *given, k, v, cache_seqlens=ints(lengths), causal=causal, **rotary, **more)
     for b, (entry, start, n) in enumerate(zip(entries, starts, lengths, strict=True)):
-        expected[0][entry, n : n + 3], expected[1][entry, n : n + 3] = turned(k[b], angles[n : n + 3], interleaved), v[b]
+        expected[0][entry, n : n + 3], expected[1][entry, n : n + 3] = (
+            turned(k[b], angles[n : n + 3], interleaved),
+            v[b],
+        )
         own = turned(q[b], angles[n : n + (3 if causal else 1)], interleaved)
-        assert_close(out[b], flash_reference(own, *(x[entry, start : n + 3] for x in expected), right=0 if causal else None)[0])
+        assert_close(
+            out[b], flash_reference(own, *(x[entry, start : n + 3] for x in expected), right=0 if causal else None)[0]
+        )
     assert_close(torch.stack(caches), torch.stack(expected))
 
 
 def test_packed_queries_over_a_paged_cache(randn, device):
     offsets, lengths = torch.tensor([0, 1, 40], device=device), torch.tensor([70, 40], device=device)
     q, cache, table = randn(40, 4, 16), randn(12, 16, 2, 16), torch.arange(12, device=device).view(2, 6)
-    second = flash_attn.flash_attn_varlen_func(q, cache, cache, offsets, F.pad(lengths.cumsum(0), (1, 0)), 39, 70, causal=True, block_table=table)
+    second = flash_attn.flash_attn_varlen_func(
+        q, cache, cache, offsets, F.pad(lengths.cumsum(0), (1, 0)), 39, 70, causal=True, block_table=table
+    )
     new = torch.cat([cache.view(2, 96, 2, 16)[0, 69:70], cache.view(2, 96, 2, 16)[1, 1:40]])
     before = cache.clone()
     before.view(2, 96, 2, 16)[0, 69:], before.view(2, 96, 2, 16)[1, 1:] = torch.nan, torch.nan
     more = {"page_table": table, "cu_seqlens_q": offsets, "cu_seqlens_k_new": offsets, "causal": True}
-    third = flash_attn_interface.flash_attn_with_kvcache(q, before, before.clone(), new, new, cache_seqlens=lengths - offsets.diff(), **more)
-    exact = torch.cat([flash_reference(q[offsets[b] : offsets[b + 1]], *[cache.view(2, 96, 2, 16)[b, : lengths[b]]] * 2, right=0)[0] for b in range(2)])
+    third = flash_attn_interface.flash_attn_with_kvcache(
+        q, before, before.clone(), new, new, cache_seqlens=lengths - offsets.diff(), **more
+    )
+    exact = torch.cat(
+        [
+            flash_reference(q[offsets[b] : offsets[b + 1]], *[cache.view(2, 96, 2, 16)[b, : lengths[b]]] * 2, right=0)[
+                0
+            ]
+            for b in range(2)
+        ]
+    )
     assert_close(second, exact), assert_close(third, exact)
 
 
@@ -173,8 +202,15 @@ def test_descales(hopper):
     scales, offsets = torch.rand(3, 2, 2, device="cuda") + 0.5, hopper.ints([0, 100, 200])
     given = dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=True))
     batched = flash_attn_interface.flash_attn_func(q, k, v, **given)
-    packed = flash_attn_interface.flash_attn_varlen_func(*(x.flatten(0, 1) for x in (q, k, v)), offsets, offsets, 100, 100, **given)
-    exact = flash_reference(*(x[1].double() * s[1].repeat_interleave(x.shape[2] // 2)[:, None] for x, s in zip((q, k, v), scales, strict=True)))[0]
+    packed = flash_attn_interface.flash_attn_varlen_func(
+        *(x.flatten(0, 1) for x in (q, k, v)), offsets, offsets, 100, 100, **given
+    )
+    exact = flash_reference(
+        *(
+            x[1].double() * s[1].repeat_interleave(x.shape[2] // 2)[:, None]
+            for x, s in zip((q, k, v), scales, strict=True)
+        )
+    )[0]
     for out in batched[1], packed[100:]:
         assert (out - exact).norm() < 0.01 * exact.norm()
 

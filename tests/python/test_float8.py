@@ -19,7 +19,10 @@ def assert_near(got, exact):
 def check(t, q, k, v, mask, visible, scales=None, **options):
     stored = [x.to(E4M3) for x in (q, k, v)]
     scales = torch.rand(3, *k.shape[:2], device="cuda") + 0.5 if scales is None else scales
-    real = [x.double() * s.repeat_interleave(x.shape[1] // s.shape[1], 1)[..., None, None] for x, s in zip(stored, scales, strict=True)]
+    real = [
+        x.double() * s.repeat_interleave(x.shape[1] // s.shape[1], 1)[..., None, None]
+        for x, s in zip(stored, scales, strict=True)
+    ]
     out = t.attention(*stored, mask, **dict(zip(("q_scale", "k_scale", "v_scale"), scales, strict=True)), **options)
     assert out.dtype == torch.bfloat16
     assert_near(out, oracle.attend(*real, visible, **options)[0])

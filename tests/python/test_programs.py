@@ -53,11 +53,20 @@ def test_training_follows_the_dense_mask():
     assert "dropping" in output_of(EXAMPLES / "train_packed.py", "--steps", 10, "--drop", 0.5)
 
 
-def test_packed_texts_have_their_own_perplexities(tmp_path):
+def needs_model(name):
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.hf_hub_download("openai-community/gpt2", "config.json")
+        hub.hf_hub_download(name, "config.json")
     except Exception as error:
-        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+
+
+def test_draft_trees_give_the_greedy_tokens():
+    needs_model("HuggingFaceTB/SmolLM2-135M")
+    assert "equal greedy decoding" in output_of(EXAMPLES / "draft_trees.py", "--device", "cpu", "--tokens", 24)
+
+
+def test_packed_texts_have_their_own_perplexities(tmp_path):
+    needs_model("openai-community/gpt2")
     assert "12 layers" in output_of(EXAMPLES / "packed_perplexity.py", "--save", tmp_path / "layers.pt")
     assert "layer 10" in output_of(EXAMPLES / "real_scores.py", tmp_path / "layers.pt")

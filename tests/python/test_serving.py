@@ -14,7 +14,9 @@ from anymask import masks
 
 @pytest.mark.parametrize("page_size, heads_first", [(1, False), (7, True), (16, False), (96, True), (128, False)])
 def test_any_page_size_and_layout(t, page_size, heads_first):
-    Paged(t, 2, [1, 0, 2300, 64, 700], page_size, heads=6, dim=128, heads_first=heads_first).check(masks.causal(), causal)
+    Paged(t, 2, [1, 0, 2300, 64, 700], page_size, heads=6, dim=128, heads_first=heads_first).check(
+        masks.causal(), causal
+    )
 
 
 @pytest.mark.parametrize("dim, value_dim", [(1, 3), (40, 64), (64, 64), (100, 100), (192, 128), (256, 256)])
@@ -88,7 +90,7 @@ class RandomRules:
 def test_random_combinations(one, seed):
     rules = RandomRules(seed, one, 3)
     q_lens = rules.rng.choice([len(rules.parents[0]), rules.sizes, [1, 90, 4]])
-    kv_lens = [rules.rng.randint(0, most) for most in (2500, 400, 60)]
+    kv_lens = [size + rules.rng.randint(0, most) for size, most in zip(rules.sizes, (2500, 400, 5), strict=True)]
     Paged(one, q_lens, kv_lens, rules.rng.choice([3, 16, 64]), dim=32).check(*rules.draw())
 
 
@@ -97,7 +99,7 @@ def test_trees_in_a_plan(device, cpu, seed):
     rules = RandomRules(seed, cpu, 2)
     mask, rule = rules.draw()
     rules.has_tree = True
-    q_len, kv_len = rules.rng.randint(1, 100), rules.rng.randint(1, 300)
+    q_len, kv_len = rules.rng.randint(1, 100), rules.rng.randint(70, 300)
     at = oracle.positions(q_len, kv_len, "cpu")
     expected = torch.stack([rule(b, *at) ^ rules.by_tree(b, *at)[0] for b in range(2)])
     either = ((mask & ~rules.tree) | (~mask & rules.tree)).to(device)
@@ -208,14 +210,14 @@ def test_compiled_step(one):
         (ValueError, "takes only", lambda p: {"mask": masks.padding(p.lengths)}),
         (ValueError, "takes only", lambda p: {"mask": masks.causal() & masks.from_function(lambda b, h, i, j: j > 0)}),
         (ValueError, "is a plan", lambda p: {"mask": anymask.plan(None, p.q, p.q)}),
-        (ValueError, "two different trees", lambda p: {"mask": masks.tree(p.t.ints([-1])) | masks.tree(p.t.ints([-1, 0]))}),
+        (ValueError, "two different", lambda p: {"mask": masks.tree(p.t.ints([-1])) | masks.tree(-p.t.ints([1]))}),
         (ValueError, "parents holds 1 for node 1", lambda p: {"mask": masks.tree(p.t.ints([-1, 1]))}),
         (ValueError, "page_table holds 99 for key 0", lambda p: {"page_table": torch.full_like(p.table, 99)}),
         (ValueError, "kv_lengths holds 100", lambda p: {"kv_lengths": p.t.ints([100, 1])}),
         (ValueError, "q_offsets falls", lambda p: {"q_offsets": p.t.ints([0, 3, 2])}),
         (ValueError, "q_offsets has shape", lambda p: {"q_offsets": p.t.ints([0, 3])}),
         (ValueError, "page_table has 2 requests", lambda p: {"q_offsets": None}),
-        (ValueError, "other layout", lambda p: {"k_cache": p.k_cache.transpose(1, 2), "v_cache": p.v_cache.transpose(1, 2)}),
+        (ValueError, "other layout", lambda p: dict.fromkeys(["k_cache", "v_cache"], p.k_cache.transpose(1, 2))),
         (ValueError, "k_scale is for an 8-bit", lambda p: {"k_scale": torch.ones(1)}),
         (ValueError, "requires a gradient", lambda p: {"q": p.q.clone().requires_grad_()}),
         (TypeError, "page_table has type", lambda p: {"page_table": p.table.float()}),

@@ -19,7 +19,12 @@ CONFIGS = {
     "gemma2": MIXED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
     "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
     "deepseek_v3": LATENT | {"num_key_value_heads": 4, "head_dim": 8, "first_k_dense_replace": 2},
-    "llama4_text": {"attention_chunk_size": 10, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 64},
+    "llama4_text": {
+        "attention_chunk_size": 10,
+        "no_rope_layers": [1, 0],
+        "moe_layers": [],
+        "intermediate_size_mlp": 64,
+    },
 }
 REAL = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
 
@@ -89,6 +94,8 @@ def test_padded_and_packed_batches(device, name, structured_only):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", [*CONFIGS, *REAL])
 def test_greedy_generation(name, cache):
+    if (name, cache) == ("llama4_text", "static"):
+        pytest.skip("transformers cannot make chunked masks for a static cache, under eager attention either")
     pair = decoder(name, "cpu")
     pair.check_generation(**pair.padded(left=True, length=30), cache_implementation=cache)
 
@@ -99,7 +106,9 @@ def test_steps_over_a_cache(device, cache):
     tokens, valid = pair.padded(left=True, length=600).values()
 
     def steps(model):
-        past = getattr(transformers, cache)(config=model.config, **({"max_cache_len": 700} if cache == "StaticCache" else {}))
+        past = getattr(transformers, cache)(
+            config=model.config, **({"max_cache_len": 700} if cache == "StaticCache" else {})
+        )
         pieces = [(0, 590), (590, 598), (598, 599), (599, 600)]
         return torch.cat([model(tokens[:, a:b], valid[:, :b], past_key_values=past)[0] for a, b in pieces], 1)
 
@@ -131,7 +140,9 @@ def test_bert_packed_by_a_users_mask(device):
     pair = Pair(pretrained(transformers.AutoModelForMaskedLM, "google-bert/bert-base-uncased"), device)
     tokens, positions, _ = pair.packed().values()
     visible = anymask.masks.documents_from_positions(positions).to_dense(1, 1, 100, 100)
-    additive = torch.zeros_like(visible, dtype=pair.eager.dtype).masked_fill(~visible, torch.finfo(pair.eager.dtype).min)
+    additive = torch.zeros_like(visible, dtype=pair.eager.dtype).masked_fill(
+        ~visible, torch.finfo(pair.eager.dtype).min
+    )
     pair.check(input_ids=tokens, position_ids=positions, attention_mask=additive)
     with torch.no_grad():
         pair.assert_close(*(pair.ours(tokens, mask, position_ids=positions)[0] for mask in (visible, additive)))
@@ -140,7 +151,9 @@ def test_bert_packed_by_a_users_mask(device):
 def test_gemma_3_with_images(device, structured_only):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 32, "patch_size": 8}
-    config = transformers.Gemma3Config(text_config=SMALL | MIXED, vision_config=vision, mm_tokens_per_image=16, image_token_index=3)
+    config = transformers.Gemma3Config(
+        text_config=SMALL | MIXED, vision_config=vision, mm_tokens_per_image=16, image_token_index=3
+    )
     model = transformers.Gemma3ForConditionalGeneration(config)
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
     pair = Pair(model, device)
@@ -155,9 +168,21 @@ def test_gemma_3_with_images(device, structured_only):
 
 @pytest.mark.parametrize("name", ["bart", "t5"])
 def test_cross_attention(name):
-    sizes = {"bart": {"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.2}, "t5": {"num_layers": 2, "d_ff": 32}}
+    sizes = {
+        "bart": {
+            "encoder_layers": 1,
+            "decoder_layers": 2,
+            "encoder_ffn_dim": 32,
+            "decoder_ffn_dim": 32,
+            "init_std": 0.2,
+        },
+        "t5": {"num_layers": 2, "d_ff": 32},
+    }
     config = transformers.AutoConfig.for_model(name, vocab_size=99, d_model=64, decoder_start_token_id=1, **sizes[name])
-    models = [transformers.AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), attn_implementation=kind) for kind in ("eager", "anymask")]
+    models = [
+        transformers.AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), attn_implementation=kind)
+        for kind in ("eager", "anymask")
+    ]
     pair = Pair(models[0], "cpu")
     models[1].load_state_dict(models[0].state_dict())
     pair.ours = models[1].eval()
@@ -192,7 +217,9 @@ def test_a_pass_plans_once(monkeypatch, how):
     if how == "offsets":
         inputs, offsets = pair.packed(), torch.tensor([0, 30, 35, 100])
         expected = pair.eager(**inputs)[0]
-        pair.assert_close(pair.ours(**inputs | {"use_cache": True}, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0], expected)
+        pair.assert_close(
+            pair.ours(**inputs | {"use_cache": True}, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0], expected
+        )
     else:
         pair.check(inputs["attention_mask"] if how == "padded" else None, **inputs)
     assert len(plans) == 1

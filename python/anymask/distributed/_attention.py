@@ -35,7 +35,9 @@ def attention(
     q, k, v = autocast(q), autocast(k), autocast(v)
     if v.dtype != k.dtype or v.shape[1] != k.shape[1]:
         raise ValueError(f"v is {v.dtype} with {v.shape[1]} heads, but must be as k is, {k.dtype} with {k.shape[1]}")
-    options = make_options(q, None, None, sinks, scale, softcap, backend, dropout_p=dropout_p, deterministic=deterministic)
+    options = make_options(
+        q, None, None, sinks, scale, softcap, backend, dropout_p=dropout_p, deterministic=deterministic
+    )
     if options.seed is not None:  # ranks often share a generator's seed
         options = options._replace(seed=options.seed + shard.rank)
     out: Tensor = _Attention.apply(q, k, v, sinks, shard, options)
@@ -47,7 +49,9 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, shard: Shard, options: Options) -> Any:
-        out, lse = torch.ops.anymask.attention(q, *shard._fetch(k, v), *plan_arguments(shard.plan, q, k, None), *options)
+        out, lse = torch.ops.anymask.attention(
+            q, *shard._fetch(k, v), *plan_arguments(shard.plan, q, k, None), *options
+        )
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.shard, ctx.options = shard, options
         return out
@@ -58,5 +62,7 @@ class _Attention(torch.autograd.Function):
         q, k, v, out, lse = ctx.saved_tensors
         shard, wants_sinks = ctx.shard, ctx.needs_input_grad[3]
         call = q, *shard._fetch(k, v), *plan_arguments(shard.plan, q, k, None), *ctx.options
-        dq, dk, dv, _, d_sinks = torch.ops.anymask.attention_backward(d_out, None, out, lse, [False, wants_sinks], *call)
+        dq, dk, dv, _, d_sinks = torch.ops.anymask.attention_backward(
+            d_out, None, out, lse, [False, wants_sinks], *call
+        )
         return dq, *shard._send_back(dk, dv), d_sinks.to(ctx.options.sinks) if wants_sinks else None, None, None

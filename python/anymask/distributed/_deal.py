@@ -66,7 +66,9 @@ def deal(
             break
     assert best is not None
     by_block = torch.tensor(best[0]).repeat_interleave(rows.shape[1] // len(best[0][0]), 1)
-    seen = counts.new_zeros(len(counts), ranks, counts.shape[2]).scatter_add_(1, by_block[..., None].expand_as(counts), counts)
+    seen = counts.new_zeros(len(counts), ranks, counts.shape[2]).scatter_add_(
+        1, by_block[..., None].expand_as(counts), counts
+    )
     return Deal(block, by_block, seen > 0, torch.tensor(best[1]))
 
 

@@ -20,7 +20,14 @@ class Shard:
         deal: What all ranks were dealt.
     """
 
-    def __init__(self, dealt: Deal, mask: Mask | None, shape: tuple[int, int, int], device: torch.device, group: dist.ProcessGroup | None) -> None:
+    def __init__(
+        self,
+        dealt: Deal,
+        mask: Mask | None,
+        shape: tuple[int, int, int],
+        device: torch.device,
+        group: dist.ProcessGroup | None,
+    ) -> None:
         batch, heads, kv_heads = shape
         self.deal, self.group, self.rank = dealt, group, dist.get_rank(group)
         owners, needs, ranks = dealt.owners.expand(batch, -1), dealt.needs.expand(batch, -1, -1), len(dealt.work)
@@ -44,7 +51,11 @@ class Shard:
         if mask is not None:
             local &= mask.select(self.tokens[entries], owners.shape[1] * dealt.block, keys[entries])
         nothing = torch.empty((), device=device)
-        self.plan: Plan = plan(local, nothing.expand(batch, heads, self.tokens.shape[1], 1), nothing.expand(batch, kv_heads, keys.shape[1], 1))
+        self.plan: Plan = plan(
+            local,
+            nothing.expand(batch, heads, self.tokens.shape[1], 1),
+            nothing.expand(batch, kv_heads, keys.shape[1], 1),
+        )
 
     def split(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens of a tensor whose first axis is the batch and whose axis `dim` has the whole sequence."""
@@ -62,7 +73,9 @@ class Shard:
     @staticmethod
     def _along(indices: Tensor, x: Tensor, dim: int, length: int) -> Tensor:
         if not 0 < dim % max(x.dim(), 1) < x.dim() or len(x) != len(indices) or x.shape[dim] != length:
-            raise ValueError(f"x has shape {list(x.shape)}, but must have batch size {len(indices)}, and {length} tokens along dim {dim}")
+            raise ValueError(
+                f"x has shape {list(x.shape)}, but must have batch size {len(indices)} and {length} along dim {dim}"
+            )
         return indices.view(*indices.shape, *[1] * (x.dim() - 2)).movedim(1, dim)
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -72,7 +85,8 @@ class Shard:
         return target.to(rows.device)
 
     def _as_blocks(self, k: Tensor, v: Tensor) -> Tensor:
-        return torch.cat([k.transpose(1, 2), v.transpose(1, 2)], 3).unflatten(1, (-1, self.deal.block)).flatten(0, 1)
+        both = torch.cat([k.transpose(1, 2), v.transpose(1, 2)], 3)
+        return both.reshape(-1, self.deal.block, *both.shape[2:])
 
     def _as_heads(self, blocks: Tensor, dim: int) -> tuple[Tensor, Tensor]:
         both = blocks.view(len(self.tokens), -1, *blocks.shape[2:]).transpose(1, 2)

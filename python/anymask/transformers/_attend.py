@@ -57,7 +57,9 @@ def attend(
         out = attention(query, key, value, planned, **options)
     else:
         if not isinstance(attention_mask, Tensor) or attention_mask.dim() != 4:
-            raise ValueError("attention_mask must be a tensor [batch, heads, queries, keys] by the time a layer gets it")
+            raise ValueError(
+                "attention_mask must be a tensor [batch, heads, queries, keys] by the time a layer gets it"
+            )
         dense = attention_mask.dense() if isinstance(attention_mask, PlannedMask) else attention_mask
         plans = _once_per_pass(dense, module, lambda: TensorMask.of(dense, query, key, segments))
         out = plans.attend(dense, query, key, value, **options)

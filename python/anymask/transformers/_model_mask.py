@@ -34,7 +34,9 @@ class PlannedMask(Tensor):
     def dense(self) -> Tensor:
         if self._dense is None:
             visible = self.mask.to_dense(*self.shape, device=self.device)
-            self._dense = torch.zeros_like(visible, dtype=self.dtype).masked_fill_(~visible, torch.finfo(self.dtype).min)
+            self._dense = torch.zeros_like(visible, dtype=self.dtype).masked_fill_(
+                ~visible, torch.finfo(self.dtype).min
+            )
         return self._dense
 
     @classmethod
@@ -48,8 +50,17 @@ class PlannedMask(Tensor):
         return function(*args, **kwargs)
 
 
-_ABOUT_THE_TENSOR = Tensor.dim, Tensor.size, Tensor.stride, Tensor.storage_offset, Tensor.numel, Tensor.is_floating_point
-_PROPERTIES = [getattr(Tensor, name) for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda")]
+_ABOUT_THE_TENSOR = (
+    Tensor.dim,
+    Tensor.size,
+    Tensor.stride,
+    Tensor.storage_offset,
+    Tensor.numel,
+    Tensor.is_floating_point,
+)
+_PROPERTIES = [
+    getattr(Tensor, name) for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda")
+]
 
 
 @torch.compiler.disable  # type: ignore[misc]

@@ -60,7 +60,8 @@ def _joined(join: Callable[[Mask, Mask], Mask]) -> Callable[..., Mask]:
 
 
 def _remapped(places: Places, mask_function: Predicate, position_ids: Tensor) -> Mask:
-    return translate(mask_function, Places(*(_look_up(position_ids, x) for x in places[:2]), aligned=False))  # type: ignore[call-arg, misc]
+    queries, keys = _look_up(position_ids, places.queries), _look_up(position_ids, places.keys)
+    return translate(mask_function, Places(queries, keys, aligned=False))
 
 
 def _known() -> dict[Any, Callable[..., Mask]]:

@@ -118,10 +118,12 @@ void serve(Executor& executor, const serving::Problem& given) {
 void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
   const planning::Shape& shape = problem.setting.shape;
   const int columns = problem.setting.plan.columns;
-  run_with_workspaces(executor, int64_t{shape.batch} * shape.heads * columns, [&](int64_t index, int /*thread*/, void* workspace) {
-    const Index4 at(index, shape.heads, columns);
-    kernels().key_weights(problem, static_cast<int>(at.a), static_cast<int>(at.b), static_cast<int>(at.c), workspace);
-  });
+  run_with_workspaces(executor, int64_t{shape.batch} * shape.heads * columns,
+                      [&](int64_t index, int /*thread*/, void* workspace) {
+                        const Index4 at(index, shape.heads, columns);
+                        kernels().key_weights(problem, static_cast<int>(at.a), static_cast<int>(at.b),
+                                              static_cast<int>(at.c), workspace);
+                      });
 }
 
 BackendStatus status(Device device) {

@@ -11,7 +11,8 @@
 
 namespace anymask::cpu::ANYMASK_ISA {
 
-constexpr size_t kWorkspaceBytes = std::max({sizeof(ForwardWorkspace), sizeof(BackwardWorkspace), sizeof(ServingWorkspace), sizeof(KeyWeightsWorkspace)});
+constexpr size_t kWorkspaceBytes = std::max(
+    {sizeof(ForwardWorkspace), sizeof(BackwardWorkspace), sizeof(ServingWorkspace), sizeof(KeyWeightsWorkspace)});
 
 const Kernels kKernels{ANYMASK_ISA_NAME, kWorkspaceBytes, forward, backward, serve, key_weights};
 

@@ -32,7 +32,8 @@ struct Kernels {
   void (*forward)(const ForwardProblem& problem, int batch, int head, int rank, void* workspace);
   /// Writes dQ for the share, and adds what it gives to dK and dV.
   void (*backward)(const BackwardProblem& problem, Share share, KeyGradients sums, void* workspace);
-  void (*serve)(const serving::Problem& problem, const serving::Results& results, const serving::Item& item, void* workspace);
+  void (*serve)(const serving::Problem& problem, const serving::Results& results, const serving::Item& item,
+                void* workspace);
   /// Adds up the weights of one cell of keys.
   void (*key_weights)(const KeyWeightsProblem& problem, int batch, int head, int column, void* workspace);
 };

@@ -11,7 +11,8 @@ struct KeyWeightsWorkspace {
   CellScores cell;
 };
 
-[[gnu::flatten]] inline void key_weights(const KeyWeightsProblem& problem, int batch, int head, int column, void* workspace) {
+[[gnu::flatten]] inline void key_weights(const KeyWeightsProblem& problem, int batch, int head, int column,
+                                         void* workspace) {
   auto& [query_buffer, key_buffer, cell] = *static_cast<KeyWeightsWorkspace*>(workspace);
   const Setting& setting = problem.setting;
   const HeadPlan plan{setting, batch, head};
@@ -36,7 +37,8 @@ struct KeyWeightsWorkspace {
     });
   }
   const Range own = planning::tokens_of(column) & Range{0, setting.shape.kv_len};
-  for (int j = own.begin; j < own.end; ++j) problem.totals.store(problem.totals.offset(batch, head, j), sum_of_lanes(totals[j % kCell]));
+  for (int j = own.begin; j < own.end; ++j)
+    problem.totals.store(problem.totals.offset(batch, head, j), sum_of_lanes(totals[j % kCell]));
 }
 
 }  // namespace anymask::cpu::ANYMASK_ISA

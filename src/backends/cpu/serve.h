@@ -13,7 +13,8 @@ class ServingWorkspace {
     const serving::Tile& tile = item.tile;
     const auto dim = static_cast<int>(problem.k.shape[3]), value_dim = static_cast<int>(problem.v.shape[3]);
     const int rows = tile.rows.size();
-    const Matrix queries = queries_.with_columns(dim), keys = keys_.with_columns(dim), out = out_.with_columns(value_dim);
+    const Matrix queries = queries_.with_columns(dim), keys = keys_.with_columns(dim),
+                 out = out_.with_columns(value_dim);
     const Matrix values = problem.values_in_keys() ? keys : values_.with_columns(value_dim);
     clear(queries, rows, dim), clear(out, rows, value_dim), clear(keys, kCell, dim);
     for (int n = 0; n < rows; ++n) {
@@ -49,7 +50,8 @@ class ServingWorkspace {
   static constexpr int kFewRows = 8;
 
   /// Keys that no row can see become zeros, and their pages are not looked up.
-  static void read_cell(const serving::Problem& problem, const serving::Item& item, int cell, Matrix keys, Matrix values) {
+  static void read_cell(const serving::Problem& problem, const serving::Item& item, int cell, Matrix keys,
+                        Matrix values) {
     const serving::Pages& pages = problem.scene.pages;
     const int batch = item.tile.request.batch;
     for (int n = 0; n < kCell; ++n) {
@@ -95,7 +97,8 @@ class ServingWorkspace {
     for (int first = 0; first < kCell; first += kLanes) {
       const int key = cell * kCell + first;
       Floats score = load(scores_.whole()[n] + first), unused;
-      score = scoring.softcap == 0 ? score * scoring.scale : scoring.capped(score, unused, [](Floats x) { return tanh(x); });
+      score = scoring.softcap == 0 ? score * scoring.scale
+                                   : scoring.capped(score, unused, [](Floats x) { return tanh(x); });
       if (scoring.bias) {
         Floats bias;
         for (int lane = 0; lane < kLanes; ++lane) bias[lane] = scene.bias(tile, row, key + lane);
@@ -103,7 +106,8 @@ class ServingWorkspace {
       }
       if (scoring.alibi_slopes) {
         const Ints distance = (row.token + request.kv_len - request.q_len - key) - lane_numbers();
-        score = score::Scoring::with_alibi(score, scoring.alibi_slopes.real(request.batch, row.head), __builtin_convertvector(distance, Floats));
+        score = score::Scoring::with_alibi(score, scoring.alibi_slopes.real(request.batch, row.head),
+                                           __builtin_convertvector(distance, Floats));
       }
       store(scores_.whole()[n] + first, score);
     }
@@ -138,7 +142,8 @@ class ServingWorkspace {
   serving::RowSum sums_[kServedRows];
 };
 
-[[gnu::flatten]] inline void serve(const serving::Problem& problem, const serving::Results& results, const serving::Item& item, void* workspace) {
+[[gnu::flatten]] inline void serve(const serving::Problem& problem, const serving::Results& results,
+                                   const serving::Item& item, void* workspace) {
   static_cast<ServingWorkspace*>(workspace)->run(problem, results, item);
 }
 

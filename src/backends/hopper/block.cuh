@@ -32,7 +32,8 @@ struct HeadsMap {
     const int batch_step = tensor.strides[0] != 0, head_step = tensor.strides[1] != 0;
     if (batch_step == 0) tensor.shape[0] = 1;
     if (head_step == 0) tensor.shape[1] = 1;
-    return {ptx::make_tensor_map<4>(tensor, {1, 1, box_rows, 128 / size_of(tensor.dtype)}, ptx::Swizzle::k128), batch_step, head_step};
+    return {ptx::make_tensor_map<4>(tensor, {1, 1, box_rows, 128 / size_of(tensor.dtype)}, ptx::Swizzle::k128),
+            batch_step, head_step};
   }
 
   /// Loads one box for each slab of the tile, into its rows from `row` on.
@@ -86,13 +87,15 @@ ANYMASK_DEVICE bool has_dead_tokens(Range tokens, Range live, int length) {
 template <class Tile>
 ANYMASK_DEVICE void zero_dead_rows(Tile& tile, int first, int count, Range live) {
   constexpr int kChunks = Tile::kRowBytes / 16;
+  live = live & Range{0, count};
+  const int lane = ptx::lane();
 #pragma unroll 1
-  for (int row = ptx::lane() / kChunks; row < count; row += 32 / kChunks) {
-    if (live.contains(row)) continue;
+  for (int dead = lane / kChunks; dead < count - live.size(); dead += 32 / kChunks) {
+    const int row = dead < live.begin ? dead : dead + live.size();
 #pragma unroll
     for (int column = 0; column < Tile::kColumns; column += kSlabColumns) {
       const uint32_t start = ptx::shared_address(&tile) + Tile::plain_offset(first + row, column);
-      ptx::zero_shared_chunk(start + ptx::lane() % kChunks * 16);
+      ptx::zero_shared_chunk(start + lane % kChunks * 16);
     }
   }
 }
@@ -124,7 +127,8 @@ class Filler {
   uint32_t parity_ = 0;
 };
 
-/// `Kernel` has the types Params and Shared, the number kProducerRegisters, and the functions prepare, produce and compute.
+/// `Kernel` has the types Params and Shared, the number kProducerRegisters, and the functions prepare, produce and
+/// compute.
 template <class Kernel>
 __global__ __launch_bounds__(kThreads, 1) void run_block(const __grid_constant__ typename Kernel::Params params) {
   extern __shared__ __align__(1024) std::byte memory[];

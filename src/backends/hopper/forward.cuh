@@ -1,12 +1,12 @@
 // The forward kernel. A block works through one flat stream of steps, each of 128 queries by up to 128 keys:
 //
 //   scheduler  --steps-->  key loader    --Q, K-->  two math warpgroups, 64 queries each
-//                          value loader  ---V--->
+//                          value loaders --V--->
 //
 // Turn n of a math warpgroup:
 //
-//   tensor cores   | S = Q Kᵀ of step n | O += P V of step n - 1 |
-//   threads        | copy P             | mask S, and weigh it   | rescale O, or store it if its tile has ended
+//   tensor cores   | S = Q Kᵀ of step n | O += P V of step n - 1  |
+//   threads        |                    | mask S, begin to weigh it | finish, into P | rescale O, or store it
 //
 // What bounds the speed is the length of one warp's path through a turn, so a step with no mask, no seam and no new
 // maximum takes a path of its own, on which every branch falls through.
@@ -14,7 +14,7 @@
 // The stream never drains: the first product of a tile runs beside the last of the tile before. The first turn has no
 // P V and the last has no Q Kᵀ; both multiply stale data and ignore the result, so that there is just one loop.
 //
-// At head dim 128 a math thread holds S (64 registers), O (64) and two copies of P (32 each), and shared memory holds
+// At head dim 128 a math thread holds S (64 registers), O (64) and P (32), and shared memory holds
 // two stages each of Q, K and V and one of O, 32 KB apiece.
 #pragma once
 
@@ -45,9 +45,6 @@ class ExponentTurns {
   ptx::Baton baton_;
 };
 
-#ifndef FP8TURNS
-#define FP8TURNS 1
-#endif
 template <class Config>
 class ForwardMath {
  public:
@@ -55,7 +52,6 @@ class ForwardMath {
       : params_(params), setting_(params.setting), shared_(shared), warp_(warp), group_(warp / 4), exponents_(warp) {}
 
   ANYMASK_DEVICE void run() {
-    tile::Packed<kKeys> weights;
     shared_.queries.wait(0);
     for (uint32_t n = 0;; ++n) {
       const uint32_t stage = shared_.keys.stage(n);
@@ -64,10 +60,8 @@ class ForwardMath {
       const int flags = step.groups[group_].flags;
       tile::start_product<Config::kDim>(scores_, tile::k_major(shared_.q[shared_.queries.stage(tile_)], group_ * kCell),
                                         tile::k_major(shared_.k[stage]), false);
-#pragma unroll
-      for (int pair = 0; pair < kKeys / 4; ++pair) weights[pair] = ptx::opaque_copy(next_weights_[pair], params_.zero);
       shared_.values.wait(n);
-      tile::start_product<kKeys>(out_, weights, tile::mn_major(shared_.v[stage]), owed_ != Owed::kRestart);
+      tile::start_product<kKeys>(out_, weights_, tile::mn_major(shared_.v[stage]), owed_ != Owed::kRestart);
 
       if (ANYMASK_RARELY(Config::kWithOptions || flags != 0 || !softmax_.settled())) {
         weigh_any_step(step, n);
@@ -91,12 +85,21 @@ class ForwardMath {
  private:
   static constexpr int kCells = Config::kStepCells, kKeys = Config::kStepKeys;
 
+  /// The exponentials that are worked out while P V still runs.
+  static constexpr int kEarly = (Config::kValueDim == 64 || Config::kFloat8 ? 8 : 16) * kCells;
+
   /// What must be done to O before the next P V.
   enum class Owed { kNothing, kRescale, kRestart };
 
   ANYMASK_DEVICE void weigh() {
     exponents_.in_turn(scores_, [&] {
-      owed_ = softmax_.weigh(scores_, next_weights_, factor_, scale()) ? Owed::kRescale : Owed::kNothing;
+      owed_ = softmax_.template weigh<kEarly>(scores_, weights_, factor_, scale(),
+                                              [&](const float* early) {
+                                                ptx::finish<kEarly>(early, params_.zero);
+                                                ptx::wgmma_wait<0>(out_);
+                                              })
+                  ? Owed::kRescale
+                  : Owed::kNothing;
     });
   }
 
@@ -124,7 +127,7 @@ class ForwardMath {
     }
     weigh();
     if (own.flags & ForwardStep::kFirst) owed_ = Owed::kRestart;
-    if constexpr (Config::kWithOptions) apply_dropout(step, next_weights_);
+    if constexpr (Config::kWithOptions) apply_dropout(step, weights_);
     if (own.flags & ForwardStep::kLast) shared_.queries.wait(tile_);
   }
 
@@ -153,7 +156,9 @@ class ForwardMath {
     for (int cell = 0; cell < kCells; ++cell) tile::keep(weights + 16 * cell, share(step, cell).kept());
   }
 
-  ANYMASK_DEVICE float scale() const { return Config::kFloat8 ? tile_scale_ : Config::kWithOptions ? 1 : setting_.scoring.scale; }
+  ANYMASK_DEVICE float scale() const {
+    return Config::kFloat8 ? tile_scale_ : Config::kWithOptions ? 1 : setting_.scoring.scale;
+  }
 
   ANYMASK_DEVICE void end_rows(const QueryTile& ended, float (&factor)[2]) {
     softmax_.finish(factor, scale(), setting_, params_.lse, ended.batch, ended.head,
@@ -179,10 +184,10 @@ class ForwardMath {
   uint32_t tile_ = 0;
   tile::Accumulator<kKeys> scores_;
   tile::Accumulator<Config::kValueDim> out_;
-  tile::Packed<kKeys> next_weights_ = {};  // P V still reads a copy while softmax writes these
+  tile::Packed<kKeys> weights_ = {};
   float factor_[2], tile_scale_;
   Owed owed_ = Owed::kNothing;
-  ExponentTurns<Config::kValueDim == 64 || (Config::kFloat8 && Config::kValueDim == 128 && FP8TURNS)> exponents_;
+  ExponentTurns<Config::kValueDim == 64> exponents_;
   tile::Softmax<typename Config::Element> softmax_;
 };
 
@@ -198,13 +203,13 @@ struct ForwardKernel {
     shared.queries.init(kMathWarps);
     shared.keys.init(kMathWarps);
     shared.values.init(kMathWarps);
-    shared.values_landed.init(1);
+    for (ptx::Barrier& landed : shared.values_landed) landed.init(1);
   }
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
     if (warp == 0) ForwardScheduler<Config>(params, shared).run();
     if (warp == 1) load_queries_and_keys<Config>(params, shared);
-    if (warp == 2) load_values<Config>(params, shared);
+    if (warp >= 2) load_values<Config>(params, shared, warp - 2);
   }
 
   ANYMASK_DEVICE static void compute(const Params& params, Shared& shared, int warp) {

@@ -1,4 +1,4 @@
-// The three producer warps of the forward kernel.
+// The producer warps of the forward kernel.
 #pragma once
 
 #include "backends/hopper/forward_state.cuh"
@@ -14,6 +14,8 @@ class ForwardScheduler {
       : params_(params), setting_(params.setting), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
+    for (uint32_t chunk = ptx::lane(); chunk < std::size(shared_.zeros); chunk += 32) shared_.zeros[chunk] = {};
+    ptx::publish_shared_writes();
     for (int ticket = blockIdx.x; ticket < params_.order.tickets();) {
       const auto [unit, rank] = params_.order.at(ticket);
       const tile::Head head = tile::Head::of(setting_, unit / setting_.shape.heads, unit % setting_.shape.heads);
@@ -25,10 +27,13 @@ class ForwardScheduler {
       if (!is_short) ticket = claim();
       ticket = __shfl_sync(ptx::kAllLanes, ticket, 0);
     }
-    shared_.steps.acquire(n_);
-    const int flags = ForwardStep::kFirst | ForwardStep::kEnd | ends_tile();
-    for (auto& group : shared_.step(n_).groups) group = {{planning::kFullSlot, planning::kFullSlot}, flags};
-    shared_.steps.publish(n_);
+    for (int loader = 0; loader < kValueLoaders; ++loader, ++n_) {
+      shared_.steps.acquire(n_);
+      const int flags = ForwardStep::kFirst | ForwardStep::kEnd | ends_tile();
+      for (auto& group : shared_.step(n_).groups) group = {{planning::kFullSlot, planning::kFullSlot}, flags};
+      shared_.steps.publish(n_);
+    }
+    wait_for_stores();
   }
 
  private:
@@ -51,7 +56,8 @@ class ForwardScheduler {
     const QueryTile queries{head.batch, head.head, piece.tile, head.head / setting_.group()};
     Walk walk(setting_.plan, piece.tile * planning::kTileCells);
     walk.start(head, piece.cells);
-    const float scale = setting_.scoring.scale * (Config::kFloat8 ? params_.scales.of_products(head.batch, queries.kv_head) : 1);
+    const float scale =
+        setting_.scoring.scale * (Config::kFloat8 ? params_.scales.of_products(head.batch, queries.kv_head) : 1);
     if (walk.done()) write_empty(queries);
     for (bool first = true; !walk.done(); first = false, ++n_) {
       shared_.steps.acquire(n_);
@@ -91,12 +97,16 @@ class ForwardScheduler {
   /// A tile that sees nothing never reaches the math warps.
   ANYMASK_DEVICE void write_empty(const QueryTile& queries) const {
     const Range rows = (Range{0, kQueryRows} + queries.tile * kQueryRows) & Range{0, setting_.shape.q_len};
-    const View &out = params_.out_rows, &lse = params_.lse;
+    const View& lse = params_.lse;
+    if (ptx::elect()) {
 #pragma unroll 1
-    for (int row = rows.begin + ptx::lane() / 8; row < rows.end; row += 4) {
-      auto* chunks = reinterpret_cast<uint4*>(out.as<uint16_t>() + out.offset(queries.batch, queries.head, row));
-#pragma unroll 1
-      for (int chunk = ptx::lane() % 8; chunk < params_.value_dim / 8; chunk += 8) chunks[chunk] = {};
+      for (int row = rows.begin; row < rows.end; row += tile::kWarpRows) {
+#pragma unroll
+        for (int column = 0; column < Config::kValueDim; column += kSlabColumns) {
+          ptx::store_box(params_.out.map, {queries.batch, queries.head, row, column}, shared_.zeros);
+        }
+      }
+      ptx::commit_stores();
     }
     if (!lse) return;
 #pragma unroll 1
@@ -150,12 +160,13 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
   }
 }
 
-/// Turn n of the values holds those of step n - 1, since that is when they are used.
+/// Turn n of the values holds those of step n - 1, since that is when they are used. The loaders take turns, since one
+/// that has rows to zero must wait for them to land.
 template <class Config>
-ANYMASK_DEVICE void load_values(const ForwardParams& params, typename Config::Shared& shared) {
-  Filler filler(shared.values_landed);
-  shared.values.publish(0);
-  for (uint32_t n = 1;; ++n) {
+ANYMASK_DEVICE void load_values(const ForwardParams& params, typename Config::Shared& shared, int loader) {
+  Filler filler(shared.values_landed[loader]);
+  if (loader == 0) shared.values.publish(0);
+  for (uint32_t n = 1 + loader;; n += kValueLoaders) {
     shared.steps.wait(n - 1);
     const ForwardStep& step = shared.step(n - 1);
     const int flags = step.groups[0].flags;

@@ -12,13 +12,13 @@
 namespace anymask::hopper {
 
 inline constexpr int kQueryRows = planning::kTileCells * kCell;
+inline constexpr int kValueLoaders = 2;
 
 struct ForwardParams {
   HeadsMap q, k, v, out;
   Setting setting;
-  View out_rows, lse;
+  View lse;
   Scales scales;
-  int value_dim;
   gpu::WorkOrder order;
   /// Null if each block has just one ticket.
   int* next_ticket;
@@ -58,7 +58,8 @@ struct ForwardConfig {
   using Element = std::conditional_t<kFloat8, BFloat16, Scored>;
   static constexpr bool kWithOptions = kOptions;
   static constexpr ForwardShape kShape = kForwardShapes[kShapeIndex];
-  static constexpr int kDim = round_up(kShape.dim, 128 / int{sizeof(Scored)}), kValueDim = kShape.value_dim, kStepCells = kShape.step_cells;
+  static constexpr int kDim = round_up(kShape.dim, 128 / int{sizeof(Scored)}), kValueDim = kShape.value_dim,
+                       kStepCells = kShape.step_cells;
   static constexpr int kQueryStages = kShape.query_stages, kKeyStages = kShape.key_stages;
   static constexpr int kStagedColumns = kShape.staged_columns;
   static constexpr int kStepKeys = kStepCells * kCell;
@@ -70,11 +71,13 @@ struct ForwardConfig {
     tile::SharedTile<Scored, kStepKeys, kDim> k[kKeyStages];
     tile::SharedTile<Element, kStepKeys, kValueDim> v[kKeyStages];
     tile::SharedTile<Element, kQueryRows, kStagedColumns> out;
+    /// One box of the output, for the tiles that see nothing.
+    uint4 zeros[tile::kWarpRows * kSlabColumns * sizeof(Element) / 16];
     ForwardStep step_ring[kSteps];
     tile::Pipeline<kSteps> steps;
     tile::Pipeline<kQueryStages> queries;
     tile::Pipeline<kKeyStages> keys, values;
-    ptx::Barrier values_landed;
+    ptx::Barrier values_landed[kValueLoaders];
 
     ANYMASK_DEVICE ForwardStep& step(uint32_t n) { return step_ring[steps.stage(n)]; }
   };

@@ -15,8 +15,8 @@ BackendStatus status(Device device) {
 
 void check(Device /*device*/, DType dtype, int64_t /*dim*/) { gpu::check_element_type(dtype); }
 
-/// With 8-bit inputs only Q Kᵀ is an 8-bit product. Exponentials bound the kernel from there on, and 16-bit weights and
-/// sums keep long rows accurate. With score options they bound it anyway.
+/// With 8-bit inputs only Q Kᵀ is an 8-bit product. 16-bit weights and 32-bit sums keep long rows accurate.
+/// With score options, those bound the kernel, and it gains nothing from 8 bits.
 void forward_float8(Executor& executor, ForwardProblem problem) {
   problem.v = widen(executor, problem.v, problem.scales.v, 1);
   if (problem.setting.is_plain()) return launch_forward<Float8, false>(executor, problem);
@@ -28,13 +28,15 @@ void forward_float8(Executor& executor, ForwardProblem problem) {
 void forward(Executor& executor, const ForwardProblem& problem) {
   if (problem.q.dtype == DType::kFloat8E4M3) return forward_float8(executor, problem);
   gpu::with_element(problem.q.dtype, [&]<class Element>() {
-    problem.setting.is_plain() ? launch_forward<Element, false>(executor, problem) : launch_forward<Element, true>(executor, problem);
+    problem.setting.is_plain() ? launch_forward<Element, false>(executor, problem)
+                               : launch_forward<Element, true>(executor, problem);
   });
 }
 
 void backward(Executor& executor, const BackwardProblem& problem) {
   gpu::with_element(problem.q.dtype, [&]<class Element>() {
-    problem.setting.is_plain() ? launch_backward<Element, false>(executor, problem) : launch_backward<Element, true>(executor, problem);
+    problem.setting.is_plain() ? launch_backward<Element, false>(executor, problem)
+                               : launch_backward<Element, true>(executor, problem);
   });
 }
 
@@ -45,11 +47,14 @@ void serve(Executor& executor, const serving::Problem& problem) {
     return launch_serving<Float8>(executor, own);
   }
   // Latent keys leave no room for values of their own.
-  if (problem.k.shape[3] > kMaxHeadDim && !problem.values_in_keys()) return portable::kImplementation.serve(executor, problem);
+  if (problem.k.shape[3] > kMaxHeadDim && !problem.values_in_keys())
+    return portable::kImplementation.serve(executor, problem);
   gpu::with_element(problem.q.dtype, [&]<class Element>() { launch_serving<Element>(executor, problem); });
 }
 
-void key_weights(Executor& executor, const KeyWeightsProblem& problem) { portable::kImplementation.key_weights(executor, problem); }
+void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
+  portable::kImplementation.key_weights(executor, problem);
+}
 
 }  // namespace
 

@@ -7,7 +7,8 @@ namespace anymask::hopper {
 
 template <>
 void launch_serving<Float8>(Executor& executor, const serving::Problem& problem) {
-  const serving::Job job = serving::launch_warps<Float8>(executor, problem, gpu::properties(executor.device()).shared_bytes);
+  const serving::Job job =
+      serving::launch_warps<Float8>(executor, problem, gpu::properties(executor.device()).shared_bytes);
   join_parts_early(executor, job.scene, job.schedule, job.results);
 }
 

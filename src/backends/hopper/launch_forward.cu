@@ -21,11 +21,11 @@ void launch_first_that_fits(Executor& executor, const ForwardProblem& problem) {
   const auto order = gpu::WorkOrder::make(setting.shape.batch * setting.shape.heads, tiles, setting.group(),
                                           kLastTilesPerBlock * card.multiprocessors);
   const int blocks = lesser(order.tickets(), card.multiprocessors);
+  int* next_ticket = order.tickets() > blocks ? executor.zeroed_scratch<int>(1) : nullptr;
   launch_blocks<ForwardKernel<Config>>(
       executor, blocks,
       {HeadsMap::of(problem.q, kQueryRows), HeadsMap::of(problem.k, kCell), HeadsMap::of(problem.v, kCell),
-       HeadsMap::of(problem.out, tile::kWarpRows), setting, View(problem.out), problem.lse, problem.scales, static_cast<int>(problem.out.shape[3]),
-       order, order.tickets() > blocks ? executor.zeroed_scratch<int>(1) : nullptr, 0});
+       HeadsMap::of(problem.out, tile::kWarpRows), setting, problem.lse, problem.scales, order, next_ticket, 0});
 }
 
 }  // namespace

@@ -13,7 +13,13 @@ void launch_first_that_fits(Executor& executor, const serving::Problem& problem)
       return launch_first_that_fits<Element, kShapeIndex + 1>(executor, problem);
     }
   }
-  ServingParams params{{}, {}, serving::Job::make(executor, problem, Config::kRows, gpu::properties(executor.device()).multiprocessors)};
+  const serving::Scene& scene = problem.scene;
+  const bool one_rests = Config::kHoldsQueries && scene.setting.shape.q_len * scene.group <= kCell;
+  const int hands = one_rests && !problem.batch_invariant ? 2 : 1;
+  ServingParams params{
+      {},
+      {},
+      serving::Job::make(executor, problem, Config::kRows, gpu::properties(executor.device()).multiprocessors, hands)};
   const serving::Job& job = params.job;
   if (job.run != 0) params.k = HeadsMap::of(problem.k, job.run), params.v = HeadsMap::of(problem.v, job.run);
   launch_blocks<ServingKernel<Config>>(executor, job.schedule.blocks(), params);

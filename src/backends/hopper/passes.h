@@ -10,6 +10,7 @@ namespace anymask::hopper {
 Tensor widen(Executor& executor, const Tensor& tensor, const View& scales, int group);
 
 /// As serving::join_parts, but launched while the kernel before it still runs.
-void join_parts_early(const Executor& executor, const serving::Scene& scene, const serving::Schedule& schedule, const serving::Results& results);
+void join_parts_early(const Executor& executor, const serving::Scene& scene, const serving::Schedule& schedule,
+                      const serving::Results& results);
 
 }  // namespace anymask::hopper

@@ -33,6 +33,8 @@ struct ServingConfig {
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kStages = kShape.stages;
   /// The values are the keys' first columns, and the warpgroups share their rows.
   static constexpr bool kLatent = kDim == serving::kLatentDim;
+  /// Whether there are registers for Q, which frees its buffer for the next item's.
+  static constexpr bool kHoldsQueries = kDim <= 128;
   static constexpr int kRows = kLatent ? kCell : 2 * kCell;
 
   static constexpr int kKeyBytes = (kDim + (kLatent ? 0 : kValueDim)) * sizeof(Element);
@@ -49,6 +51,7 @@ struct ServingConfig {
     /// One without rows ends the kernel.
     serving::Item item_ring[kItems];
     serving::StartFinder finder;
+    ptx::Barrier found;
     tile::Pipeline<kItems> items;
     tile::Pipeline<1> queries;
     tile::Pipeline<kStages> cells;
@@ -58,7 +61,8 @@ struct ServingConfig {
     /// Calls `visit(item, turn)` for each item that the scheduler sends.
     template <class Visit>
     ANYMASK_DEVICE void for_each_item(Visit visit) {
-      // With the test at the top, the compiler takes the loop for divergent, and keeps no descriptor in a uniform register.
+      // With the test at the top, the compiler takes the loop for divergent, and keeps no descriptor in a uniform
+      // register.
       items.wait(0);
       for (uint32_t turn = 0; !item(turn).tile.rows.empty(); items.wait(++turn)) {
         visit(item(turn), turn);

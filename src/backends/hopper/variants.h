@@ -7,12 +7,6 @@
 #include "backends/serving/problem.h"
 #include "core/executor.h"
 
-#ifndef PREG
-#define PREG 88
-#endif
-#ifndef STAGES
-#define STAGES 5
-#endif
 namespace anymask::hopper {
 
 struct ForwardShape {
@@ -59,9 +53,10 @@ struct ServingShape {
 
 inline constexpr std::array kServingShapes = {
     ServingShape{.dim = 64, .value_dim = 64, .stages = 8, .producer_registers = 120},
-    ServingShape{.dim = 128, .value_dim = 128, .stages = STAGES, .producer_registers = 120},
-    ServingShape{.dim = 256, .value_dim = 256, .stages = 2, .producer_registers = PREG},
-    ServingShape{.dim = serving::kLatentDim, .value_dim = serving::kLatentValueDim, .stages = 2, .producer_registers = PREG},
+    ServingShape{.dim = 128, .value_dim = 128, .stages = 4, .producer_registers = 120},
+    ServingShape{.dim = 256, .value_dim = 256, .stages = 2, .producer_registers = 88},
+    ServingShape{
+        .dim = serving::kLatentDim, .value_dim = serving::kLatentValueDim, .stages = 2, .producer_registers = 88},
 };
 
 /// `Element` is the cache's type.

@@ -31,7 +31,8 @@ class KeyWeightsKernel {
     ANYMASK_DEVICE Stage& at(int column) { return (&first_stage)[column / kCell]; }
   };
 
-  ANYMASK_DEVICE KeyWeightsKernel(const Params& params, Shared& shared) : params_(params), setting_(params.setting), shared_(shared) {}
+  ANYMASK_DEVICE KeyWeightsKernel(const Params& params, Shared& shared)
+      : params_(params), setting_(params.setting), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
     const auto [unit, column] = params_.order.at(blockIdx.x);
@@ -40,21 +41,26 @@ class KeyWeightsKernel {
     tile::Walk<Major::kKey, 1> walk(setting_.plan, column);
     walk.start(head, planning::cells_of(head.band.seen_from<Major::kKey>().seen_by(planning::tokens_of(column))));
     for (int d = 0; d < dim && !walk.done(); d += kCell) {
-      params_.k.from_column(d).load<kThreads>(shared_.at(d).k, head.batch, head.head / setting_.group(), column * kCell, {0, setting_.shape.kv_len});
+      params_.k.from_column(d).load<kThreads>(shared_.at(d).k, head.batch, head.head / setting_.group(), column * kCell,
+                                              {0, setting_.shape.kv_len});
     }
     float totals[2] = {};
     while (!walk.done()) {
       const auto stop = walk.next(head);
       const int first = stop.index * kCell;
-      for (int d = 0; d < dim; d += kCell) params_.q.from_column(d).load<kThreads>(shared_.at(d).q, head.batch, head.head, first, {0, setting_.shape.q_len});
-      if (thread < kCell) shared_.lse[thread] = lse_or_infinity(setting_, params_.lse, head.batch, head.head, first + thread);
+      for (int d = 0; d < dim; d += kCell)
+        params_.q.from_column(d).load<kThreads>(shared_.at(d).q, head.batch, head.head, first,
+                                                {0, setting_.shape.q_len});
+      if (thread < kCell)
+        shared_.lse[thread] = lse_or_infinity(setting_, params_.lse, head.batch, head.head, first + thread);
       add_cell(totals, {setting_, head, stop.index, column, thread}, stop.slots[0]);
       __syncthreads();
     }
     for (int half = 0; half < 2; ++half) {
       const float total = tile::row_sum(totals[half]);
       const int key = column * kCell + planning::cell_row(thread, 2 * half);
-      if (thread % 4 == 0 && key < setting_.shape.kv_len) params_.totals.as<float>()[params_.totals.offset(head.batch, head.head, key)] = total;
+      if (thread % 4 == 0 && key < setting_.shape.kv_len)
+        params_.totals.as<float>()[params_.totals.offset(head.batch, head.head, key)] = total;
     }
   }
 
@@ -64,7 +70,8 @@ class KeyWeightsKernel {
     wait_for_tiles();
     tile::Accumulator<kCell> scores[1] = {}, unused;
     for (int d = 0; d < params_.k.dim; d += kCell) {
-      tile::add_product<kCell>(scores, tile::left(shared_.at(d).k, share.thread / 32 * tile::kWarpRows), tile::right(shared_.at(d).q));
+      tile::add_product<kCell>(scores, tile::left(shared_.at(d).k, share.thread / 32 * tile::kWarpRows),
+                               tile::right(shared_.at(d).q));
     }
     share.apply_options(scores[0], 0, visible, unused);
     tile::keep<32>(scores[0], visible, -kInfinity);

@@ -66,7 +66,8 @@ void with_variant(Device device, DType dtype, Launch launch) {
   const Target target = target_for(device);
   gpu::with_element(dtype, [&]<class Element>() {
     if constexpr (ANYMASK_WITH_TURING && std::is_same_v<Element, Float16>) {
-      if (target.generation == Generation::kTuring) return launch.template operator()<Element, Generation::kTuring>(target.card);
+      if (target.generation == Generation::kTuring)
+        return launch.template operator()<Element, Generation::kTuring>(target.card);
     }
     if constexpr (ANYMASK_WITH_LATER) launch.template operator()<Element, Generation::kLater>(target.card);
   });

@@ -13,6 +13,11 @@ namespace anymask::serving {
 
 inline constexpr int kMoverWarps = 4, kMovers = 32 * kMoverWarps;
 
+/// The pointer of lane `n % 32`.
+ANYMASK_DEVICE const std::byte* from_lane(const std::byte* pointer, int n) {
+  return bits_as<const std::byte*>(__shfl_sync(ptx::kAllLanes, bits_as<uint64_t>(pointer), n));
+}
+
 /// A tensor whose rows are whole, aligned chunks of 16 bytes.
 struct Rows {
   const std::byte* data;
@@ -22,14 +27,20 @@ struct Rows {
   static Rows of(const Tensor& tensor) {
     const View view(tensor);
     const int size = size_of(tensor.dtype);
-    return {view.as<std::byte>(), {view.strides[0] * size, view.strides[1] * size, view.strides[2] * size}, static_cast<int>(tensor.shape[3]) * size};
+    return {view.as<std::byte>(),
+            {view.strides[0] * size, view.strides[1] * size, view.strides[2] * size},
+            static_cast<int>(tensor.shape[3]) * size};
   }
 
-  ANYMASK_DEVICE const std::byte* at(int64_t a, int64_t b, int64_t c) const { return data + a * strides[0] + b * strides[1] + c * strides[2]; }
+  ANYMASK_DEVICE const std::byte* at(int64_t a, int64_t b, int64_t c) const {
+    return data + a * strides[0] + b * strides[1] + c * strides[2];
+  }
 
   // These give null for a row that is not there.
 
-  ANYMASK_DEVICE const std::byte* cached(Slot slot, int kv_head) const { return slot.exists() ? at(slot.page, kv_head, slot.row) : nullptr; }
+  ANYMASK_DEVICE const std::byte* cached(Slot slot, int kv_head) const {
+    return slot.exists() ? at(slot.page, kv_head, slot.row) : nullptr;
+  }
 
   ANYMASK_DEVICE const std::byte* query(const Scene& scene, const Tile& tile, int index) const {
     const Row row = scene.row(tile, index);
@@ -41,18 +52,17 @@ struct Rows {
   template <int kCount, class SharedTile>
   ANYMASK_DEVICE void copy(SharedTile& tile, int first, const std::byte* source) const {
     copy_each<kCount>(tile, first, [&](int row, int& left) {
-      const uint64_t address = __shfl_sync(ptx::kAllLanes, bits_as<uint64_t>(source), row);
-      left = address == 0 ? 0 : bytes;
-      return bits_as<const std::byte*>(address);
+      const std::byte* own = from_lane(source, row);
+      left = own == nullptr ? 0 : bytes;
+      return own;
     });
   }
 
-  /// The same for the rows of one page from a slot on, which takes fewer instructions.
+  /// The same for neighbouring rows that are all there, which takes fewer instructions.
   template <int kCount, class SharedTile>
-  ANYMASK_DEVICE void copy_run(SharedTile& tile, int first, Slot slot, int kv_head) const {
-    const std::byte* source = at(slot.page, kv_head, slot.row);
+  ANYMASK_DEVICE void copy_run(SharedTile& tile, int first, const std::byte* source) const {
     copy_each<kCount>(tile, first, [&](int row, int& left) {
-      left = slot.exists() ? bytes : 0;
+      left = bytes;
       return source + row * strides[2];
     });
   }
@@ -67,11 +77,13 @@ struct Rows {
       const int row = down + lane / kChunks;
       int left;
       const std::byte* from = source(row, left) + byte;
-      const uint32_t to = ptx::shared_address(&tile) + first * SharedTile::kRowBytes + ptx::swizzled(row * SharedTile::kRowBytes + byte, SharedTile::kSwizzle);
+      const uint32_t to = ptx::shared_address(&tile) + first * SharedTile::kRowBytes +
+                          ptx::swizzled(row * SharedTile::kRowBytes + byte, SharedTile::kSwizzle);
 #pragma unroll
       for (int slab = 0; slab < SharedTile::kSlabs; ++slab) {
         const int across = slab * SharedTile::kRowBytes;
-        ptx::copy<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(to + slab * SharedTile::kSlabBytes, from + across, byte + across < left);
+        ptx::copy<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(to + slab * SharedTile::kSlabBytes, from + across,
+                                                                    byte + across < left);
       }
     }
   }
@@ -87,12 +99,19 @@ struct Job {
   int run;
   Scene scene;
 
-  static Job make(Executor& executor, const Problem& problem, int tile_rows, int blocks) {
-    Schedule schedule = Schedule::make(problem, tile_rows, blocks);
+  static Job make(Executor& executor, const Problem& problem, int tile_rows, int blocks, int hands = 1) {
+    Schedule schedule = Schedule::make(problem, tile_rows, blocks, hands);
     const Results results = Results::make(executor, problem, schedule);
     const Pages& pages = problem.scene.pages;
     const int run = problem.scene.setting.shape.kv_len > pages.size ? std::gcd(int{pages.size}, kCell) : kCell;
-    return {schedule, results, Rows::of(problem.q), Rows::of(problem.k), Rows::of(problem.v), problem.scene.setting.is_plain(), run >= 16 && pages.count > 0 ? run : 0, problem.scene};
+    return {schedule,
+            results,
+            Rows::of(problem.q),
+            Rows::of(problem.k),
+            Rows::of(problem.v),
+            problem.scene.setting.is_plain(),
+            run >= 16 && pages.count > 0 ? run : 0,
+            problem.scene};
   }
 
   /// What softmax multiplies the scores by.
@@ -103,42 +122,51 @@ struct Job {
     return item.reach.contains(key) ? scene.pages.find(item.tile.request.batch, key) : Slot{Slot::kNoPage, 0};
   }
 
-  /// A warp starts the page numbers of 32 steps on their way to L1.
-  ANYMASK_DEVICE void prefetch_pages(const Item& item, int step) const {
+  /// Starts an entry of the page table on its way to L1, if there is one.
+  ANYMASK_DEVICE void prefetch_page(int batch, int entry) const {
     const View& table = scene.pages.table;
-    const int ahead = step + ptx::lane();
-    if (!table || ahead >= item.steps.end) return;
-    const int64_t entry = table.offset(item.tile.request.batch, item.cells.at(ahead) * kCell / scene.pages.size);
-    ptx::prefetch(table.as<std::byte>() + entry * (table.dtype == DType::kInt32 ? 4 : 8));
+    if (!table || entry > (scene.setting.shape.kv_len - 1) / scene.pages.size) return;
+    ptx::prefetch(table.as<std::byte>() + table.offset(batch, entry) * (table.dtype == DType::kInt32 ? 4 : 8));
+  }
+
+  /// A warp does that for 32 steps.
+  ANYMASK_DEVICE void prefetch_pages(const Item& item, int step) const {
+    step += ptx::lane();
+    if (step < item.steps.end) prefetch_page(item.tile.request.batch, item.cells.at(step) * kCell / scene.pages.size);
   }
 };
 
-/// The movers add up the lengths of all requests, a few each, to find where the block's stretch begins.
+/// Four warps add up the lengths of all requests, a few each, to find where the block's stretch begins.
 class StartFinder {
  public:
+  /// The result is there once they have synchronised again.
   template <class Sync>
-  ANYMASK_DEVICE Start find(const Job& job, Sync sync) {
-    const int thread = ptx::thread_index(), count = job.scene.requests.count(), each = ceil_div(count, kMovers);
+  ANYMASK_DEVICE void find(const Job& job, Sync sync) {
+    const int thread = ptx::thread_in_warpgroup(), count = job.scene.requests.count(), each = ceil_div(count, kMovers);
     int own = 0;
+    Strands first;
 #pragma unroll 1
-    for (int n = thread * each; n < lesser((thread + 1) * each, count); ++n) own = Schedule::sum(own, job.schedule.length(job.scene, n));
+    for (int n = lesser((thread + 1) * each, count) - 1; n >= thread * each; --n) {
+      first = job.schedule.strands_of(job.scene, n);
+      own = Schedule::sum(own, Schedule::length(first));
+    }
     int end = own, before = 0, total = 0;
     for (int step = 1; step < 32; step *= 2) {
       const int lower = __shfl_up_sync(ptx::kAllLanes, end, step);
       if (thread % 32 >= step) end = Schedule::sum(end, lower), before = Schedule::sum(before, lower);
     }
     if (thread % 32 == 31) of_warp_[thread / 32] = end;
-    if (thread == 0) start_ = {0, 0, 0};
+    if (thread == 0) start_.position = start_.total = 0;
     sync();
     for (int warp = 0; warp < kMoverWarps; ++warp) {
       if (warp == thread / 32) before = Schedule::sum(before, total);
       total = Schedule::sum(total, of_warp_[warp]);
     }
     const int begin = job.schedule.stretch(blockIdx.x, total).begin;
-    if (before <= begin && begin < Schedule::sum(before, own)) start_ = {thread * each, before, total};
-    sync();
-    return start_;
+    if (before <= begin && begin < Schedule::sum(before, own)) start_ = {thread * each, before, total, first};
   }
+
+  ANYMASK_DEVICE const Start& start() const { return start_; }
 
  private:
   int of_warp_[kMoverWarps];
@@ -147,11 +175,13 @@ class StartFinder {
 
 /// Turns a thread's products q·k into scores. Its warp has the tile's rows from `first_row` on.
 template <int kCount>
-ANYMASK_DEVICE void apply_options(const Scene& scene, const Tile& tile, int first_row, int first_key, float (&values)[kCount]) {
+ANYMASK_DEVICE void apply_options(const Scene& scene, const Tile& tile, int first_row, int first_key,
+                                  float (&values)[kCount]) {
   const score::Scoring& scoring = scene.setting.scoring;
   float unused;
 #pragma unroll
-  for (float& value : values) value = scoring.softcap != 0 ? scoring.capped(value, unused, ptx::tanh) : value * scoring.scale;
+  for (float& value : values)
+    value = scoring.softcap != 0 ? scoring.capped(value, unused, ptx::tanh) : value * scoring.scale;
   if (!scoring.bias && !scoring.alibi_slopes) return;
   const Request& request = tile.request;
   first_key += planning::cell_column(ptx::lane(), 0);
@@ -164,7 +194,8 @@ ANYMASK_DEVICE void apply_options(const Scene& scene, const Tile& tile, int firs
         if (tile::half_of(n) == half) values[n] = change(values[n], planning::cell_column(0, n));
       }
     };
-    if (scoring.bias) update([&](float score, int key) { return scoring.biased(score, scene.bias(tile, row, first_key + key)); });
+    if (scoring.bias)
+      update([&](float score, int key) { return scoring.biased(score, scene.bias(tile, row, first_key + key)); });
     if (!scoring.alibi_slopes) continue;
     const float slope = scoring.alibi_slopes.real(request.batch, row.head);
     const auto distance = static_cast<float>(row.token + request.kv_len - request.q_len - first_key);

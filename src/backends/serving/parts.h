@@ -10,6 +10,10 @@
 #include "core/executor.h"
 #include "core/for_each.h"
 
+#ifdef __CUDACC__
+#include "ptx/basics.cuh"
+#endif
+
 namespace anymask::serving {
 
 using score::RowSum;
@@ -48,10 +52,13 @@ struct Results {
   ANYMASK_HD int64_t place(const Tile& tile, int part, int index) const {
     return int64_t{part} * part_rows + index - tile.rows.begin;
   }
-  ANYMASK_HD float* part_row(const Tile& tile, int part, int index) const { return values + place(tile, part, index) * part_dim; }
+  ANYMASK_HD float* part_row(const Tile& tile, int part, int index) const {
+    return values + place(tile, part, index) * part_dim;
+  }
 
   /// Writes four columns of a row.
-  ANYMASK_HD void write(const Scene& scene, const Tile& tile, int part, int index, int column, Four four, float factor) const {
+  ANYMASK_HD void write(const Scene& scene, const Tile& tile, int part, int index, int column, Four four,
+                        float factor) const {
     if (column >= dim) return;
     if (part != Item::kWhole) {
       *reinterpret_cast<Four*>(part_row(tile, part, index) + column) = four;
@@ -59,77 +66,66 @@ struct Results {
     }
     const int64_t first = Scene::offset(out, tile, scene.row(tile, index));
 #ifdef __CUDA_ARCH__
-    struct alignas(8) Rounded {
-      uint16_t at[4];
-    } rounded;
-    for (int n = 0; n < 4; ++n) rounded.at[n] = nearest_bits(four.at[n] * factor, out.dtype);
-    *reinterpret_cast<Rounded*>(out.as<uint16_t>() + first + column) = rounded;
+    const auto pair = [&](int n) {
+      const float low = four.at[n] * factor, high = four.at[n + 1] * factor;
+      return out.dtype == DType::kBFloat16 ? ptx::pack<BFloat16>(low, high) : ptx::pack<Float16>(low, high);
+    };
+    *reinterpret_cast<uint2*>(out.as<uint16_t>() + first + column) = {pair(0), pair(2)};
 #else
-    for (int n = 0; n < lesser(4, dim - column); ++n) out.store(first + out.offset(0, 0, 0, column + n), four.at[n] * factor);
+    for (int n = 0; n < lesser(4, dim - column); ++n)
+      out.store(first + out.offset(0, 0, 0, column + n), four.at[n] * factor);
 #endif
   }
 };
 
-/// Joins 128 columns of one row of a cut tile, in the order of its parts. The loads for `kAtOnce` parts overlap.
-template <int kAtOnce>
+/// Joins four columns of one row of a cut tile.
+template <int kTeam>
 struct JoinParts {
-  using Workers = Team<kWarp>;
-  static constexpr int kColumns = 4 * kWarp;
+  using Workers = Team<kTeam>;
   const Cut* cuts;
-  Divisor rows, chunks;
+  Divisor rows, fours;
   Results results;
   Scene scene;
 
   ANYMASK_HD void operator()(int64_t flat) const {
-    const int place = static_cast<int>(flat) / chunks, first = static_cast<int>(flat) % chunks * kColumns;
+    const int place = static_cast<int>(flat) / fours, column = static_cast<int>(flat) % fours * 4;
     const Cut cut = cuts[place / rows];
     const int index = cut.tile.rows.begin + place % rows;
     if (cut.parts.empty() || index >= cut.tile.rows.end) return;
+    Four total{};
+    RowSum all{-kInfinity, 0};
+    const auto move_to = [&](float top) {
+      const float shrink = all.weight(top);
+      all = {top, all.sum * shrink};
+      for (float& value : total.at) value *= shrink;
+    };
     ANYMASK_NO_UNROLL
-    for (int column = first + 4 * Workers::rank(); column < lesser(first + kColumns, results.dim); column += 4 * Workers::size()) {
-      Four total{};
-      RowSum all{-kInfinity, 0};
-      ANYMASK_NO_UNROLL
-      for (int part = cut.parts.begin; part < cut.parts.end; part += kAtOnce) {
-        add(results.place(cut.tile, part, index), cut.parts.end - part, column, total, all);
-      }
-      const float factor = results.end_row(scene, cut.tile, Item::kWhole, index, all, column == 0);
-      results.write(scene, cut.tile, Item::kWhole, index, column, total, factor);
+    for (int part = cut.parts.begin + Workers::rank(); part < cut.parts.end; part += Workers::size()) {
+      const RowSum own = results.sums[results.place(cut.tile, part, index)];
+      const Four values = *reinterpret_cast<const Four*>(results.part_row(cut.tile, part, index) + column);
+      move_to(fmaxf(all.reference, own.reference));
+      all.sum += own.sum * own.weight(all.reference);
+      total.add(values, own.weight(all.reference));
     }
-  }
-
- private:
-  ANYMASK_HD void add(int64_t place, int count, int column, Four& total, RowSum& all) const {
-    RowSum sums[kAtOnce];
-    Four values[kAtOnce];
-    const RowSum* sum = results.sums + place;
-    const float* value = results.values + place * results.part_dim + column;
-    float top = all.reference;
-    ANYMASK_UNROLL
-    for (int n = 0; n < kAtOnce; ++n) {
-      sums[n] = n < count ? sum[n * rows] : RowSum{-kInfinity, 0};
-      values[n] = n < count ? *reinterpret_cast<const Four*>(value + n * rows * results.part_dim) : Four{};
-      top = fmaxf(top, sums[n].reference);
-    }
-    const float shrink = all.weight(top);
-    all = {top, all.sum * shrink};
-    for (float& own : total.at) own *= shrink;
-    ANYMASK_UNROLL
-    for (int n = 0; n < kAtOnce; ++n) {
-      all.sum += sums[n].sum * sums[n].weight(top);
-      total.add(values[n], sums[n].weight(top));
-    }
+    move_to(Workers::most(all.reference));
+    all.sum = Workers::sum(all.sum);
+    for (float& value : total.at) value = Workers::sum(value);
+    if (!Workers::leads()) return;
+    const float factor = results.end_row(scene, cut.tile, Item::kWhole, index, all, column == 0);
+    results.write(scene, cut.tile, Item::kWhole, index, column, total, factor);
   }
 };
 
-/// Calls `run(count, pass)` with the pass that joins a call's parts. Tiles of few rows are the ones cut into many.
+/// Calls `run(count, pass)` with the pass that joins a call's parts. Only where tiles are few has each many parts.
 template <class Run>
 void with_join_pass(const Scene& scene, const Schedule& schedule, const Results& results, Run run) {
-  const int rows = results.part_rows, chunks = ceil_div(results.dim, JoinParts<1>::kColumns);
-  const int64_t count = int64_t{schedule.cut_count(scene)} * rows * chunks;
+  const int rows = results.part_rows, fours = ceil_div(results.dim, 4);
+  const int64_t count = int64_t{schedule.cut_count(scene)} * rows * fours;
   require(count <= INT32_MAX, "the call has too many requests to be batch invariant; split it");
-  rows <= Schedule::kFixedRows ? run(count, JoinParts<12>{schedule.cuts, rows, chunks, results, scene})
-                               : run(count, JoinParts<3>{schedule.cuts, rows, chunks, results, scene});
+  const bool many_parts =
+      schedule.most_fixed_parts == 0 && 2 * scene.requests.batch * scene.setting.shape.kv_heads < schedule.blocks();
+  many_parts&& rows <= Schedule::kFixedRows ? run(count, JoinParts<16>{schedule.cuts, rows, fours, results, scene})
+                                            : run(count, JoinParts<1>{schedule.cuts, rows, fours, results, scene});
 }
 
 void join_parts(const Executor& executor, const Scene& scene, const Schedule& schedule, const Results& results);

@@ -54,7 +54,8 @@ struct Scene {
   /// A key past the request's last has the last one's.
   ANYMASK_HD float bias(const Tile& tile, Row row, int key) const {
     const Request& request = tile.request;
-    return setting.scoring.bias.real(request.entry, row.head, request.origin + row.token, lesser(key, request.kv_len - 1));
+    return setting.scoring.bias.real(request.entry, row.head, request.origin + row.token,
+                                     lesser(key, request.kv_len - 1));
   }
 
   ANYMASK_HD Reach reach(const Tile& tile) const {
@@ -66,7 +67,9 @@ struct Scene {
   }
 
   /// Whether a plan hides a cell that lies within the reach.
-  ANYMASK_HD bool skips(const Tile& tile, int cell) const { return setting.plan.has_cells() && slot(tile, cell) == planning::kEmptySlot; }
+  ANYMASK_HD bool skips(const Tile& tile, int cell) const {
+    return setting.plan.has_cells() && slot(tile, cell) == planning::kEmptySlot;
+  }
 
   /// The token of a row. A row past the tile's end stands for its last, which keeps softmax on its usual path.
   ANYMASK_HD int token_of(const Tile& tile, int index) const { return lesser(index, tile.rows.end - 1) / group; }
@@ -99,7 +102,8 @@ struct Problem {
 
   /// Whether the values are the keys' first columns.
   bool values_in_keys() const {
-    return v.data == k.data && v.shape[3] <= k.shape[3] && std::equal(k.strides.begin(), k.strides.begin() + 4, v.strides.begin());
+    return v.data == k.data && v.shape[3] <= k.shape[3] &&
+           std::equal(k.strides.begin(), k.strides.begin() + 4, v.strides.begin());
   }
 };
 

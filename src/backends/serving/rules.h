@@ -30,8 +30,9 @@ struct Reach {
   ANYMASK_HD KeyBits bits(int cell) const { return bits_of(hull, cell) & ~bits_of(gap, cell); }
 
   ANYMASK_HD Reach operator~() const {
- const Range everything{0, INT32_MAX};
- return {everything, common, outside(everything, hull)}; }
+    const Range everything{0, INT32_MAX};
+    return {everything, common, outside(everything, hull)};
+  }
 
   ANYMASK_HD Reach operator&(const Reach& other) const {
     const Range both = hull & other.hull;
@@ -96,7 +97,8 @@ class Rules {
       const Range low = rule.keys(at_nodes ? first.moved_to(lesser(first.position(), nodes.keys.begin)) : first);
       const Range high = rule.keys(last);
       Reach own{{low.begin, high.end}, {}, {high.begin, low.end}};
-      if (rule.by_depth && own.hull.end > nodes.keys.begin) own.hull.end = all.end, own.common = own.common & before_tree;
+      if (rule.by_depth && own.hull.end > nodes.keys.begin)
+        own.hull.end = all.end, own.common = own.common & before_tree;
       return own;
     });
   }
@@ -110,7 +112,8 @@ class Rules {
       if (!rule.by_depth) return bits_of(seen, cell);
       KeyBits own = bits_of(seen, cell) & ~in_tree;
       const Range keys = planning::tokens_of(cell) & nodes.keys;
-      for (int key = keys.begin; key < keys.end; ++key) own |= KeyBits{seen.contains(nodes.position(key))} << key % kCell;
+      for (int key = keys.begin; key < keys.end; ++key)
+        own |= KeyBits{seen.contains(nodes.position(key))} << key % kCell;
       return own;
     });
   }

@@ -19,7 +19,9 @@
 
 namespace anymask::serving {
 
-ANYMASK_HD Range cells_within(Range keys) { return keys.empty() ? Range{} : Range{ceil_div(keys.begin, kCell), keys.end / kCell}; }
+ANYMASK_HD Range cells_within(Range keys) {
+  return keys.empty() ? Range{} : Range{ceil_div(keys.begin, kCell), keys.end / kCell};
+}
 
 /// The cells that a reach touches.
 struct Cells {
@@ -54,9 +56,18 @@ struct Cut {
   Range parts;
 };
 
+/// A request's strands, which all count as being as long as its middle tile.
+struct Strands {
+  Request request;
+  int tiles, count, length;
+  /// Of the middle tile.
+  Reach reach;
+};
+
 /// A request that begins no later than a block's stretch, where it begins, and the length of all strands.
 struct Start {
-  int request, position, total;
+  int index, position, total;
+  Strands strands;
 };
 
 struct Schedule {
@@ -70,19 +81,31 @@ struct Schedule {
   int coarseness;
   /// 0 unless the call is batch invariant.
   int most_fixed_parts;
+  /// How many parts a block makes of its piece of a cut tile. They follow `Item::part`.
+  int hands;
   Cut* cuts;
 
   /// `blocks` is the most that run at once.
-  static Schedule make(const Problem& problem, int tile_rows, int blocks);
+  static Schedule make(const Problem& problem, int tile_rows, int blocks, int hands = 1);
 
   ANYMASK_HD int blocks() const { return gangs * gang_size; }
   int cut_count(const Scene& scene) const {
-    return most_fixed_parts == 0 ? blocks() : most_fixed_parts == 1 ? 0 : scene.requests.batch * scene.setting.shape.kv_heads;
+    return most_fixed_parts == 0   ? blocks()
+           : most_fixed_parts == 1 ? 0
+                                   : scene.requests.batch * scene.setting.shape.kv_heads;
   }
-  int parts_per_cut() const { return most_fixed_parts == 0 ? 2 : most_fixed_parts; }
+  int parts_per_cut() const { return most_fixed_parts == 0 ? 2 * hands : most_fixed_parts; }
 
-  ANYMASK_HD int length(const Scene& scene, int request) const {
-    const Strands strands = strands_of(scene, scene.requests.at(request));
+  ANYMASK_HD Strands strands_of(const Scene& scene, int index) const {
+    const Request request = scene.requests.at(index);
+    const int tiles = ceil_div(request.q_len * scene.group, tile_rows);
+    if (tiles == 0) return {request, 0, 0, kOverhead, {}};
+    const Reach reach = scene.reach({request, 0, rows_of(scene, request, tiles / 2)});
+    return {request, tiles, tiles * scene.setting.shape.kv_heads / gang_size,
+            (Cells::of(reach).count() >> coarseness) + kOverhead, reach};
+  }
+
+  ANYMASK_HD static int length(const Strands& strands) {
     return static_cast<int>(lesser<int64_t>(int64_t{strands.count} * strands.length, kLongest));
   }
 
@@ -100,19 +123,23 @@ struct Schedule {
     const Range own = stretch(block, start.total);
     const int end = lesser(own.end, start.total);
     if (leads && most_fixed_parts == 0) cuts[block].parts = {};
-    for (int n = start.request, position = start.position; position < end; ++n) {
-      const Request request = scene.requests.at(n);
-      const Strands strands = strands_of(scene, request);
+    Strands strands = start.strands;
+    for (int n = start.index, position = start.position; position < end; ++n) {
+      if (n != start.index) strands = strands_of(scene, n);
       int strand = position < own.begin ? lesser((own.begin - position) / strands.length, strands.count) : 0;
-      for (position += strand * strands.length; strand < strands.count && position < end; ++strand, position += strands.length) {
-        Item item = item_of(scene, tile_of(scene, request, strands, strand, block % gang_size));
+      for (position += strand * strands.length; strand < strands.count && position < end;
+           ++strand, position += strands.length) {
+        Item item = item_of(scene, strands, strand, block % gang_size);
         const Range share = own - position;
-        const Pieces pieces = ANYMASK_RARELY(most_fixed_parts != 0) ? fixed_pieces(scene, item, share, strands) : even_piece(block, item, share, strands);
-        if (leads && pieces.cut >= 0) cuts[pieces.cut] = {item.tile, pieces.all};
+        const Pieces pieces = ANYMASK_RARELY(most_fixed_parts != 0) ? fixed_pieces(scene, item, share, strands)
+                                                                    : even_piece(block, item, share, strands);
+        if (leads && pieces.cut >= 0)
+          cuts[pieces.cut] = {item.tile, {pieces.all.begin * hands, pieces.all.end * hands}};
         for (int part = pieces.own.begin; part < pieces.own.end; ++part) {
           const int count = item.cells.count();
-          item.steps = most_fixed_parts != 0 ? Range{0, count}.part(part - pieces.all.begin, pieces.all.size()) : pieces.steps;
-          item.part = pieces.all.size() > 1 ? part : Item::kWhole;
+          item.steps =
+              most_fixed_parts != 0 ? Range{0, count}.part(part - pieces.all.begin, pieces.all.size()) : pieces.steps;
+          item.part = pieces.all.size() > 1 ? part * hands : Item::kWhole;
           visit(item);
         }
       }
@@ -120,11 +147,6 @@ struct Schedule {
   }
 
  private:
-  /// A request's strands, which all count as being as long as its middle tile.
-  struct Strands {
-    int tiles, count, length;
-  };
-
   /// A tile's parts, and which of them are this block's.
   struct Pieces {
     Range all, own;
@@ -137,22 +159,15 @@ struct Schedule {
     return Range{tile * tile_rows, lesser((tile + 1) * tile_rows, request.q_len * scene.group)};
   }
 
-  ANYMASK_HD Strands strands_of(const Scene& scene, const Request& request) const {
-    const int tiles = ceil_div(request.q_len * scene.group, tile_rows);
-    if (tiles == 0) return {0, 0, kOverhead};
-    const int cells = Cells::of(scene.reach({request, 0, rows_of(scene, request, tiles / 2)})).count();
-    return {tiles, tiles * scene.setting.shape.kv_heads / gang_size, (cells >> coarseness) + kOverhead};
-  }
-
   /// Strands are taken from both ends in turn, so that under a causal mask each pair is as long as two middle ones.
-  ANYMASK_HD Tile tile_of(const Scene& scene, const Request& request, const Strands& strands, int strand, int member) const {
+  ANYMASK_HD Item item_of(const Scene& scene, const Strands& strands, int strand, int member) const {
     const int index = (strand % 2 == 0 ? strand / 2 : strands.count - 1 - strand / 2) * gang_size + member;
-    const int kv_head = strands.tiles == 1 ? index : index / strands.tiles;
-    return {request, kv_head, rows_of(scene, request, index - kv_head * strands.tiles)};
-  }
-
-  ANYMASK_HD static Item item_of(const Scene& scene, const Tile& tile) {
-    const Reach reach = scene.reach(tile);
+    Tile tile{strands.request, index, rows_of(scene, strands.request, 0)};
+    Reach reach = strands.reach;
+    if (strands.tiles > 1) {
+      tile = {strands.request, index / strands.tiles, rows_of(scene, strands.request, index % strands.tiles)};
+      reach = scene.reach(tile);
+    }
     return {tile, reach, Cells::of(reach), cells_within(reach.common), {}, Item::kWhole};
   }
 
@@ -161,19 +176,28 @@ struct Schedule {
   ANYMASK_HD Pieces even_piece(int block, const Item& item, Range share, const Strands& strands) const {
     const int count = item.cells.count(), gang = block / gang_size;
     if (share.begin <= 0 && share.end >= strands.length) return {{0, 1}, {0, 1}, -1, {0, count}};
-    const auto step = [&](int place) { return place >= strands.length ? count : lesser(greater(place - kOverhead, 0) << coarseness, count); };
+    const auto step = [&](int place) {
+      return place >= strands.length ? count : lesser(greater(place - kOverhead, 0) << coarseness, count);
+    };
     const int first = gang - ceil_div(greater(share.begin, 0), share.size());
     const int last = lesser(gang + ceil_div(greater(strands.length - share.end, 0), share.size()), gangs - 1);
     const int base = block % gang_size * 2 * gangs + first;
-    return {Range{first, last + 1} + base, Range{gang, gang + 1} + base, gang == first ? block : -1, {step(share.begin), step(share.end)}};
+    return {Range{first, last + 1} + base,
+            Range{gang, gang + 1} + base,
+            gang == first ? block : -1,
+            {step(share.begin), step(share.end)}};
   }
 
   ANYMASK_HD Pieces fixed_pieces(const Scene& scene, const Item& item, Range share, const Strands& strands) const {
     const bool few_rows = strands.tiles == 1 && item.tile.rows.size() <= kFixedRows;
     const int parts = few_rows ? clamped(item.cells.count() / kFixedCells, 1, most_fixed_parts) : 1;
-    const auto first_from = [&](int place) { return ceil_div(clamped(place, 0, strands.length) * parts, strands.length); };
-    const int cut = item.tile.request.batch * scene.setting.shape.kv_heads + item.tile.kv_head, base = cut * most_fixed_parts;
-    return {Range{0, parts} + base, Range{first_from(share.begin), first_from(share.end)} + base, parts > 1 && share.begin <= 0 ? cut : -1};
+    const auto first_from = [&](int place) {
+      return ceil_div(clamped(place, 0, strands.length) * parts, strands.length);
+    };
+    const int cut = item.tile.request.batch * scene.setting.shape.kv_heads + item.tile.kv_head,
+              base = cut * most_fixed_parts;
+    return {Range{0, parts} + base, Range{first_from(share.begin), first_from(share.end)} + base,
+            parts > 1 && share.begin <= 0 ? cut : -1};
   }
 };
 

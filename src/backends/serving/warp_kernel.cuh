@@ -18,9 +18,6 @@
 #include "tile/float8_product.cuh"
 #include "tile/softmax.cuh"
 
-#ifndef PBLOCKS
-#define PBLOCKS 3
-#endif
 namespace anymask::serving {
 
 struct WarpShape {
@@ -32,9 +29,10 @@ struct WarpShape {
 
 inline constexpr std::array kWarpShapes = {
     WarpShape{.dim = 64, .value_dim = 64, .rows = 64, .stage_keys = 64, .column_shares = 1, .blocks = 3},
-    WarpShape{.dim = 128, .value_dim = 128, .rows = 64, .stage_keys = 64, .column_shares = 1, .blocks = PBLOCKS},
+    WarpShape{.dim = 128, .value_dim = 128, .rows = 64, .stage_keys = 64, .column_shares = 1, .blocks = 2},
     WarpShape{.dim = 256, .value_dim = 256, .rows = 64, .stage_keys = 32, .column_shares = 1, .blocks = 2},
-    WarpShape{.dim = kLatentDim, .value_dim = kLatentValueDim, .rows = 16, .stage_keys = 32, .column_shares = 2, .blocks = 2},
+    WarpShape{
+        .dim = kLatentDim, .value_dim = kLatentValueDim, .rows = 16, .stage_keys = 32, .column_shares = 2, .blocks = 2},
 };
 
 struct WarpParams {
@@ -49,7 +47,8 @@ class WarpKernel {
   static constexpr WarpShape kShape = kWarpShapes[kShapeIndex];
   static constexpr int kDim = kShape.dim, kKeys = kShape.stage_keys, kShares = kShape.column_shares;
   static constexpr int kColumns = kShape.value_dim / kShares, kWorkers = kMoverWarps / kShares;
-  static constexpr int kSlice = 16, kStagesPerCell = kCell / kKeys, kPerWord = 2 / sizeof(Stored);
+  static constexpr int kSlice = 16, kOwnKeys = kKeys / kMoverWarps, kStagesPerCell = kCell / kKeys,
+                       kPerWord = 2 / sizeof(Stored);
   static constexpr bool kNarrow = kPerWord == 2, kHoldsQueries = kShares == 1;
   static constexpr auto kSwizzle = kDim / kPerWord % 64 == 0 ? ptx::Swizzle::k128 : ptx::Swizzle::k64;
   using Element = std::conditional_t<kNarrow, Float16, Stored>;
@@ -63,17 +62,22 @@ class WarpKernel {
  public:
   using KeyTile = tile::SharedTile<Element, kKeys, kDim / kPerWord, kSwizzle>;
   using ValueTile = tile::SharedTile<Element, kKeys, kShape.value_dim / kPerWord, kSwizzle>;
-  static constexpr int kBlocks = kShape.blocks, kMostStages = 4;
+  static constexpr int kBlocks = kShape.blocks, kMostStages = 6;
   static constexpr int kQueryBytes = kHoldsQueries ? 0 : tile::kWarpRows * kDim * 2;
 
-  static constexpr int shared_bytes(int stages, int stage_bytes) { return kQueryBytes + greater<int>(stages * stage_bytes, sizeof(Sums)); }
+  static constexpr int shared_bytes(int stages, int stage_bytes) {
+    return kQueryBytes + greater<int>(stages * stage_bytes, sizeof(Sums));
+  }
 
   ANYMASK_DEVICE WarpKernel(const WarpParams& params, std::byte* memory)
       : params_(params), job_(params.job), scene_(params.job.scene), memory_(memory), warp_(ptx::warp()) {}
 
   ANYMASK_DEVICE void run() {
     ptx::let_dependents_launch();
-    const Start start = reinterpret_cast<StartFinder*>(memory_)->find(job_, [] { __syncthreads(); });
+    auto& finder = *reinterpret_cast<StartFinder*>(memory_);
+    finder.find(job_, [] { __syncthreads(); });
+    __syncthreads();
+    const Start start = finder.start();
     job_.schedule.for_each_item(scene_, blockIdx.x, start, threadIdx.x == 0, [&](const Item& item) {
       const int rows = item.tile.rows.size();
       row_warps_ = rows <= tile::kWarpRows ? 1 : rows <= 2 * tile::kWarpRows ? 2 : 4;
@@ -87,18 +91,36 @@ class WarpKernel {
   }
 
  private:
+  /// Turn n fills the stage that is `ahead` of the one that it uses. Most turns have whole runs of keys and no mask or
+  /// options. They have a loop of their own, which is short enough to stay in the instruction cache.
   ANYMASK_DEVICE void attend(const Item& item) {
     const int ahead = params_.stages - 1, count = item.steps.size() * kStagesPerCell;
     tile::clear(out_[0]);
     softmax_.restart();
     for (int n = -ahead, filled = 0, used = 0; n < count; ++n) {
+      for (const int end = n > 0 ? end_of_plain_turns(item, n, ahead) : n; n < end; ++n) {
+        wait_for_stage(ahead - 1);
+        copy_runs(n + ahead, stage(filled));
+        ptx::commit_copies();
+        use<true>(item, n, stage(used));
+      }
       if (n >= 0) wait_for_stage(ahead - 1);
+      if ((n + ahead) % 32 == 0) look_ahead(item, n + ahead, count);
       if (n + ahead < count) fill(item, n + ahead, stage(filled));
       ptx::commit_copies();
       if (n == -ahead) read_queries(item.tile);
       if (ahead == 0) wait_for_stage(0);
-      if (n >= 0) use(item, n, stage(used));
+      if (n >= 0) use<false>(item, n, stage(used));
     }
+  }
+
+  /// They end before the next `look_ahead`, and before the item does. If a cell and a later one are both full, so are
+  /// those between.
+  ANYMASK_DEVICE int end_of_plain_turns(const Item& item, int n, int ahead) const {
+    const int lane = (n + ahead) % 32;
+    const uint32_t runs = __ballot_sync(ptx::kAllLanes, next_keys_ != nullptr) >> lane;
+    const bool plain = job_.is_plain && ahead > 0 && lane > 0 && item.full.contains(cell_of(item, n));
+    return plain ? n + lowest_bit(~runs) : n;
   }
 
   /// Gives a stage, and moves its index on.
@@ -108,59 +130,80 @@ class WarpKernel {
     return own;
   }
 
-  ANYMASK_DEVICE static void wait_for_stage(int pending) {
-    static_assert(kMostStages == 4);
-    pending == 2 ? ptx::wait_for_copies<2>() : pending == 1 ? ptx::wait_for_copies<1>() : ptx::wait_for_copies<0>();
-    __syncthreads();
+  ANYMASK_DEVICE void wait_for_stage(int pending) const {
+    pending >= 4   ? ptx::wait_for_copies<4>()
+    : pending >= 2 ? ptx::wait_for_copies<2>()
+    : pending == 1 ? ptx::wait_for_copies<1>()
+                   : ptx::wait_for_copies<0>();
+    // With few rows, a warp uses just the keys that it has copied itself.
+    kOwnKeys == kSlice&& row_warps_ == 1 ? __syncwarp() : ptx::sync_block();
   }
 
-  ANYMASK_DEVICE static int cell_of(const Item& item, uint32_t n) { return item.cells.at(item.steps.begin + n / kStagesPerCell); }
-  ANYMASK_DEVICE static int first_key(const Item& item, uint32_t n) { return cell_of(item, n) * kCell + n % kStagesPerCell * kKeys; }
+  ANYMASK_DEVICE static int cell_of(const Item& item, uint32_t n) {
+    return item.cells.at(item.steps.begin + n / kStagesPerCell);
+  }
+  ANYMASK_DEVICE static int first_key(const Item& item, uint32_t n) {
+    return cell_of(item, n) * kCell + n % kStagesPerCell * kKeys;
+  }
 
+  ANYMASK_DEVICE static KeyTile& keys(std::byte* stage) { return *reinterpret_cast<KeyTile*>(stage); }
   ANYMASK_DEVICE ValueTile& values(std::byte* stage) const {
     return *reinterpret_cast<ValueTile*>(stage + (params_.values_in_keys ? 0 : sizeof(KeyTile)));
   }
 
+  /// Each lane finds this warp's keys and values for one of the next 32 stages, if they lie in one page and are all
+  /// wanted.
+  ANYMASK_DEVICE void look_ahead(const Item& item, int n, int count) {
+    n += ptx::lane();
+    const bool is_run = job_.run != 0 && n < count && item.full.contains(cell_of(item, n));
+    const Slot slot = is_run ? scene_.pages.find(item.tile.request.batch, first_key(item, n) + warp_ * kOwnKeys)
+                             : Slot{Slot::kNoPage, 0};
+    next_keys_ = job_.k.cached(slot, item.tile.kv_head), next_values_ = job_.v.cached(slot, item.tile.kv_head);
+  }
+
+  ANYMASK_DEVICE void copy_runs(int n, std::byte* stage) const {
+    job_.k.copy_run<kOwnKeys>(keys(stage), warp_ * kOwnKeys, from_lane(next_keys_, n));
+    if (!params_.values_in_keys) job_.v.copy_run<kOwnKeys>(values(stage), warp_ * kOwnKeys, from_lane(next_values_, n));
+  }
+
   ANYMASK_DEVICE void fill(const Item& item, int n, std::byte* stage) const {
-    constexpr int kOwn = kKeys / kMoverWarps;
-    if (n % (16 * kStagesPerCell) == 0) job_.prefetch_pages(item, item.steps.begin + n / kStagesPerCell);
-    const int first = first_key(item, n), row = warp_ * kOwn, kv_head = item.tile.kv_head;
-    auto& keys = *reinterpret_cast<KeyTile*>(stage);
-    if (ANYMASK_RARELY(job_.run == 0 || !item.full.contains(cell_of(item, n)))) {
-      if (scene_.skips(item.tile, cell_of(item, n))) return;
-      const Slot slot = job_.find(item, first + row + ptx::lane() % kOwn);
-      job_.k.copy<kOwn>(keys, row, job_.k.cached(slot, kv_head));
-      if (!params_.values_in_keys) job_.v.copy<kOwn>(values(stage), row, job_.v.cached(slot, kv_head));
-    } else {
-      const Slot slot = scene_.pages.find(item.tile.request.batch, first + row);
-      job_.k.copy_run<kOwn>(keys, row, slot, kv_head);
-      if (!params_.values_in_keys) job_.v.copy_run<kOwn>(values(stage), row, slot, kv_head);
-    }
+    if (from_lane(next_keys_, n) != nullptr) return copy_runs(n, stage);
+    if (scene_.skips(item.tile, cell_of(item, n))) return;
+    const int row = warp_ * kOwnKeys;
+    const Slot slot = job_.find(item, first_key(item, n) + row + ptx::lane() % kOwnKeys);
+    job_.k.copy<kOwnKeys>(keys(stage), row, job_.k.cached(slot, item.tile.kv_head));
+    if (!params_.values_in_keys) job_.v.copy<kOwnKeys>(values(stage), row, job_.v.cached(slot, item.tile.kv_head));
   }
 
   ANYMASK_DEVICE int worker() const { return warp_ / kShares; }
-  ANYMASK_DEVICE int first_row(const Tile& tile) const { return tile.rows.begin + (worker() & (row_warps_ - 1)) * tile::kWarpRows; }
+  ANYMASK_DEVICE int first_row(const Tile& tile) const {
+    return tile.rows.begin + (worker() & (row_warps_ - 1)) * tile::kWarpRows;
+  }
   ANYMASK_DEVICE int key_shares() const { return kWorkers >> row_warps_ / 2; }
 
+  template <bool kPlain>
   ANYMASK_DEVICE void use(const Item& item, int n, std::byte* stage) {
     const Tile& tile = item.tile;
     const int first = first_key(item, n), row = first_row(tile);
-    const bool mixed = !item.full.contains(cell_of(item, n));
+    const bool mixed = !kPlain && !item.full.contains(cell_of(item, n));
     if (row >= tile.rows.end) return;
     KeyBits top = 0, bottom = 0;
-    if (ANYMASK_RARELY(mixed)) {
+    if (mixed) {
       if (scene_.skips(tile, first / kCell)) return;
-      const KeyBits bits = scene_.bits(tile, scene_.token_of(tile, row + ptx::lane() % 16), first / kCell) >> first % kCell;
-      top = __shfl_sync(ptx::kAllLanes, bits, ptx::lane() / 4), bottom = __shfl_sync(ptx::kAllLanes, bits, ptx::lane() / 4 + 8);
+      const KeyBits bits =
+          scene_.bits(tile, scene_.token_of(tile, row + ptx::lane() % 16), first / kCell) >> first % kCell;
+      top = __shfl_sync(ptx::kAllLanes, bits, ptx::lane() / 4),
+      bottom = __shfl_sync(ptx::kAllLanes, bits, ptx::lane() / 4 + 8);
     }
     for (int key = (worker() >> row_warps_ / 2) * kSlice; key < kKeys; key += key_shares() * kSlice) {
       tile::Accumulator<kSlice> scores[1] = {};
-      score(scores, tile::right(*reinterpret_cast<KeyTile*>(stage), key));
-      if (ANYMASK_RARELY(!job_.is_plain)) apply_options(scene_, tile, row, first + key, scores[0]);
+      score(scores, tile::right(keys(stage), key));
+      if (!kPlain && !job_.is_plain) apply_options(scene_, tile, row, first + key, scores[0]);
       if (mixed) hide(scores[0], top >> key, bottom >> key);
       tile::Packed<kSlice> weights[1];
       float factor[2] = {1, 1};
-      if (ANYMASK_RARELY(softmax_.weigh(scores[0], weights[0], factor, job_.scale()))) tile::scale_rows(out_[0], factor);
+      if (ANYMASK_RARELY(softmax_.weigh(scores[0], weights[0], factor, job_.scale())))
+        tile::scale_rows(out_[0], factor);
       const auto own_values = tile::right<true>(values(stage), warp_ % kShares * kColumns / kPerWord, key);
       if constexpr (kNarrow) {
         tile::add_float8_values(out_[0], weights[0], own_values);
@@ -182,12 +225,12 @@ class WarpKernel {
   };
 
   template <class Keys>
-  ANYMASK_DEVICE void score(tile::Accumulator<kSlice> (&scores)[1], const Keys& keys) const {
+  ANYMASK_DEVICE void score(tile::Accumulator<kSlice> (&scores)[1], const Keys& own_keys) const {
     if constexpr (kNarrow) {
-      tile::add_float8_scores<kDim>(scores[0], queries_, keys);
+      tile::add_float8_scores<kDim>(scores[0], queries_, own_keys);
       tile::scale_rows(scores[0], row_scale_);
     } else {
-      tile::add_product<kDim>(scores, queries_, keys);
+      tile::add_product<kDim>(scores, queries_, own_keys);
     }
   }
 
@@ -196,7 +239,8 @@ class WarpKernel {
     const std::byte* rows[2] = {job_.q.query(scene_, tile, row), job_.q.query(scene_, tile, row + 8)};
     const auto read = [&](int k, int n) {
       const int byte = 2 * (k + (kNarrow ? tile::float8_depth(lane, 2 * n) : planning::cell_column(lane, 2 * n)));
-      return ptx::load_if(reinterpret_cast<const uint32_t*>(rows[n % 2] + byte), rows[n % 2] != nullptr && byte < job_.q.bytes, 0U);
+      return ptx::load_if(reinterpret_cast<const uint32_t*>(rows[n % 2] + byte),
+                          rows[n % 2] != nullptr && byte < job_.q.bytes, 0U);
     };
     // bfloat16 has the wider range, so each row goes into float16 times a power of two.
     const bool converts = kNarrow && job_.results.out.dtype == DType::kBFloat16;
@@ -208,9 +252,12 @@ class WarpKernel {
         const float2 pair = ptx::unpack<BFloat16>(read(n / 4 * 16, n % 4));
         largest[n % 2] = fmaxf(largest[n % 2], fmaxf(fabsf(pair.x), fabsf(pair.y)));
       }
-      for (int half = 0; half < 2; ++half) gain[half] = 0x1p14F / bits_as<float>(bits_as<uint32_t>(lesser(tile::row_max(largest[half]), 0x1p125F)) & 0x7f800000);
+      for (int half = 0; half < 2; ++half)
+        gain[half] =
+            0x1p14F / bits_as<float>(bits_as<uint32_t>(lesser(tile::row_max(largest[half]), 0x1p125F)) & 0x7f800000);
     }
-    for (int half = 0; half < 2; ++half) row_scale_[half] = kNarrow ? scene_.scales.of_products(tile.request.batch, tile.kv_head) / gain[half] : 1;
+    for (int half = 0; half < 2; ++half)
+      row_scale_[half] = kNarrow ? scene_.scales.of_products(tile.request.batch, tile.kv_head) / gain[half] : 1;
     const auto fragment = [&](int k, int n) {
       const uint32_t given = read(k, n);
       const float2 pair = ptx::unpack<BFloat16>(given);
@@ -230,7 +277,8 @@ class WarpKernel {
     const int lane = ptx::lane();
 #pragma unroll
     for (int n = 0; n < kColumns / 2; ++n) {
-      sums().values[warp_][planning::cell_row(lane, n)][kNarrow ? tile::float8_column(lane, n) : planning::cell_column(lane, n)] = out_[0][n];
+      sums().values[warp_][planning::cell_row(lane, n)]
+                   [kNarrow ? tile::float8_column(lane, n) : planning::cell_column(lane, n)] = out_[0][n];
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -243,14 +291,17 @@ class WarpKernel {
   ANYMASK_DEVICE void write_row(const Item& item, int index) const {
     const int row = index % tile::kWarpRows, first = index / tile::kWarpRows * kShares, step = row_warps_ * kShares;
     RowSum all{-kInfinity, 0};
-    for (int warp = first; warp < kMoverWarps; warp += step) all.reference = fmaxf(all.reference, sums().rows[warp][row].reference);
-    for (int warp = first; warp < kMoverWarps; warp += step) all.sum += sums().rows[warp][row].sum * sums().rows[warp][row].weight(all.reference);
+    for (int warp = first; warp < kMoverWarps; warp += step)
+      all.reference = fmaxf(all.reference, sums().rows[warp][row].reference);
+    for (int warp = first; warp < kMoverWarps; warp += step)
+      all.sum += sums().rows[warp][row].sum * sums().rows[warp][row].weight(all.reference);
     index += item.tile.rows.begin;
     const float factor = job_.results.end_row(scene_, item.tile, item.part, index, all, ptx::lane() == 0);
     for (int column = 4 * ptx::lane(); column < kShape.value_dim; column += 4 * 32) {
       Four total{};
       for (int warp = first + column / kColumns; warp < kMoverWarps; warp += step) {
-        total.add(reinterpret_cast<const Four&>(sums().values[warp][row][column % kColumns]), sums().rows[warp][row].weight(all.reference));
+        total.add(reinterpret_cast<const Four&>(sums().values[warp][row][column % kColumns]),
+                  sums().rows[warp][row].weight(all.reference));
       }
       job_.results.write(scene_, item.tile, item.part, index, column, total, factor);
     }
@@ -261,6 +312,7 @@ class WarpKernel {
   const Scene& scene_;
   std::byte* memory_;
   int warp_, row_warps_;
+  const std::byte *next_keys_, *next_values_;
   Queries queries_;
   float row_scale_[2];
   tile::Softmax<Element> softmax_;
@@ -286,11 +338,14 @@ Job launch_warps(Executor& executor, const Problem& problem, int card_bytes) {
   using Kernel = WarpKernel<Stored, kIndex>;
   const bool in_keys = problem.values_in_keys();
   const int stage_bytes = sizeof(typename Kernel::KeyTile) + (in_keys ? 0 : sizeof(typename Kernel::ValueTile));
-  const auto blocks_with = [&](int stages) { return lesser(gpu::blocks_that_fit(card_bytes, Kernel::shared_bytes(stages, stage_bytes)), Kernel::kBlocks); };
+  const auto blocks_with = [&](int stages) {
+    return lesser(gpu::blocks_that_fit(card_bytes, Kernel::shared_bytes(stages, stage_bytes)), Kernel::kBlocks);
+  };
   // As many stages as cost no block, but two if they fit at all.
   int stages = blocks_with(2) > 0 ? 2 : 1;
   while (stages < Kernel::kMostStages && blocks_with(stages + 1) == blocks_with(stages)) ++stages;
-  const Job job = Job::make(executor, problem, kShape.rows, blocks_with(stages) * gpu::properties(executor.device()).multiprocessors);
+  const Job job = Job::make(executor, problem, kShape.rows,
+                            blocks_with(stages) * gpu::properties(executor.device()).multiprocessors);
   gpu::launch<run_warps<Kernel>>(executor, job.schedule.blocks(), kMovers, Kernel::shared_bytes(stages, stage_bytes),
                                  WarpParams{stages, stage_bytes, in_keys, job});
   return job;
