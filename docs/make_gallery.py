@@ -44,6 +44,7 @@ SECTIONS = {
         "packed documents": "causal() & documents(ids)",
         "tokens dropped": "(causal() & documents(ids)).select(kept, 1024)",
         "shared prompt": "causal() & (prefix(180) | documents(ids))",
+        "several shared prompts": "causal() & (documents(ids) | documents(ids // 3 * 3, kv_ids=ids))",
         "text and images": "sliding_window(128) | documents(images)",
         "Flamingo cross-attention": "documents(ids, kv_ids=i // 205)",
         "block diffusion": "documents(i // 64) | (keys(clean) & ~window(0, None).select(block, 8))",

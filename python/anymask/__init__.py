@@ -1,6 +1,8 @@
 """Fused attention in which any mask runs at the speed of the built-in ones."""
 
-from . import _C, distributed, formats, masks, token_drop, transformers
+from . import _C, formats, masks, token_drop
+from . import distributed as distributed  # these two stay out of `import *`, where they would hide other modules
+from . import transformers as transformers
 from ._attention import attention, attention_backward
 from ._backends import BackendStatus, backends
 from ._mask import Mask
@@ -21,7 +23,6 @@ __all__ = [
     "attention",
     "attention_backward",
     "backends",
-    "distributed",
     "formats",
     "key_weights",
     "masks",
@@ -30,5 +31,4 @@ __all__ = [
     "plan",
     "scaled_dot_product_attention",
     "token_drop",
-    "transformers",
 ]

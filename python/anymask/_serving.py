@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _C
+from ._attention import autocast
 from ._encoding import decode, encode
 from ._mask import Mask, as_mask
 from ._native import context, define_operator, is_traced, optional_tensor, optional_view, tensor, view
@@ -84,6 +85,8 @@ def paged_attention(  # type: ignore[misc]
     if isinstance(mask, Plan):
         raise ValueError("mask is a plan, which is for one pair of lengths; give paged_attention the mask itself")
     mask = as_mask(mask)
+    if q.dtype != k_cache.dtype:
+        q = autocast(q)
     scales = q_scale, k_scale, v_scale
     options = make_options(
         q, bias, alibi_slopes, sinks, scale, softcap, backend, scales=scales, batch_invariant=batch_invariant
@@ -149,7 +152,7 @@ def key_weights(
 
     `lse`, the mask and the options are those of the `attention` call. The weights are never held in memory.
     """
-    q, k, lse = tensor("q", q).detach(), tensor("k", k).detach(), tensor("lse", lse).detach()
+    q, k, lse = autocast(tensor("q", q).detach()), autocast(tensor("k", k).detach()), tensor("lse", lse).detach()
     options = make_options(q, bias, alibi_slopes, sinks, scale, softcap, backend)
     add_up = torch.ops.anymask.key_weights if is_traced(q) else _key_weights
     with torch.no_grad():

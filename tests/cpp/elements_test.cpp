@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "core/divisor.h"
 #include "score/dropout.h"
 
 namespace anymask {
@@ -52,6 +53,15 @@ TEST(Dropout, KeepsTheShareAskedForAtEveryBit) {
     }
   }
   for (const int count : kept) EXPECT_NEAR(count / (1.0 * kCells * planning::kCellWords), 0.75, 0.02);
+}
+
+TEST(Divisor, AgreesWithDivisionUpToTheLargestInt) {
+  for (const int by : {1, 2, 3, 7, 48, 64, 132, 641, 65537, 1'000'000'000, INT32_MAX}) {
+    for (const int n : {0, 1, by - 1, by, INT32_MAX / by * by - 1, INT32_MAX / by * by, INT32_MAX}) {
+      EXPECT_EQ(n / Divisor(by), n / by);
+      EXPECT_EQ(n % Divisor(by), n % by);
+    }
+  }
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from conftest import Target
+from paged import Paged, causal
 
 import anymask
 import oracle
@@ -36,6 +38,16 @@ def test_each_cards_kernels(pretend, card, dim, with_options):
         return anymask.attention(*qkv, mask, backend="portable", deterministic=with_options, **rest)
 
     oracle.check(attend, q, k, v, mask.to_dense(2, 1, 333, 333), backward=True, **options)
+
+
+@pytest.mark.parametrize(
+    "card, dim", [(c, d) for c in LEAST_CAPABILITY for d in (40, 128, 256, 576) if c != "sm_75" or d <= 128]
+)
+def test_each_cards_serving_kernels(pretend, card, dim):
+    pretend(card)
+    paged = Paged(Target("portable", torch.float16), [1, 7, 40], [3000, 100, 333], dim=dim)
+    paged.check(masks.causal(), causal)
+    paged.check(None, result=paged.attend(v_cache=paged.v_cache.clone(), return_lse=True))
 
 
 def test_what_sm_75_cannot_do_names_what_would(pretend):

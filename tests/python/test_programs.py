@@ -49,6 +49,12 @@ def test_the_gallery_is_what_its_script_makes(tmp_path):
     assert (tmp_path / "gallery.md").read_text() == (docs / "gallery.md").read_text()
 
 
+def test_the_chart_is_drawn_from_the_saved_results(tmp_path):
+    docs = TESTS.parents[1] / "docs"
+    output_of(docs / "make_chart.py", tmp_path / "speed.svg")
+    assert (tmp_path / "speed.svg").read_text() == (docs / "speed.svg").read_text()
+
+
 def test_training_follows_the_dense_mask():
     assert "dropping" in output_of(EXAMPLES / "train_packed.py", "--steps", 10, "--drop", 0.5)
 

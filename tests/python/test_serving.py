@@ -193,6 +193,14 @@ def test_few_queries_are_batch_invariant_on_request(t):
         assert torch.equal(alone[0], together[b])
 
 
+def test_autocast_narrows_the_queries(cpu):
+    paged = Paged(cpu, 1, [40])
+    caches = {"k_cache": paged.k_cache.bfloat16(), "v_cache": paged.v_cache.bfloat16()}
+    expected = paged.attend(q=paged.q.bfloat16(), **caches)
+    with torch.autocast("cpu"):
+        assert torch.equal(paged.attend(**caches), expected)
+
+
 def test_compiled_step(one):
     paged = Paged(one, 3, [40, 700])
 

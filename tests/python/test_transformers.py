@@ -199,6 +199,13 @@ def test_a_model_that_adds_the_mask_itself_gets_a_real_one():
     assert torch.equal(model(tokens)[0], expected)
 
 
+def test_moving_the_mask_nowhere_keeps_its_plan():
+    config = transformers.LlamaConfig(attn_implementation="anymask")
+    mask = transformers.masking_utils.create_causal_mask(config, torch.empty(1, 5, 8), None, None)
+    assert mask.to("cpu", non_blocking=True).detach().contiguous() is mask
+    assert torch.equal(mask.to(torch.float64) == 0, torch.ones(1, 1, 5, 5).tril().bool())
+
+
 def test_an_unknown_mask_function_is_evaluated():
     config, ids = transformers.LlamaConfig(attn_implementation="anymask"), torch.randint(3, (2, 50))
     given = (torch.empty(2, 50, 8), None, None)

@@ -44,10 +44,18 @@ class PlannedMask(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if function in _ABOUT_THE_TENSOR or getattr(function, "__self__", None) in _PROPERTIES:
                 return function(*args, **(kwargs or {}))
-            if function is Tensor.contiguous:
+            if function in (Tensor.contiguous, Tensor.detach) or (
+                function is Tensor.to and _stays(*args, **(kwargs or {}))
+            ):
                 return args[0]
             args, kwargs = _pytree.tree_map_only(PlannedMask, PlannedMask.dense, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+def _stays(x: Any, *args: Any, **kwargs: Any) -> bool:
+    """Whether `x.to(...)` would change nothing."""
+    probe = torch.empty(0, dtype=x.dtype, device=x.device)
+    return isinstance(x, PlannedMask) and probe.to(*args, **kwargs) is probe
 
 
 _ABOUT_THE_TENSOR = (
