@@ -41,17 +41,19 @@ def planning(n: int) -> None:
     ids = segments(n, 1600, torch.Generator().manual_seed(0)).cuda()
     i, q = torch.arange(n, device="cuda"), heads(1, 1, 1, 8).expand(1, 16, n, 8)
     starts = torch.stack([i * 0, i // 2, i - 500], -1)[None, None]
-    wide_ids, ends, lengths = ids.long(), starts + 300, i[-9:-8]
+    wide_ids, ends, lengths, half = ids.long(), starts + 300, i[-9:-8], i[::2]
     expressions: dict[str, Callable[[], anymask.Mask]] = {
         "causal & documents": lambda: masks.causal() & masks.documents(ids),
         "the same, int64 ids": lambda: masks.causal() & masks.documents(wide_ids),
         "the same, selected": lambda: (masks.causal() & masks.documents(ids)).select(i, n),
+        "half of it selected": lambda: (masks.causal() & masks.documents(ids)).select(half, n),
         "causal & padding": lambda: masks.causal() & masks.padding(lengths, lengths),
         "window | sinks": lambda: masks.sliding_window(1024) | (masks.causal() & masks.prefix(4)),
         "three intervals": lambda: masks.intervals(starts, ends),
     }
     for name, mask in expressions.items():
-        call = functools.partial(lambda mask: anymask.plan(mask(), q, q), mask)
+        own = q[:, :, ::2] if "half" in name else q
+        call = functools.partial(lambda mask, q: anymask.plan(mask(), q, q), mask, own)
         times = f"{wall_us(call, 'cuda'):7.0f} us, of which GPU {gpu_us(call):7.0f}"
         print(f"plan {n:7} {name:<20} {times}; {call().nbytes / 1e6:.0f} MB")
 

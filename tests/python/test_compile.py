@@ -3,6 +3,7 @@ import torch
 
 import anymask
 from anymask import masks
+from anymask._options import Options
 
 
 @pytest.fixture(autouse=True)
@@ -70,8 +71,8 @@ def test_operators_pass_opcheck(one):
     q, k, v, bias, sinks = (x.requires_grad_() for x in (*one.qkv(1, 2, 70, value_dim=32), one.randn(70), one.randn(2)))
     ids = documents(one, 70, 20)
     plan = anymask.plan(masks.documents(ids), q, k)
-    call = q, k, v, plan._storage, plan._expression, plan._integers, bias, None, sinks, None, None, None, 0.0, True
-    call += (one.backend,)
+    options = Options(bias=bias, sinks=sinks, deterministic=True, backend=one.backend)
+    call = q, k, v, plan._storage, plan._expression, plan._integers, *options
     torch.library.opcheck(torch.ops.anymask.attention, call)
 
     out, lse = (x.detach() for x in torch.ops.anymask.attention(*call))

@@ -19,25 +19,19 @@ void check(Device /*device*/, DType dtype, int64_t /*dim*/) { gpu::check_element
 /// With score options, those bound the kernel, and it gains nothing from 8 bits.
 void forward_float8(Executor& executor, ForwardProblem problem) {
   problem.v = widen(executor, problem.v, problem.scales.v, 1);
-  if (problem.setting.is_plain()) return launch_forward<Float8, false>(executor, problem);
+  if (problem.setting.is_plain()) return launch_forward<Float8>(executor, problem);
   problem.q = widen(executor, problem.q, problem.scales.q, problem.setting.group());
   problem.k = widen(executor, problem.k, problem.scales.k, 1);
-  launch_forward<BFloat16, true>(executor, problem);
+  launch_forward<BFloat16>(executor, problem);
 }
 
 void forward(Executor& executor, const ForwardProblem& problem) {
   if (problem.q.dtype == DType::kFloat8E4M3) return forward_float8(executor, problem);
-  gpu::with_element(problem.q.dtype, [&]<class Element>() {
-    problem.setting.is_plain() ? launch_forward<Element, false>(executor, problem)
-                               : launch_forward<Element, true>(executor, problem);
-  });
+  gpu::with_element(problem.q.dtype, [&]<class Element>() { launch_forward<Element>(executor, problem); });
 }
 
 void backward(Executor& executor, const BackwardProblem& problem) {
-  gpu::with_element(problem.q.dtype, [&]<class Element>() {
-    problem.setting.is_plain() ? launch_backward<Element, false>(executor, problem)
-                               : launch_backward<Element, true>(executor, problem);
-  });
+  gpu::with_element(problem.q.dtype, [&]<class Element>() { launch_backward<Element>(executor, problem); });
 }
 
 void serve(Executor& executor, const serving::Problem& problem) {

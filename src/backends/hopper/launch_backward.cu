@@ -1,4 +1,4 @@
-// Compiled once for each ANYMASK_ELEMENT and ANYMASK_OPTIONS.
+// Compiled once for each ANYMASK_ELEMENT.
 #include "backends/hopper/backward.cuh"
 
 namespace anymask::hopper {
@@ -25,9 +25,12 @@ void launch_first_that_fits(Executor& executor, const BackwardProblem& problem) 
 
 }  // namespace
 
-template <>
-void launch_backward<ANYMASK_ELEMENT, ANYMASK_OPTIONS>(Executor& executor, const BackwardProblem& problem) {
-  launch_first_that_fits<ANYMASK_ELEMENT, ANYMASK_OPTIONS>(executor, problem);
+template <class Element>
+void launch_backward(Executor& executor, const BackwardProblem& problem) {
+  if (!problem.setting.is_plain()) return launch_first_that_fits<Element, true>(executor, problem);
+  launch_first_that_fits<Element, false>(executor, problem);
 }
+
+template void launch_backward<ANYMASK_ELEMENT>(Executor& executor, const BackwardProblem& problem);
 
 }  // namespace anymask::hopper

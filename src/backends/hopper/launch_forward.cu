@@ -1,4 +1,4 @@
-// Compiled once for each ANYMASK_ELEMENT and ANYMASK_OPTIONS.
+// Compiled once for each ANYMASK_ELEMENT.
 #include "backends/hopper/forward.cuh"
 
 namespace anymask::hopper {
@@ -30,9 +30,14 @@ void launch_first_that_fits(Executor& executor, const ForwardProblem& problem) {
 
 }  // namespace
 
-template <>
-void launch_forward<ANYMASK_ELEMENT, ANYMASK_OPTIONS>(Executor& executor, const ForwardProblem& problem) {
-  launch_first_that_fits<ANYMASK_ELEMENT, ANYMASK_OPTIONS>(executor, problem);
+template <class Element>
+void launch_forward(Executor& executor, const ForwardProblem& problem) {
+  if constexpr (sizeof(Element) == 2) {
+    if (!problem.setting.is_plain()) return launch_first_that_fits<Element, true>(executor, problem);
+  }
+  launch_first_that_fits<Element, false>(executor, problem);
 }
+
+template void launch_forward<ANYMASK_ELEMENT>(Executor& executor, const ForwardProblem& problem);
 
 }  // namespace anymask::hopper

@@ -65,10 +65,10 @@ void launch_serving(Executor& executor, const serving::Problem& problem);
 
 /// Each shape is built for both 16-bit types, with and without the score options and dropout. The forward pass is also
 /// built for 8-bit queries and keys, without them.
-template <class Element, bool kWithOptions>
+template <class Element>
 void launch_forward(Executor& executor, const ForwardProblem& problem);
 
-template <class Element, bool kWithOptions>
+template <class Element>
 void launch_backward(Executor& executor, const BackwardProblem& problem);
 
 }  // namespace anymask::hopper

@@ -1,14 +1,13 @@
-// Compiled once for each ANYMASK_ELEMENT, ANYMASK_OPTIONS and ANYMASK_GENERATION.
+// Compiled once for each ANYMASK_ELEMENT and ANYMASK_GENERATION.
 #include "backends/portable/backward.cuh"
 
 namespace anymask::portable {
+namespace {
 
-template <>
-void launch_backward<ANYMASK_ELEMENT, ANYMASK_OPTIONS, Generation::ANYMASK_GENERATION>(Executor& executor,
-                                                                                       const BackwardProblem& problem,
-                                                                                       const Card& card) {
+template <bool kWithOptions>
+void launch_first_that_fits(Executor& executor, const BackwardProblem& problem, const Card& card) {
   with_first_that_fits<kBackwardShapes, Generation::ANYMASK_GENERATION>(problem, card, [&]<int kIndex>() {
-    using Kernel = BackwardKernel<ANYMASK_ELEMENT, kIndex, ANYMASK_OPTIONS, Generation::ANYMASK_GENERATION>;
+    using Kernel = BackwardKernel<ANYMASK_ELEMENT, kIndex, kWithOptions, Generation::ANYMASK_GENERATION>;
     using Shared = typename Kernel::Shared;
     constexpr BackwardShape kShape = kBackwardShapes[kIndex];
     const gpu::BackwardWork work = gpu::share_backward(executor, problem, kShape.key_cells, kShape.dim,
@@ -21,6 +20,16 @@ void launch_backward<ANYMASK_ELEMENT, ANYMASK_OPTIONS, Generation::ANYMASK_GENER
                        problem.d_bias, stages});
     gpu::finish_dq(executor, problem, work, gpu::DqOrder::kByFloats);
   });
+}
+
+}  // namespace
+
+template <>
+void launch_backward<ANYMASK_ELEMENT, Generation::ANYMASK_GENERATION>(Executor& executor,
+                                                                      const BackwardProblem& problem,
+                                                                      const Card& card) {
+  problem.setting.is_plain() ? launch_first_that_fits<false>(executor, problem, card)
+                             : launch_first_that_fits<true>(executor, problem, card);
 }
 
 }  // namespace anymask::portable

@@ -1,14 +1,13 @@
-// Compiled once for each ANYMASK_ELEMENT, ANYMASK_OPTIONS and ANYMASK_GENERATION.
+// Compiled once for each ANYMASK_ELEMENT and ANYMASK_GENERATION.
 #include "backends/portable/forward.cuh"
 
 namespace anymask::portable {
+namespace {
 
-template <>
-void launch_forward<ANYMASK_ELEMENT, ANYMASK_OPTIONS, Generation::ANYMASK_GENERATION>(Executor& executor,
-                                                                                      const ForwardProblem& problem,
-                                                                                      const Card& card) {
+template <bool kWithOptions>
+void launch_first_that_fits(Executor& executor, const ForwardProblem& problem, const Card& card) {
   with_first_that_fits<kForwardShapes, Generation::ANYMASK_GENERATION>(problem, card, [&]<int kIndex>() {
-    using Kernel = ForwardKernel<ANYMASK_ELEMENT, kIndex, ANYMASK_OPTIONS, Generation::ANYMASK_GENERATION>;
+    using Kernel = ForwardKernel<ANYMASK_ELEMENT, kIndex, kWithOptions, Generation::ANYMASK_GENERATION>;
     using Shared = typename Kernel::Shared;
     constexpr int kLastTilesPerMultiprocessor = 6;
     const Setting& setting = problem.setting;
@@ -20,6 +19,15 @@ void launch_forward<ANYMASK_ELEMENT, ANYMASK_OPTIONS, Generation::ANYMASK_GENERA
                                    ForwardParams{Heads::of(problem.q), Heads::of(problem.k), Heads::of(problem.v),
                                                  Heads::of(problem.out), setting, problem.lse, order, stages});
   });
+}
+
+}  // namespace
+
+template <>
+void launch_forward<ANYMASK_ELEMENT, Generation::ANYMASK_GENERATION>(Executor& executor, const ForwardProblem& problem,
+                                                                     const Card& card) {
+  problem.setting.is_plain() ? launch_first_that_fits<false>(executor, problem, card)
+                             : launch_first_that_fits<true>(executor, problem, card);
 }
 
 }  // namespace anymask::portable

@@ -75,15 +75,13 @@ void with_variant(Device device, DType dtype, Launch launch) {
 
 void forward(Executor& executor, const ForwardProblem& problem) {
   with_variant(executor.device(), problem.q.dtype, [&]<class Element, Generation kGeneration>(const Card& card) {
-    problem.setting.is_plain() ? launch_forward<Element, false, kGeneration>(executor, problem, card)
-                               : launch_forward<Element, true, kGeneration>(executor, problem, card);
+    launch_forward<Element, kGeneration>(executor, problem, card);
   });
 }
 
 void backward(Executor& executor, const BackwardProblem& problem) {
   with_variant(executor.device(), problem.q.dtype, [&]<class Element, Generation kGeneration>(const Card& card) {
-    problem.setting.is_plain() ? launch_backward<Element, false, kGeneration>(executor, problem, card)
-                               : launch_backward<Element, true, kGeneration>(executor, problem, card);
+    launch_backward<Element, kGeneration>(executor, problem, card);
   });
 }
 

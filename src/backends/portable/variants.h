@@ -55,10 +55,10 @@ inline constexpr std::array kBackwardShapes = {
 /// sm_75 has kernels of its own, for float16 and the shapes that fit it.
 enum class Generation { kTuring, kLater };
 
-template <class Element, bool kWithOptions, Generation kGeneration>
+template <class Element, Generation kGeneration>
 void launch_forward(Executor& executor, const ForwardProblem& problem, const Card& card);
 
-template <class Element, bool kWithOptions, Generation kGeneration>
+template <class Element, Generation kGeneration>
 void launch_backward(Executor& executor, const BackwardProblem& problem, const Card& card);
 
 template <class Element, Generation kGeneration>
