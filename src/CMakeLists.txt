@@ -19,6 +19,7 @@ target_compile_options(anymask_internal INTERFACE
 target_link_libraries(anymask PRIVATE $<BUILD_INTERFACE:anymask_internal>)
 
 find_package(OpenMP COMPONENTS CXX)
+set(ANYMASK_WITH_OPENMP ${OpenMP_CXX_FOUND} PARENT_SCOPE) # for the installed package
 if(OpenMP_CXX_FOUND)
   target_link_libraries(anymask PRIVATE OpenMP::OpenMP_CXX)
 else()
