@@ -3,15 +3,31 @@
 import argparse
 import statistics
 import time
+from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import anymask
 from anymask._workloads import segments
 
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+
+
+class BlockMaskMaker:
+    """Makes FlexAttention's masks without the compiler, which takes minutes at 16k, and keeps the time that it took."""
+
+    seconds = 0.0
+
+    def __call__(self, **arguments: Any) -> BlockMask:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        mask = create_block_mask(**arguments | {"_compile": False})
+        torch.cuda.synchronize()
+        self.seconds += time.perf_counter() - start
+        return mask
 
 
 def main() -> None:
@@ -21,6 +37,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="that are timed, after two that are not")
     args = parser.parse_args()
     anymask.transformers.register()
+    transformers.masking_utils.create_block_mask = block_masks = BlockMaskMaker()
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SHAPE), dtype=torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)  # so that every run has the same losses
@@ -34,13 +51,13 @@ def main() -> None:
             ids = segments(args.length, args.length / 10, rng)
             positions = (torch.arange(args.length) - torch.searchsorted(ids, ids))[None].cuda()
             tokens = torch.randint(model.config.vocab_size, positions.shape, generator=rng).cuda()
-            start = time.perf_counter()
+            start, block_masks.seconds = time.perf_counter(), 0.0
             loss = model(tokens, position_ids=positions, labels=tokens, use_cache=False).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             torch.cuda.synchronize()
-            times.append(1e3 * (time.perf_counter() - start))
+            times.append(1e3 * (time.perf_counter() - start - block_masks.seconds))
         peak = torch.cuda.max_memory_allocated() / 2**30
         print(
             f"{name:<15} {statistics.median(times[2:]):6.0f} ms {peak:5.1f} GiB  last loss {loss.item():.4f}",
