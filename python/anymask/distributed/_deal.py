@@ -11,7 +11,7 @@ from .._plan import plan
 
 _TILE = 64
 _MOST_BLOCKS = 2048
-_GOOD_ENOUGH = 1.03  # the busiest rank's work over the mean
+_GOOD_ENOUGH = 1.06  # the busiest rank's work over the mean
 
 
 class Deal(NamedTuple):
