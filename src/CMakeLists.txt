@@ -1,7 +1,7 @@
 add_library(anymask STATIC
   core/check.cpp core/executor.cpp core/gpu.cpp core/tensor.cpp
   mask/algebra.cpp mask/constructors.cpp mask/packed.cpp
-  plan/layout.cpp plan/recipe.cpp
+  plan/grain.cpp plan/layout.cpp plan/recipe.cpp
   backends/serving/requests.cpp backends/serving/rules.cpp backends/serving/schedule.cpp
   backends/cpu/cpu.cpp
   api/attention.cpp api/dispatch.cpp api/paged.cpp api/plan.cpp api/staging.cpp api/validate.cpp)

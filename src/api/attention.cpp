@@ -65,12 +65,12 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const Setting setting = api::make_setting(executor, shape, q, options);
+  const Setting setting = api::make_setting(executor, shape, q, options, backend.token_order);
   if (q.elements() == 0 || k.elements() == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
   api::Staging staging(executor);
   const ForwardProblem problem{
-      setting, staging.input(q), staging.input(k), staging.input(v), staging.output(outputs.out), View(outputs.lse),
-      scales};
+      setting,           staging.input(q), staging.input(k),       staging.input(v), staging.output(outputs.out),
+      View(outputs.lse), scales,           options.batch_invariant};
   if (has_few_queries(setting, options.batch_invariant)) {
     const serving::Scene scene{
         setting, setting.group(), {shape.batch, setting.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, scales, {}};
@@ -95,7 +95,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const Setting setting = api::make_setting(executor, shape, q, options);
+  const Setting setting = api::make_setting(executor, shape, q, options, backend.token_order);
   api::Staging staging(executor);
   const Tensor d_out = staging.input(d_outputs.out);
   const RowStatistics* statistics =

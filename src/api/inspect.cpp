@@ -24,7 +24,7 @@ struct Cells {
     if (slot == planning::kEmptySlot) return 0;
     if (slot == planning::kFullSlot) return queries.size() * keys.size();
     const auto corner = [&](int rows, int columns, int thread) {
-      return planning::Band{{-rows, columns}, rows, columns}.word(row, column, thread);
+      return planning::Band{{-rows, columns}, rows, columns}.within(row, column).word(thread);
     };
     int count = 0;
     for (int thread = 0; thread < planning::kCellWords; ++thread) {
@@ -54,7 +54,7 @@ struct CountRow {
       const int slot = plan.slot(cells.band, cells.plane, row, column);
       if (slot == planning::kEmptySlot) continue;
       ++(slot == planning::kFullSlot ? own.full : own.mixed);
-      if (slot == planning::kUnstoredSlot) ++own.unstored;
+      if (slot == planning::kUnstoredSlot || planning::is_band_slot(slot)) ++own.unstored;
       own.visible_pairs += cells.visible(row, column, slot, planning::tokens_of(row), planning::tokens_of(column));
     }
     for (const auto field : {&Totals::mixed, &Totals::full, &Totals::unstored, &Totals::visible_pairs}) {

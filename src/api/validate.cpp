@@ -53,7 +53,8 @@ score::Dropout make_dropout(const AttentionOptions& options, Device device) {
           p == 1 ? 0 : static_cast<float>(1 / (1 - p))};
 }
 
-planning::PlanView view_of_plan(const Plan& plan, const planning::Shape& shape, Device device) {
+planning::PlanView view_of_plan(const Plan& plan, const planning::Shape& shape, Device device,
+                                planning::TokenOrder order) {
   const planning::Layout& layout = plan.layout();
   require(layout.bands.q_len == shape.q_len && layout.bands.kv_len == shape.kv_len, "mask is a plan for ",
           layout.bands.q_len, " queries and ", layout.bands.kv_len, " keys, but there are ", shape.q_len, " and ",
@@ -63,7 +64,7 @@ planning::PlanView view_of_plan(const Plan& plan, const planning::Shape& shape, 
   require(layout.heads == 1 || layout.heads == shape.heads || layout.heads == shape.kv_heads, "mask is a plan for ",
           layout.heads, " heads, but q has ", shape.heads, " and k has ", shape.kv_heads, "; plan it again");
   require(plan.device() == device, "mask is a plan on device ", plan.device(), "; move it to ", device);
-  return layout.divide(plan.storage()).view;
+  return layout.divide(plan.storage(), order).view;
 }
 
 }  // namespace
@@ -170,17 +171,18 @@ Setting make_unmasked_setting(const planning::Shape& shape, const Tensor& q, con
   return {shape, {}, make_scoring(shape, q, options), make_dropout(options, q.device)};
 }
 
-Setting make_setting(Executor& executor, const planning::Shape& shape, const Tensor& q,
-                     const AttentionOptions& options) {
+Setting make_setting(Executor& executor, const planning::Shape& shape, const Tensor& q, const AttentionOptions& options,
+                     planning::TokenOrder order) {
   const Device device = executor.device();
   Setting setting = make_unmasked_setting(shape, q, options);
+  if (setting.scoring.bias || setting.scoring.alibi_slopes || setting.dropout) order = planning::TokenOrder::kGiven;
   if (const auto* plan = std::get_if<Plan>(&options.mask)) {
     require(!options.kv_lengths, "kv_lengths cannot be given with a plan, which is a snapshot; give it to plan()");
-    setting.plan = view_of_plan(*plan, shape, device);
+    setting.plan = view_of_plan(*plan, shape, device, order);
   } else {
     const planning::Recipe recipe = planning::make_recipe(std::get<Mask>(options.mask), shape, options.kv_lengths);
     planning::check_device(recipe, device);
-    setting.plan = planning::plan_for_call(executor, recipe);
+    setting.plan = planning::plan_for_call(executor, recipe, order);
   }
   return setting;
 }

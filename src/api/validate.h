@@ -29,9 +29,10 @@ void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gr
 
 /// Checks the options but for the mask, and gives a setting that has no plan.
 Setting make_unmasked_setting(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options);
-/// Checks the options, and only then plans the mask, if it is not yet a plan.
-Setting make_setting(Executor& executor, const planning::Shape& shape, const Tensor& q,
-                     const AttentionOptions& options);
+/// Checks the options, and only then plans the mask, if it is not yet a plan. Options that depend on positions keep the
+/// tokens in their given order.
+Setting make_setting(Executor& executor, const planning::Shape& shape, const Tensor& q, const AttentionOptions& options,
+                     planning::TokenOrder order = planning::TokenOrder::kGiven);
 
 /// Writes the results of a problem that has no pairs.
 void attend_to_nothing(const Executor& executor, const AttentionOutputs& outputs, const OptionalTensor& sinks);

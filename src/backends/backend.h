@@ -19,6 +19,8 @@ struct Implementation {
   void (*backward)(Executor& executor, const BackwardProblem& problem);
   void (*serve)(Executor& executor, const serving::Problem& problem);
   void (*key_weights)(Executor& executor, const KeyWeightsProblem& problem);
+  /// What `forward` and `backward` can read.
+  planning::TokenOrder token_order = planning::TokenOrder::kGiven;
 };
 
 inline void refuse_float8(DType dtype, Backend backend) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "anymask/tensor.h"
+#include "core/divisor.h"
 #include "core/portability.h"
 #include "core/view.h"
 #include "plan/plan_view.h"
@@ -19,8 +20,10 @@ struct Setting {
   planning::PlanView plan;
   score::Scoring scoring;
   score::Dropout dropout;
+  Divisor heads_in_group = shape.heads / greater(shape.kv_heads, 1);
 
-  ANYMASK_HD int group() const { return shape.heads / shape.kv_heads; }
+  ANYMASK_HD int group() const { return heads_in_group; }
+  ANYMASK_HD int kv_head(int head) const { return head / heads_in_group; }
   ANYMASK_HD int unit(int batch, int head) const { return batch * shape.heads + head; }
   bool is_plain() const { return scoring.is_plain() && !dropout; }
 };
@@ -41,6 +44,8 @@ struct ForwardProblem {
   Tensor q, k, v, out;
   View lse;
   Scales scales;
+  /// The choice of kernel, which shows in the last bits, must not depend on the room that the batch has for keys.
+  bool batch_invariant;
 };
 
 struct KeyWeightsProblem {

@@ -9,24 +9,28 @@ namespace {
 
 using planning::kCell;
 
+/// Rows are taken a few of each head at a time, so that neighbours in memory are read together in either layout.
 struct MeasureRow {
-  using Workers = Team<4>;
+  using Workers = Team<8>;
+  static constexpr int kRun = kPassThreads / Workers::kGpuThreads;
   Setting setting;
   View out, lse, d_out, d_lse;
   int dim;
-  Divisor rows, heads;
+  Divisor runs, heads;
   RowStatistics* statistics;
 
   ANYMASK_HD void operator()(int64_t index) const {
-    const auto cell = static_cast<int>(static_cast<uint64_t>(index) / kCell),
-               within = static_cast<int>(index) & (kCell - 1);
-    const int batch = cell / rows / heads, head = cell / rows % heads, i = cell % rows * kCell + within;
+    const auto run = static_cast<int>(static_cast<uint64_t>(index) / kRun);
+    const int batch = run / heads / runs, head = run % heads;
+    const int place = run / heads % runs * kRun + (static_cast<int>(index) & (kRun - 1)), within = place % kCell;
+    const int cell = setting.unit(batch, head) * setting.plan.rows + place / kCell;
     float own_lse = -kInfinity, delta = 0;
-    if (i < setting.shape.q_len) {
-      own_lse = lse.real(batch, head, i);
+    if (place < setting.shape.q_len) {
+      const int i = setting.plan.patches.token(place);
       const Range live = setting.plan.extent(setting.plan.bands.of(batch), batch).queries;
-      if (live.contains(i)) delta = Workers::sum(dot(batch, head, i));
-      if (d_lse) delta -= d_lse.real(batch, head, i);
+      own_lse = lse.as<float>()[lse.offset(batch, head, i)];
+      if (live.contains(place)) delta = Workers::sum(dot(batch, head, i));
+      if (d_lse) delta -= d_lse.as<float>()[d_lse.offset(batch, head, i)];
     }
     if (!Workers::leads()) return;
     const bool sees_nothing = own_lse == -kInfinity;
@@ -48,7 +52,7 @@ struct MeasureRow {
       return reinterpret_cast<const Chunk*>(view.as<Element>() + view.offset(batch, head, i));
     };
     float total = 0;
-#pragma unroll 4
+#pragma unroll 2
     for (int chunk = Workers::rank(); chunk < dim / 8; chunk += Workers::size()) {
       const Chunk a = row(out)[chunk], b = row(d_out)[chunk];
       ANYMASK_UNROLL
@@ -91,12 +95,14 @@ struct SinkGradient {
 
 const RowStatistics* measure_rows(Executor& executor, const Setting& setting, const AttentionOutputs& outputs,
                                   const AttentionOutputs& d_outputs) {
+  constexpr int kRuns = kCell / MeasureRow::kRun;
   const int64_t cells = int64_t{setting.shape.batch} * setting.shape.heads * setting.plan.rows;
-  require(cells <= INT32_MAX, "the problem has ", cells, " tiles of queries, which is too many for one call");
+  require(cells <= INT32_MAX / kRuns, "the problem has ", cells, " tiles of queries, which is too many for one call");
   auto* statistics = executor.scratch<RowStatistics>(cells);
-  for_each(executor, cells * kCell,
-           MeasureRow{setting, View(outputs.out), View(outputs.lse), View(d_outputs.out), View(d_outputs.lse),
-                      static_cast<int>(outputs.out.shape[3]), setting.plan.rows, setting.shape.heads, statistics});
+  for_each(
+      executor, cells * kCell,
+      MeasureRow{setting, View(outputs.out), View(outputs.lse), View(d_outputs.out), View(d_outputs.lse),
+                 static_cast<int>(outputs.out.shape[3]), setting.plan.rows * kRuns, setting.shape.heads, statistics});
   return statistics;
 }
 

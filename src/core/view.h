@@ -38,6 +38,14 @@ struct View {
     return dtype == DType::kInt32 ? as<int32_t>()[at] : as<int64_t>()[at];
   }
 
+  /// The same of a vector that may be absent. It has no branch, so that several such loads overlap.
+  ANYMASK_HD int64_t index_or(int a, int64_t otherwise) const {
+    const bool is_wide = dtype == DType::kInt64;
+    const int32_t* at = as<int32_t>() + (offset(a) << (is_wide ? 1 : 0));
+    const int32_t low = data != nullptr ? at[0] : 0, high = data != nullptr && is_wide ? at[1] : low >> 31;
+    return data != nullptr ? int64_t{high} << 32 | static_cast<uint32_t>(low) : otherwise;
+  }
+
   /// Whether an element of a boolean or integer tensor is set.
   ANYMASK_HD bool flag(int64_t a, int64_t b = 0, int64_t c = 0, int64_t d = 0) const {
     if (dtype == DType::kInt32 || dtype == DType::kInt64) return index(a, b, c, d) != 0;

@@ -90,10 +90,10 @@ struct Limits : KeysByIndex {
   View keys_by_entry, queries_by_entry;
 
   ANYMASK_HD int key_limit(int batch, int kv_len) const {
-    return static_cast<int>(clamped<int64_t>(keys_by_entry ? keys_by_entry.index(batch) : keys, 0, kv_len));
+    return static_cast<int>(clamped<int64_t>(keys_by_entry.index_or(batch, keys), 0, kv_len));
   }
   ANYMASK_HD int query_limit(int batch, int q_len) const {
-    return queries_by_entry ? static_cast<int>(clamped<int64_t>(queries_by_entry.index(batch), 0, q_len)) : q_len;
+    return static_cast<int>(clamped<int64_t>(queries_by_entry.index_or(batch, q_len), 0, q_len));
   }
 
   ANYMASK_HD Span span(Token query) const {

@@ -7,6 +7,7 @@
 #include "core/portability.h"
 #include "core/view.h"
 #include "mask/kinds.h"
+#include "mask/patches.h"
 
 namespace anymask::mask {
 
@@ -69,6 +70,14 @@ struct ByDepth {
   }
 };
 
-using Reindexing = std::variant<Selection, WithinSegments, ByDepth>;
+/// A grid, patch by patch.
+struct InPatches {
+  Patches patches;
+
+  ANYMASK_HD Token query(Token token) const { return token.moved_to(patches.token(token.index)); }
+  ANYMASK_HD Token key(Token token) const { return query(token); }
+};
+
+using Reindexing = std::variant<Selection, WithinSegments, ByDepth, InPatches>;
 
 }  // namespace anymask::mask

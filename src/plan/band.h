@@ -28,30 +28,55 @@ struct Band {
     return Range{some.begin + diagonals.begin, some.end - 1 + diagonals.end} & Range{0, columns};
   }
 
-  ANYMASK_HD Cover cover(int row, int column) const {
-    const Range down = tokens_of(row), across = tokens_of(column);
-    if ((seen_by(down) & across).empty()) return kNone;
-    const bool all = down.end <= rows && across.end <= columns && across.begin - (down.end - 1) >= diagonals.begin &&
-                     across.end - 1 - down.begin < diagonals.end;
-    return all ? kAll : kSome;
+  ANYMASK_HD Cover cover(int row, int column) const { return within(row, column).cover(); }
+
+  /// The part of the band that lies in one cell, counted from the cell's corner.
+  ANYMASK_HD Band within(int row, int column) const {
+    const Range own = diagonals - (column - row) * kCell;
+    return {{clamped(own.begin, 1 - kCell, kCell), clamped(own.end, 1 - kCell, kCell)},
+            clamped(rows - row * kCell, 0, kCell),
+            clamped(columns - column * kCell, 0, kCell)};
   }
 
-  ANYMASK_HD uint32_t word(int row, int column, int thread) const {
-    uint32_t bits = 0;
-    ANYMASK_UNROLL
-    for (int n = 0; n < 4; n += 2) {
-      const int own = row * kCell + cell_row(thread, n);
-      const Range seen = Range{own + diagonals.begin, lesser(own + diagonals.end, columns)} - column * kCell;
-      if (own < rows) bits |= (bits_before(seen.end, thread) & ~bits_before(seen.begin, thread) & kFirstRowBits) << n;
-    }
-    return bits;
+  // The rest is for a band within one cell.
+
+  ANYMASK_HD Cover cover() const {
+    const bool some = lesser(rows, columns) > 0 && !(diagonals & Range{1 - rows, columns}).empty();
+    return as_slot() == Band{{1 - kCell, kCell}, kCell, kCell}.as_slot() ? kAll : some ? kSome : kNone;
+  }
+
+  /// It fits in a slot, a byte for each number.
+  ANYMASK_HD int as_slot() const {
+    return INT32_MIN + (rows << 24 | columns << 16 | (diagonals.end + kCell) << 8 | (diagonals.begin + kCell));
+  }
+
+  ANYMASK_HD static Band of_slot(int slot) {
+    return {{(slot & 0xff) - kCell, (slot >> 8 & 0xff) - kCell}, slot >> 24 & 0x7f, slot >> 16 & 0xff};
+  }
+
+  ANYMASK_HD uint32_t word(int thread) const {
+    const int row = cell_row(thread, 0), column = cell_column(thread, 0);
+    const uint32_t in_rows = row + 8 < rows ? kAllVisible : row < rows ? kFirstRowBits : 0;
+    const uint32_t in_columns = (first_bits(bits_before(columns - column)) & kFirstRowBits) * 5;
+    return below(diagonals.end + row - column) & ~below(diagonals.begin + row - column) & in_rows & in_columns;
   }
 
  private:
-  /// Among a thread's first-row bits, those whose column is less than `column`.
-  ANYMASK_HD static uint32_t bits_before(int column, int thread) {
-    column = clamped(column, 0, kCell);
-    return low_bits((column >> 3) * 4 + clamped((column & 7) - cell_column(thread, 0), 0, 2));
+  /// How many bits of a word come before that of its first row which is `distance` columns from the first.
+  ANYMASK_HD static int bits_before(int distance) { return (distance >> 3) * 4 + lesser(distance & 7, 2); }
+
+  /// The bits that lie less than `distance` diagonals from a word's first. The second row reaches 8 columns further.
+  ANYMASK_HD static uint32_t below(int distance) {
+    const int count = bits_before(distance);
+    return (first_bits(count) & kFirstRowBits) | (first_bits(count + 6) & ~kFirstRowBits);
+  }
+
+  ANYMASK_HD static uint32_t first_bits(int count) {
+#ifdef __CUDA_ARCH__
+    return __funnelshift_lc(kAllVisible, 0, greater(count, 0));
+#else
+    return low_bits(clamped(count, 0, kWordBits));
+#endif
   }
 };
 
@@ -64,7 +89,7 @@ struct Bands {
 
   /// The entry's own Lk.
   ANYMASK_HD int filled(int batch) const {
-    return kv_lengths ? static_cast<int>(clamped<int64_t>(kv_lengths.index(batch), 0, kv_len)) : kv_len;
+    return static_cast<int>(clamped<int64_t>(kv_lengths.index_or(batch, kv_len), 0, kv_len));
   }
 
   ANYMASK_HD Band of(int batch) const { return of(batch, q_len, filled(batch)); }

@@ -44,4 +44,7 @@ ANYMASK_HD constexpr Cover opposite(Cover cover) { return cover == kSome ? kSome
 /// Where a cell's bits are: a place in the plan's pool, or one of these.
 inline constexpr int kEmptySlot = -1, kFullSlot = -2, kUnstoredSlot = -3;
 
+/// Any lower slot is that of a cell which only a band cuts, and says where (Band::as_slot).
+ANYMASK_HD constexpr bool is_band_slot(int slot) { return slot < kUnstoredSlot; }
+
 }  // namespace anymask::planning

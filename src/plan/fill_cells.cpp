@@ -85,7 +85,7 @@ struct FillStrip {
       const int n = lowest_bit(left);
       for (int thread = Workers::rank(); thread < kCellWords; thread += Workers::size()) {
         uint32_t word = plan.formula.word<Major::kQuery, Tables::kAny>(plane, row, first + n, thread);
-        if ((cut_by_band >> n & 1) != 0) word &= band.word(row, first + n, thread);
+        if ((cut_by_band >> n & 1) != 0) word &= band.within(row, first + n).word(thread);
         words[n][thread] = word;
         some_visible |= uint32_t{word != 0} << n;
         some_hidden |= uint32_t{word != kAllVisible} << n;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "plan/grain.h"
 
 namespace anymask::planning {
 namespace {
@@ -70,9 +71,14 @@ void divide_cells(PlanView& view, Divider& divider) {
 
 }  // namespace
 
-Layout::Parts Layout::divide(void* storage) const {
+Layout::Parts Layout::divide(void* storage, TokenOrder order) const {
   Parts parts{};
   PlanView& view = parts.view;
+  if (patches && order == TokenOrder::kAny) {
+    view.patches = patches;
+    storage = static_cast<std::byte*>(storage) + bytes / 2;
+  }
+  view.is_fine = is_fine || view.patches;
   view.bands = bands;
   view.batch = batch;
   view.heads = heads;
@@ -133,7 +139,9 @@ Layout make_layout(const Recipe& recipe) {
   require(capacity < INT32_MAX - Strip::kCells, "the mask needs the bits of ", capacity,
           " cells of 64 x 64, which fit in no memory; state it with documents, intervals or blocks");
   layout.capacity = static_cast<int>(capacity);
-  layout.bytes = layout.divide(nullptr).bytes;
+  layout.is_fine = has_fine_blocks(recipe);
+  layout.patches = choose_patches(recipe);
+  layout.bytes = layout.divide(nullptr).bytes * (layout.patches ? 2 : 1);
   return layout;
 }
 

@@ -21,13 +21,15 @@ struct SavedLengths {
 struct Layout {
   /// With no tensors in it.
   Bands bands;
-  bool has_lengths;
+  bool has_lengths, is_fine;
   int batch, heads, terms;
   /// Cells in the pool.
   int capacity;
   /// The size of the plan's copies of tables; 0 if the pool can hold every cell, so that none is needed.
   int64_t table_bytes;
   size_t bytes;
+  /// If there are any, the second half of the storage is the plan of the tokens in this order.
+  mask::Patches patches;
 
   struct Parts {
     PlanView view;
@@ -36,7 +38,7 @@ struct Layout {
     size_t bytes;
   };
 
-  Parts divide(void* storage) const;
+  Parts divide(void* storage, TokenOrder order = TokenOrder::kGiven) const;
 };
 
 Layout make_layout(const Recipe& recipe);

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/portability.h"
+#include "mask/patches.h"
 #include "plan/band.h"
 #include "plan/cell.h"
 #include "plan/formula.h"
@@ -63,11 +64,18 @@ struct Side {
   }
 };
 
+/// Which orders of the tokens a kernel can read.
+enum class TokenOrder { kGiven, kAny };
+
 struct PlanView {
   Bands bands;
   int batch, heads;  // the mask's own
   int rows, columns;
   Side sides[2];
+  /// The order in which cells take the tokens. It is their own unless the kernel has said that it can read another.
+  mask::Patches patches;
+  /// Whether the kinds in the mask suggest that the two rows of a tile will often visit different cells.
+  bool is_fine;
 
   // The rest is there only if the mask is more than a band.
   Formula formula;
@@ -100,8 +108,9 @@ struct PlanView {
 
   ANYMASK_HD int slot(const Band& band, int plane, int row, int column) const {
     if (!has_cells()) {
-      const Cover cover = band.cover(row, column);
-      return cover == kNone ? kEmptySlot : cover == kAll ? kFullSlot : kUnstoredSlot;
+      const Band own = band.within(row, column);
+      const Cover cover = own.cover();
+      return cover == kNone ? kEmptySlot : cover == kAll ? kFullSlot : own.as_slot();
     }
     return listed_slot(plane, row, column);
   }
@@ -131,17 +140,16 @@ struct PlanView {
     return bits;
   }
 
-  /// Works out one word of a cell, or of its transpose, without the pool.
+  /// Works out one word of an unstored cell, or of its transpose.
   template <Major kMajor>
   ANYMASK_HD uint32_t evaluate(const Band& band, int plane, int row, int column, int thread) const {
-    const bool by_query = kMajor == Major::kQuery;
-    uint32_t bits = band.seen_from<kMajor>().word(by_query ? row : column, by_query ? column : row, thread);
-    if (has_cells()) bits &= formula.word<kMajor, Tables::kOwned>(plane, row, column, thread);
-    return bits;
+    return band.within(row, column).seen_from<kMajor>().word(thread) &
+           formula.word<kMajor, Tables::kOwned>(plane, row, column, thread);
   }
 
   ANYMASK_HD uint32_t word(const Band& band, int plane, int row, int column, int slot, int thread) const {
     if (slot >= 0) return stored(slot)[thread];
+    if (is_band_slot(slot)) return Band::of_slot(slot).word(thread);
     if (slot == kUnstoredSlot) return evaluate<Major::kQuery>(band, plane, row, column, thread);
     return slot == kFullSlot ? kAllVisible : 0;
   }

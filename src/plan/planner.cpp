@@ -1,6 +1,7 @@
 #include "plan/planner.h"
 
 #include "core/for_each.h"
+#include "plan/grain.h"
 
 namespace anymask::planning {
 namespace {
@@ -44,29 +45,33 @@ struct ExpandCell {
   }
 };
 
+PlanView build_in(TokenOrder order, Executor& executor, const Recipe& recipe, const Layout& layout, void* storage) {
+  const Layout::Parts parts = layout.divide(storage, order);
+  const PlanView& plan = parts.view;
+  for_each(executor, layout.batch, StartEntry{recipe.bands, parts.lengths, plan.extents, plan.mixed_cells});
+  if (!plan.has_cells()) return plan;
+  plan.patches ? tag_tokens(executor, reordered(recipe, plan.patches), layout, parts)
+               : tag_tokens(executor, recipe, layout, parts);
+  fill_cells(executor, plan);
+  order_work(executor, plan);
+  return plan;
+}
+
 }  // namespace
 
 void build(Executor& executor, const Recipe& recipe, const Layout& layout, void* storage) {
-  if (layout.bytes == 0) return;
-  const Layout::Parts parts = layout.divide(storage);
-  const PlanView& plan = parts.view;
-  for_each(executor, layout.batch, StartEntry{recipe.bands, parts.lengths, plan.extents, plan.mixed_cells});
-  if (!plan.has_cells()) return;
-  tag_tokens(executor, recipe, layout, parts);
-  fill_cells(executor, plan);
-  order_work(executor, plan);
+  if (layout.bytes > 0) build_in(TokenOrder::kGiven, executor, recipe, layout, storage);
+  if (layout.patches) build_in(TokenOrder::kAny, executor, recipe, layout, storage);
 }
 
-PlanView plan_for_call(Executor& executor, const Recipe& recipe) {
+PlanView plan_for_call(Executor& executor, const Recipe& recipe, TokenOrder order) {
   const Layout layout = make_layout(recipe);
   if (layout.terms == 0) {
     PlanView plan = layout.divide(nullptr).view;
     plan.bands = recipe.bands;
     return plan;
   }
-  void* storage = executor.scratch<std::byte>(static_cast<int64_t>(layout.bytes));
-  build(executor, recipe, layout, storage);
-  return layout.divide(storage).view;
+  return build_in(order, executor, recipe, layout, executor.scratch<std::byte>(static_cast<int64_t>(layout.bytes)));
 }
 
 void expand(const Executor& executor, const PlanView& plan, const Tensor& visible) {

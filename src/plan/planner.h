@@ -16,7 +16,7 @@ namespace anymask::planning {
 void build(Executor& executor, const Recipe& recipe, const Layout& layout, void* storage);
 
 /// A plan for one call. A band is not planned at all, and reads its lengths from the user's tensors.
-PlanView plan_for_call(Executor& executor, const Recipe& recipe);
+PlanView plan_for_call(Executor& executor, const Recipe& recipe, TokenOrder order = TokenOrder::kGiven);
 
 /// Writes a plan's bits into a boolean [B, H, Lq, Lk].
 void expand(const Executor& executor, const PlanView& plan, const Tensor& visible);

@@ -40,6 +40,11 @@ class Barrier {
     while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) continue;
   }
 
+  /// The whole warp asks.
+  ANYMASK_DEVICE bool has_passed(uint32_t parity) {
+    return __all_sync(kAllLanes, cuda::ptx::mbarrier_test_wait_parity(&state_, parity));
+  }
+
   ANYMASK_DEVICE uint64_t* native() { return &state_; }
 
  private:
@@ -50,11 +55,13 @@ class Barrier {
 /// own writes and the barrier that lets them read; or, for cp.async, after it has waited for the copies.
 ANYMASK_DEVICE void publish_shared_writes() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
-/// __syncthreads for some of a block's warps. Barrier 0 is that of __syncthreads itself.
+/// __syncthreads for some of a block's warps, of which some may arrive without waiting. Barrier 0 is that of
+/// __syncthreads itself.
 template <int kBarrier, int kThreads>
-ANYMASK_DEVICE void sync_threads() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
-}
+struct NamedBarrier {
+  ANYMASK_DEVICE static void sync() { asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory"); }
+  ANYMASK_DEVICE static void arrive() { asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory"); }
+};
 
 /// Two warps take turns at a stretch of code. They have a hardware barrier each, `own` and `other`.
 class Baton {

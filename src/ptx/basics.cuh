@@ -47,10 +47,13 @@ ANYMASK_DEVICE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory");
 /// Stops the compiler from moving uses of these registers across this point.
 ANYMASK_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
+ANYMASK_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)); }
+
+/// Loops over registers count with an index. nvcc does not always unroll a range-for whole, and they then go to memory.
 template <int kCount>
 ANYMASK_DEVICE void pin(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) pin(value);
+  for (int n = 0; n < kCount; ++n) pin(values[n]);
 }
 
 ANYMASK_DEVICE float exp2(float x) {
@@ -116,7 +119,21 @@ ANYMASK_DEVICE T load_if(const T* from, uint32_t wanted, T otherwise) {
   }
 }
 
+ANYMASK_DEVICE void store_if(float* to, uint32_t wanted, float value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.f32 [%0], %2;}" ::"l"(to), "r"(wanted), "f"(value));
+}
+
+/// For data that the kernel will not read again.
+ANYMASK_DEVICE void store_if(uint4* to, uint32_t wanted, uint4 value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.cs.v4.b32 [%0], {%2, %3, %4, %5};}" ::"l"(to),
+               "r"(wanted), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
 ANYMASK_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+ANYMASK_DEVICE void prefetch_if(const void* global, uint32_t wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L1 [%0];}" ::"l"(global), "r"(wanted));
+}
 
 /// Adds to four floats in global memory, atomically and without waiting. It needs sm_90.
 ANYMASK_DEVICE void add_to_global(float4* to, float a, float b, float c, float d) {

@@ -35,9 +35,42 @@ ANYMASK_DEVICE void load_box(void* shared, const TensorMap<kRank>& map, Corner<k
                                   corner.innermost_first, barrier.native());
 }
 
+enum class Reuse { kLikely, kNone };
+
+ANYMASK_DEVICE uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+/// These two ask L2 to drop the box first, which keeps its room for what is used again.
+ANYMASK_DEVICE void load_box_once(void* shared, const TensorMap<5>& map, Corner<5> corner, Barrier& barrier) {
+  const int32_t* at = corner.innermost_first;
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(shared_address(shared)),
+      "l"(&map.native), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(shared_address(&barrier)),
+      "l"(evict_first_policy())
+      : "memory");
+}
+
+ANYMASK_DEVICE void store_box_once(const TensorMap<5>& map, Corner<5> corner, const void* shared) {
+  const int32_t* at = corner.innermost_first;
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3, %4, %5, %6}], [%0], %7;" ::
+          "r"(shared_address(shared)),
+      "l"(&map.native), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "l"(evict_first_policy())
+      : "memory");
+}
+
 /// Contiguous bytes, in multiples of 16, need no map.
 ANYMASK_DEVICE void load_bytes(void* shared, const void* global, uint32_t bytes, Barrier& barrier) {
   cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, global, bytes, barrier.native());
+}
+
+/// Starts bytes on their way to L2.
+ANYMASK_DEVICE void prefetch_bytes(const void* global, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
 }
 
 template <int kRank>

@@ -67,12 +67,10 @@ struct RowTotal {
 };
 
 ANYMASK_HD RowTotal finish_row(RowSum row, float sink) {
-  const auto [reference, sum] = row;
-  if (sum == 0) return {0, sink};
-  if (sink == -kInfinity) return {1 / sum, reference + logf(sum)};
-  const float top = fmaxf(reference, sink), own = expf(reference - top);
-  const float total = sum * own + expf(sink - top);
-  return {own / total, top + logf(total)};
+  const float top = fmaxf(row.reference, sink), own = row.weight(top), of_sink = expf(sink - top);
+  const float total = row.sum * own + (sink == -kInfinity ? 0 : of_sink);
+  const float factor = own / total, lse = top + logf(total);
+  return {row.sum == 0 ? 0 : factor, row.sum == 0 ? sink : lse};
 }
 
 }  // namespace anymask::score

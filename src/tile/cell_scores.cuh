@@ -19,8 +19,9 @@ struct alignas(16) Head {
 
   ANYMASK_DEVICE static Head of(const Setting& setting, int batch, int head) {
     const planning::PlanView& plan = setting.plan;
-    return {plan.bands.of(batch), batch, head, plan.plane(batch, head, setting.shape.heads),
-            plan.bands.filled(batch) - setting.shape.q_len};
+    const int q_len = setting.shape.q_len, filled = plan.bands.filled(batch);
+    return {plan.bands.of(batch, q_len, filled), batch, head, plan.plane(batch, head, setting.shape.heads),
+            filled - q_len};
   }
 };
 
@@ -38,7 +39,10 @@ struct CellShare {
   /// A bit for each visible pair.
   ANYMASK_DEVICE uint32_t visible(int slot) const {
     const planning::PlanView& plan = setting.plan;
-    if (slot == planning::kUnstoredSlot) return plan.evaluate<kMajor>(head.band, head.plane, row, column, thread);
+    if (ANYMASK_RARELY(slot <= planning::kUnstoredSlot)) {
+      if (planning::is_band_slot(slot)) return planning::Band::of_slot(slot).seen_from<kMajor>().word(thread);
+      return plan.evaluate<kMajor>(head.band, head.plane, row, column, thread);
+    }
     const uint32_t* words = plan.stored(slot);
     const uint32_t plain = slot == planning::kFullSlot ? planning::kAllVisible : 0;
     if constexpr (kMajor == Major::kQuery) return ptx::load_if(words + thread, slot >= 0, plain);

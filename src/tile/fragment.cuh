@@ -34,7 +34,7 @@ ANYMASK_DEVICE float row_max(float value) {
 template <int kCount>
 ANYMASK_DEVICE void clear(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) value = 0;
+  for (int n = 0; n < kCount; ++n) values[n] = 0;
 }
 
 template <int kCount>

@@ -16,8 +16,8 @@ ANYMASK_DEVICE KMajor<Tile> k_major(const Tile& tile, int first_row = 0, int fir
 }
 
 template <class Tile>
-ANYMASK_DEVICE MnMajor<Tile> mn_major(const Tile& tile, int first_column = 0) {
-  return MnMajor<Tile>(ptx::shared_address(&tile), first_column);
+ANYMASK_DEVICE MnMajor<Tile> mn_major(const Tile& tile, int first_column = 0, int first_row = 0) {
+  return MnMajor<Tile>(ptx::shared_address(&tile) + Tile::plain_offset(first_row, 0), first_column);
 }
 
 /// Starts d = A B, or d += A B, as one wgmma group. A has 64 rows and `kDepth` columns, and is a shared operand or a

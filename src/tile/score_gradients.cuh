@@ -13,28 +13,39 @@ namespace anymask::tile {
 
 ANYMASK_DEVICE int first_query(int first) { return planning::cell_column(ptx::lane(), 0) + 2 * first; }
 
-/// The numbers for the queries of accumulators n and n + 1, given that of this thread's first.
-ANYMASK_DEVICE float2 of_queries(const float* statistic, int n) {
-  return *reinterpret_cast<const float2*>(statistic + planning::cell_column(0, n));
-}
+/// One statistic of the queries of a thread's `kCount` accumulators.
+template <int kCount>
+class OfQueries {
+ public:
+  OfQueries() = default;
+
+  /// Reads them, given that of the thread's first.
+  ANYMASK_DEVICE OfQueries(const float* first) {  // NOLINT: so that a call can say {rows.delta + query}
+    const auto* own = reinterpret_cast<const float2*>(first);
+#pragma unroll
+    for (int n = 0; n < kCount; n += 4) pairs_[n / 4] = own[planning::cell_column(0, n) / 2];
+  }
+
+  ANYMASK_DEVICE float operator[](int n) const { return n % 2 == 0 ? pairs_[n / 4].x : pairs_[n / 4].y; }
+
+ private:
+  float2 pairs_[kCount / 4];
+};
 
 /// Gives the accumulators of q·k the values -lse / scale, so that the product leaves the exponents but for their scale.
 template <int kCount>
-ANYMASK_DEVICE void preset_scores(float (&scores)[kCount], const RowStatistics& rows, int first, float scale) {
-  const float* own = rows.lse_in_bits + first_query(first);
+ANYMASK_DEVICE void preset_scores(float (&scores)[kCount], const OfQueries<kCount>& lse, float scale) {
   const float factor = -kLn2 / scale;
 #pragma unroll
-  for (int n = 0; n < kCount; ++n) {
-    const float2 lse = of_queries(own, n & ~1);
-    scores[n] = (n % 2 == 0 ? lse.x : lse.y) * factor;
-  }
+  for (int n = 0; n < kCount; ++n) scores[n] = lse[n] * factor;
 }
 
-/// Preset scores become weights, both in place and rounded.
-template <class Element, int kCount>
-ANYMASK_DEVICE void recompute_weights(uint32_t (&weights)[kCount / 2], float (&scores)[kCount], float scale) {
+/// Scores become weights, both in place and rounded. `lse` is left out if they were preset.
+template <class Element, int kCount, class... Lse>
+ANYMASK_DEVICE void recompute_weights(uint32_t (&weights)[kCount / 2], float (&scores)[kCount], float scale,
+                                      const Lse&... lse) {
 #pragma unroll
-  for (float& score : scores) score = ptx::exp2(score * (scale * kLog2E));
+  for (int n = 0; n < kCount; ++n) scores[n] = ptx::exp2(((scores[n] * (scale * kLog2E)) - ... - lse[n]));
 #pragma unroll
   for (int n = 0; n < kCount; n += 2) weights[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
 }
@@ -42,12 +53,12 @@ ANYMASK_DEVICE void recompute_weights(uint32_t (&weights)[kCount / 2], float (&s
 /// `weights(n)` gives those of accumulators n and n + 1.
 template <class Element, int kCount, class Weights>
 ANYMASK_DEVICE void differentiate(uint32_t (&d_scores)[kCount / 2], Weights weights, const float (&d_weights)[kCount],
-                                  const RowStatistics& rows, int first) {
-  const float* own = rows.delta + first_query(first);
+                                  const OfQueries<kCount>& delta) {
 #pragma unroll
   for (int n = 0; n < kCount; n += 2) {
-    const float2 delta = of_queries(own, n), weight = weights(n);
-    d_scores[n / 2] = ptx::pack<Element>(weight.x * (d_weights[n] - delta.x), weight.y * (d_weights[n + 1] - delta.y));
+    const float2 weight = weights(n);
+    d_scores[n / 2] =
+        ptx::pack<Element>(weight.x * (d_weights[n] - delta[n]), weight.y * (d_weights[n + 1] - delta[n + 1]));
   }
 }
 
@@ -81,10 +92,10 @@ ANYMASK_DEVICE void differentiate_with_options(uint32_t (&weights)[kCount / 2], 
     if (d_bias && adds_to_bias) {
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        const int at = first + base + n;
         if ((visible >> (base + n) & 1) == 0) continue;
-        atomicAdd(d_bias.as<float>() + d_bias.offset(cell.head.batch, cell.head.head, cell.query(at), cell.key(at)),
-                  d_score[n]);
+        const int query = cell.query(first) + planning::cell_column(0, base + n);
+        const int key = cell.key(first) + planning::cell_row(0, base + n);
+        atomicAdd(d_bias.as<float>() + d_bias.offset(cell.head.batch, cell.head.head, query, key), d_score[n]);
       }
     }
 #pragma unroll

@@ -14,10 +14,13 @@
 
 namespace anymask::tile {
 
-template <class Element>
+/// ptxas issues all the FMAs before the first exponential, which then leaves its unit idle. With `kPaced`, each waits
+/// for an earlier exponential, so that the two overlap.
+template <class Element, bool kPaced = false>
 class Softmax {
  public:
-  ANYMASK_DEVICE Softmax() { restart(); }
+  /// For pacing, `zero` must be a 0 that the compiler cannot know.
+  ANYMASK_DEVICE Softmax(uint32_t zero = 0) : zero_(zero) { restart(); }  // NOLINT: arrays of them start as {}
 
   ANYMASK_DEVICE void restart() {
     reference_[0] = reference_[1] = -kInfinity;
@@ -29,28 +32,28 @@ class Softmax {
   /// multiplied by `factor`, which it may have made smaller.
   template <int kCount>
   ANYMASK_DEVICE bool weigh(float (&scores)[kCount], uint32_t (&weights)[kCount / 2], float (&factor)[2], float scale) {
-    return weigh<0>(scores, weights, factor, scale, [](const float*) {});
+    return weigh<0, kCount>(scores, true, planning::kAllVisible, weights, factor, scale * kLog2E, [](const float*) {});
   }
 
   /// The same while a product still reads `weights`. The first `kEarly` are worked out before `wait` is called for it.
-  template <int kEarly, int kCount, class Wait>
-  ANYMASK_DEVICE bool weigh(float (&scores)[kCount], uint32_t (&weights)[kCount / 2], float (&factor)[2], float scale,
-                            Wait wait) {
-    const float scale_in_bits = scale * kLog2E;
-    float2 added;
-    bool again = true;
-    if (settled_) {
-      added = exponentiate<kEarly>(scores, weights, scale_in_bits,
-                                   {reference_[0] * scale_in_bits, reference_[1] * scale_in_bits}, wait);
-      again = __any_sync(ptx::kAllLanes, !(added.x + added.y <= kWeightLimit));
+  /// Only the first `kFront` count, unless `whole`. `visible` has a bit in each row that has a score above -infinity.
+  template <int kEarly, int kFront, int kCount, class Wait>
+  ANYMASK_DEVICE bool weigh(float (&scores)[kCount], bool whole, uint32_t visible, uint32_t* weights,
+                            float (&factor)[2], float scale_in_bits, Wait wait) {
+    float offset[2] = {reference_[0] * scale_in_bits, reference_[1] * scale_in_bits};
+    bool moved = false;
+    if (!settled_) {
+      moved = lacks_reference(visible, offset);
+      if (moved) move_references<kFront>(scores, whole, scale_in_bits, factor, offset);
     }
-    if (ANYMASK_RARELY(again)) {
-      float offset[2];
-      move_references(scores, scale_in_bits, factor, offset);
-      added = exponentiate<kEarly>(scores, weights, scale_in_bits, offset, wait);
+    float2 added = exponentiate<kEarly, kFront>(scores, whole, weights, scale_in_bits, offset, wait);
+    if (ANYMASK_RARELY(__any_sync(ptx::kAllLanes, !moved && !(added.x + added.y <= kWeightLimit)))) {
+      moved = true;
+      move_references<kFront>(scores, whole, scale_in_bits, factor, offset);
+      added = exponentiate<0, kFront>(scores, whole, weights, scale_in_bits, offset, wait);
     }
     sum_[0] += added.x, sum_[1] += added.y;
-    return again;
+    return moved;
   }
 
   ANYMASK_DEVICE bool settled() const { return settled_; }
@@ -64,15 +67,15 @@ class Softmax {
   ANYMASK_DEVICE void finish(float (&factor)[2], float scale, const Setting& setting, const View& lse, int batch,
                              int head, int row) const {
     const int thread = ptx::thread_in_warpgroup();
+    const int query = row * planning::kCell + planning::cell_row(thread, 0);
     const float sink = setting.scoring.sink(head);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const score::RowTotal total = score::finish_row(this->row(half, scale), sink);
-      factor[half] = total.factor * setting.dropout.gain;
-      const int query = row * planning::kCell + planning::cell_row(thread, 2 * half);
-      if (lse && thread % 4 == 0 && query < setting.shape.q_len)
-        lse.as<float>()[lse.offset(batch, head, query)] = total.lse;
-    }
+    const score::RowSum sums[2] = {this->row(0, scale), this->row(1, scale)};
+    const score::RowTotal totals[2] = {score::finish_row(sums[0], sink), score::finish_row(sums[1], sink)};
+    factor[0] = totals[0].factor * setting.dropout.gain, factor[1] = totals[1].factor * setting.dropout.gain;
+    // Two of the four lanes that share the rows write one each.
+    const int half = thread % 4;
+    ptx::store_if(lse.as<float>() + lse.offset(batch, head, setting.plan.patches.token(query + 8 * half)),
+                  lse && half < 2 && query + 8 * half < setting.shape.q_len, half == 0 ? totals[0].lse : totals[1].lse);
   }
 
  private:
@@ -81,16 +84,55 @@ class Softmax {
   /// Past this, the rounding of reference * scale would show in the weights.
   static constexpr float kLargestOffset = 1024;
 
-  template <int kEarly, int kCount, class Wait>
-  ANYMASK_DEVICE float2 exponentiate(const float (&scores)[kCount], uint32_t (&weights)[kCount / 2],
-                                     float scale_in_bits, const float (&offset)[2], Wait wait) const {
-    float exact[kCount], partial[4];
+  /// How many exponentials the FMAs may run ahead.
+  static constexpr int kPace = 4;
+
+  /// `value`, but not before `first` is known.
+  ANYMASK_DEVICE float after(float first, float value) const {
+    return bits_as<float>(bits_as<uint32_t>(value) | (bits_as<uint32_t>(first) & zero_));
+  }
+
+  /// A row that sees nothing here can do without, and is given an offset of 0.
+  ANYMASK_DEVICE static bool lacks_reference(uint32_t visible, float (&offset)[2]) {
+    uint32_t lacking = 0;
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) {
-      if (kEarly > 0 && n == kEarly) wait(exact);
-      exact[n] = ptx::exp2(fmaf(scores[n], scale_in_bits, -offset[half_of(n)]));
-      partial[n % 4] = n < 4 ? exact[n] : partial[n % 4] + exact[n];
+    for (int half = 0; half < 2; ++half) {
+      const bool fits = fabsf(offset[half]) <= kLargestOffset;
+      offset[half] = fits ? offset[half] : 0;
+      lacking |= fits ? 0 : planning::kFirstRowBits << 2 * half;
     }
+    return __any_sync(ptx::kAllLanes, (visible & lacking) != 0);
+  }
+
+  template <int kEarly, int kFront, int kCount, class Wait>
+  ANYMASK_DEVICE float2 exponentiate(const float (&scores)[kCount], bool whole, uint32_t* weights, float scale_in_bits,
+                                     const float (&offset)[2], Wait wait) const {
+    float exact[kCount];
+    raise<0, kEarly>(exact, scores, scale_in_bits, offset);
+    if (kEarly > 0) wait(exact);
+    if (whole) {
+      raise<kEarly, kCount>(exact, scores, scale_in_bits, offset);
+      return round_and_sum<kCount>(weights, exact);
+    }
+    raise<kEarly, kFront>(exact, scores, scale_in_bits, offset);
+    return round_and_sum<kFront>(weights, exact);
+  }
+
+  template <int kBegin, int kEnd>
+  ANYMASK_DEVICE void raise(float* exact, const float* scores, float scale_in_bits, const float (&offset)[2]) const {
+    float own[2] = {offset[0], offset[1]};
+#pragma unroll
+    for (int n = kBegin; n != kEnd; ++n) {
+      if (kPaced && n >= kBegin + kPace && n % 2 == 0) own[half_of(n)] = after(exact[n - kPace], offset[half_of(n)]);
+      exact[n] = ptx::exp2(fmaf(scores[n], scale_in_bits, -own[half_of(n)]));
+    }
+  }
+
+  template <int kCount>
+  ANYMASK_DEVICE static float2 round_and_sum(uint32_t* weights, const float* exact) {
+    float partial[4];
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) partial[n % 4] = n < 4 ? exact[n] : partial[n % 4] + exact[n];
 #pragma unroll
     for (int n = 0; n < kCount / 2; ++n) weights[n] = ptx::pack<Element>(exact[2 * n], exact[2 * n + 1]);
     return {partial[0] + partial[1], partial[2] + partial[3]};
@@ -98,12 +140,16 @@ class Softmax {
 
   /// Moves the reference of each row that has none, or has outgrown it. It is taken off the scores after
   /// scaling, as `offset`; but a huge one is taken off here, before.
-  template <int kCount>
-  ANYMASK_DEVICE void move_references(float (&scores)[kCount], float scale_in_bits, float (&factor)[2],
+  template <int kFront, int kCount>
+  ANYMASK_DEVICE void move_references(float (&scores)[kCount], bool whole, float scale_in_bits, float (&factor)[2],
                                       float (&offset)[2]) {
     float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
-    for (int n = 4; n < kCount; ++n) tops[n % 4] = fmaxf(tops[n % 4], scores[n]);
+    for (int n = 4; n < kFront; ++n) tops[n % 4] = fmaxf(tops[n % 4], scores[n]);
+    if (whole) {
+#pragma unroll
+      for (int n = kFront; n < kCount; ++n) tops[n % 4] = fmaxf(tops[n % 4], scores[n]);
+    }
     float huge[2];
     bool ordinary = true;
 #pragma unroll
@@ -126,6 +172,7 @@ class Softmax {
     for (int n = 0; n < kCount; ++n) scores[n] -= huge[half_of(n)];
   }
 
+  uint32_t zero_;
   float reference_[2];  // a score, before scaling
   float sum_[2];        // this thread's share
   int settled_;         // every row of the warp has a reference of ordinary size

@@ -75,9 +75,10 @@ class Walk {
   int slots_[kLines];
 };
 
-/// Starts a stored cell's bits on their way to the warps that will apply them.
-ANYMASK_DEVICE void prefetch_bits(const planning::PlanView& plan, int slot) {
-  if (slot >= 0 && ptx::lane() < 4) ptx::prefetch(plan.stored(slot) + 32 * ptx::lane());
+/// A warp starts the bits of two cells, if they are stored, on their way to the warps that will apply them.
+ANYMASK_DEVICE void prefetch_bits(const planning::PlanView& plan, const int (&slots)[2]) {
+  const int lane = ptx::lane(), slot = slots[lane / 4 % 2];
+  ptx::prefetch_if(plan.stored(slot) + 32 * (lane % 4), slot >= 0 && lane < 8);
 }
 
 }  // namespace anymask::tile

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <random>
 #include <vector>
 
@@ -41,13 +42,16 @@ TEST(Band, CoversAndWordsMatchThePairsFromBothSides) {
   for (int trial = 0; trial < 300; ++trial) {
     const int lowest = draw(-200, 130), row = draw(0, 2), column = draw(0, 2);
     const Band band{{lowest, lowest + draw(1, 300)}, draw(0, 260), draw(0, 260)};
+    const int slot = band.within(row, column).as_slot();
+    ASSERT_TRUE(is_band_slot(slot));
+    const Band cell = Band::of_slot(slot);
     int visible = 0;
     for (int pair = 0; pair < kCell * kCell; ++pair) {
       const int r = pair / kCell, c = pair % kCell, i = row * kCell + r, j = column * kCell + c;
       const bool seen = i < band.rows && j < band.columns && band.diagonals.contains(j - i);
       visible += seen ? 1 : 0;
-      ASSERT_EQ(band.word(row, column, word_of(r, c)) >> bit_of(r, c) & 1, seen);
-      ASSERT_EQ(band.seen_from<Major::kKey>().word(column, row, word_of(c, r)) >> bit_of(c, r) & 1, seen);
+      ASSERT_EQ(cell.word(word_of(r, c)) >> bit_of(r, c) & 1, seen);
+      ASSERT_EQ(cell.seen_from<Major::kKey>().word(word_of(c, r)) >> bit_of(c, r) & 1, seen);
     }
     ASSERT_EQ(band.cover(row, column), visible == 0 ? kNone : visible == kCell * kCell ? kAll : kSome);
   }
@@ -120,6 +124,40 @@ TEST(Plan, TilesRunLongestFirst) {
   EXPECT_TRUE(std::is_sorted(lengths.rbegin(), lengths.rend()));
   std::sort(tiles.begin(), tiles.end());
   EXPECT_EQ(std::adjacent_find(tiles.begin(), tiles.end()), tiles.end());
+}
+
+Layout layout_of(const Mask& mask, int length) { return make_layout(make_recipe(mask, {1, 1, 1, length, length}, {})); }
+
+TEST(Patches, AreChosenForANeighbourhoodAloneAndOnlyWhereTheyHelp) {
+  const Mask near = masks::neighborhood({32, 128}, {4, 4});
+  EXPECT_EQ(layout_of(near, 4096).patches.width(), 128);
+  EXPECT_EQ(layout_of(masks::neighborhood({2, 12, 80}, {0, 4, 2}), 1920).patches.width(), 80);
+  for (const Mask& other : {~near, near & masks::causal(), near & masks::prefix(9), near | masks::prefix(9),
+                            masks::neighborhood({32, 128}, {0, 128}), masks::neighborhood({4, 1024}, {1, 1}),
+                            masks::neighborhood({1024, 4}, {1, 1}), masks::neighborhood({4096}, {4})}) {
+    EXPECT_FALSE(layout_of(other, 4096).patches) << to_string(other);
+  }
+}
+
+TEST(Patches, ShowTheSamePairsInFewerCells) {
+  constexpr int kHeight = 24, kWidth = 72, kLength = kHeight * kWidth;
+  const Planned given(masks::neighborhood({kHeight, kWidth}, {5, 3}), kLength);
+  const PlanView view = given.plan.layout().divide(given.plan.storage(), TokenOrder::kAny).view;
+  std::vector<int> tokens;
+  int saved = 0;
+  for (int i = 0; i < kLength; ++i) {
+    const int query = tokens.emplace_back(view.patches.token(i));
+    for (int j = 0; j < kLength; ++j) {
+      const int key = view.patches.token(j), row = i / kCell, column = j / kCell, r = i % kCell, c = j % kCell;
+      const int slot = view.slot(given.band, 0, row, column);
+      ASSERT_EQ(view.word(given.band, 0, row, column, slot, word_of(r, c)) >> bit_of(r, c) & 1,
+                std::abs(query / kWidth - key / kWidth) <= 5 && std::abs(query % kWidth - key % kWidth) <= 3);
+      if (r == 0 && c == 0) saved += int{slot == kEmptySlot} - int{given.slot(row, column) == kEmptySlot};
+    }
+  }
+  std::sort(tokens.begin(), tokens.end());
+  for (int i = 0; i < kLength; ++i) ASSERT_EQ(tokens[i], i);
+  EXPECT_GT(saved, 100);
 }
 
 TEST(Plan, AMillionPackedTokensFitIn256MB) {

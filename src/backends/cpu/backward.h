@@ -12,7 +12,7 @@ class BackwardWorkspace {
  public:
   void run_row(const BackwardProblem& problem, const HeadPlan& plan, int row, KeyGradients sums) {
     const Setting& setting = problem.setting;
-    const int kv_head = plan.head / setting.group();
+    const int kv_head = setting.kv_head(plan.head);
     const Head q(problem.q, plan.batch, plan.head), d_out(problem.d_out, plan.batch, plan.head);
     const Head k(problem.k, plan.batch, kv_head), v(problem.v, plan.batch, kv_head);
     const int dim = q.dim(), value_dim = v.dim();

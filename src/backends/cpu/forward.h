@@ -64,8 +64,8 @@ inline void write_rows(const ForwardProblem& problem, const HeadPlan& plan, int 
   CellScores& scores = memory.cell;
   const Setting& setting = problem.setting;
   const HeadPlan plan{setting, batch, head};
-  const Head q(problem.q, batch, head), k(problem.k, batch, head / setting.group()),
-      v(problem.v, batch, head / setting.group());
+  const Head q(problem.q, batch, head), k(problem.k, batch, setting.kv_head(head)),
+      v(problem.v, batch, setting.kv_head(head));
   const Matrix keys = memory.keys.with_columns(k.dim()), values = memory.values.with_columns(v.dim());
   const planning::Piece piece = setting.plan.longest<planning::Major::kQuery>(plan.band, plan.plane, rank);
   const int first_row = piece.tile * planning::kTileCells;

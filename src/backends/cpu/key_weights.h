@@ -16,7 +16,7 @@ struct KeyWeightsWorkspace {
   auto& [query_buffer, key_buffer, cell] = *static_cast<KeyWeightsWorkspace*>(workspace);
   const Setting& setting = problem.setting;
   const HeadPlan plan{setting, batch, head};
-  const Head q(problem.q, batch, head), k(problem.k, batch, head / setting.group());
+  const Head q(problem.q, batch, head), k(problem.k, batch, setting.kv_head(head));
   const Matrix queries = query_buffer.whole(), keys = key_buffer.with_columns(k.dim());
   const Range live = plan.live_keys(column);
   k.read(keys, live, live.begin);

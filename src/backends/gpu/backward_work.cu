@@ -1,9 +1,10 @@
 #include "backends/gpu/backward_work.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "backends/gpu/dq_sums.cuh"
 #include "core/for_each.h"
-#include "ptx/basics.cuh"
 
 namespace anymask::gpu {
 namespace {
@@ -15,48 +16,25 @@ constexpr int kBlocksInTurn = 8;
 constexpr int kLastItemsPerBlock = 2;
 constexpr int kShortestSplit = 8;  // cells of queries
 
-/// A thread takes eight columns of two rows, which four neighbouring lanes of the kernel held.
 template <class Element, DqOrder kOrder>
-__global__ void round_dq(const float4* __restrict__ sums, View dq, planning::Shape shape, int rows, int groups,
-                         int stored_groups, float scale) {
-  const int unit = blockIdx.x / rows, row = blockIdx.x % rows;
-  const int64_t head = dq.offset(unit / shape.heads, unit % shape.heads);
-  const int warp = threadIdx.x / kWarp, pair = ptx::lane() % 8, i = row * kCell + 16 * warp + pair;
-  const float4* own = sums + (int64_t{blockIdx.x} * 4 + warp) * groups * kWarp;
-#pragma unroll 2
-  for (int group = ptx::lane() / 8; group < stored_groups; group += 4) {
-    constexpr bool kByFours = kOrder == DqOrder::kByFours;
-    float read[4][4];
-#pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      const float4 four = own[group * kWarp + (kByFours ? 4 * pair + n : 8 * n + pair)];
-      read[n][0] = four.x, read[n][1] = four.y, read[n][2] = four.z, read[n][3] = four.w;
-    }
-    const auto held = [&](int lane, int n) { return scale * (kByFours ? read[lane][n] : read[n][lane]); };
-    uint32_t top[4], bottom[4];
-#pragma unroll
-    for (int lane = 0; lane < 4; ++lane) {
-      top[lane] = ptx::pack<Element>(held(lane, 0), held(lane, 1));
-      bottom[lane] = ptx::pack<Element>(held(lane, 2), held(lane, 3));
-    }
-    const auto store = [&](int query, const uint32_t(&pairs)[4]) {
-      if (query >= shape.q_len) return;
-      auto* to = reinterpret_cast<uint4*>(dq.as<Element>() + head + dq.offset(0, 0, query));
-      to[group] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-    };
-    store(i, top), store(i + 8, bottom);
-  }
+__global__ void round_the_rest(const __grid_constant__ Setting setting, const __grid_constant__ BackwardWork work) {
+  const int quarter = threadIdx.x / kWarp;
+  if (work.upkeep.rounded_quarters != nullptr && quarter < work.upkeep.rounded_quarters[blockIdx.x]) return;
+  DqRounder<Element, kOrder>(setting, work, DqCell::at(setting, work, blockIdx.x), quarter).template round_quarter<2>();
 }
 
 }  // namespace
 
 BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, int key_cells, int dim, int value_dim,
-                            int blocks) {
+                            int blocks, bool keeps_sums) {
   const Setting& setting = problem.setting;
   const planning::Shape& shape = setting.shape;
   const planning::PlanView& plan = setting.plan;
   const planning::Side& side = plan.side<planning::Major::kKey>();
   BackwardWork work{{}, key_cells, 1, 1, dim, value_dim, plan.heads > shape.kv_heads, problem.deterministic};
+  work.dq = View(problem.dq), work.stored_dim = static_cast<int>(problem.dq.shape[3]);
+  work.dq_eight_rows = work.dq.offset(0, 0, plan.patches.token(8));
+  work.rows = plan.rows, work.heads = shape.heads, work.cells_per_kv_head = setting.group() * plan.rows;
 
   const int units = shape.batch * shape.kv_heads, per_tile = planning::kTileCells / key_cells;
   const int64_t owners = int64_t{units} * side.tiles * per_tile;
@@ -69,17 +47,21 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
   // Blocks that take turns at a head's dQ start one after another, so few of them should be at each head.
   const int64_t pieces = work.masks_differ_in_group ? side.tiles : side.pieces;
   const int set_size = work.deterministic ? ceil_div(blocks, kBlocksInTurn * per_tile) : 1;
-  work.order = WorkOrder::make(units, pieces * per_tile * work.head_splits * work.row_splits, set_size,
-                               kLastItemsPerBlock * blocks);
+  work.order = WorkOrder(shape.batch, shape.kv_heads, pieces * per_tile * work.head_splits * work.row_splits, set_size,
+                         kLastItemsPerBlock * blocks);
 
   const int64_t rows = int64_t{shape.batch} * shape.heads * plan.rows;
   const bool may_split = work.head_splits * work.row_splits > 1 || pieces > side.tiles;
-  const int64_t floats = rows * kCell * dim, dq_turns = work.deterministic ? rows : 0;
-  const int64_t key_turns = may_split ? owners * kMostKeyWarps : 0;
-  work.dq_sums = executor.zeroed_scratch<float>(floats + 1 + dq_turns + key_turns);
-  work.next_ticket = reinterpret_cast<int*>(work.dq_sums + floats);
-  work.dq_turns = work.next_ticket + 1;
-  work.key_turns = work.dq_turns + dq_turns;
+  const int64_t floats = rows * kCell * dim, heads = int64_t{shape.batch} * shape.heads;
+  const int64_t dq_turns = work.deterministic ? rows : 0, key_turns = may_split ? owners * kMostKeyWarps : 0;
+  const int64_t upkeep = keeps_sums ? 2 + heads + blocks + rows : 0;
+  const int64_t counters = 1 + dq_turns + key_turns + upkeep, cleared = counters + (keeps_sums ? 0 : floats);
+  work.dq_sums = executor.scratch<float>(floats + counters);
+  executor.zero(work.dq_sums + floats + counters - cleared, cleared * sizeof(float));
+  int* next = reinterpret_cast<int*>(work.dq_sums + floats);
+  const auto take = [&](int64_t count) { return std::exchange(next, next + count); };
+  work.next_ticket = take(1), work.dq_turns = take(dq_turns), work.key_turns = take(key_turns);
+  if (keeps_sums) work.upkeep = {take(1), take(1), take(heads), take(blocks), take(rows)};
   work.key_sums = executor.scratch<float>(may_split ? owners * key_cells * kCell * (dim + value_dim) : 0);
   return work;
 }
@@ -87,12 +69,12 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
 void finish_dq(const Executor& executor, const BackwardProblem& problem, const BackwardWork& work, DqOrder order) {
   const Setting& setting = problem.setting;
   const auto for_type = [&]<class Element>(Element) {
-    return order == DqOrder::kByFours ? round_dq<Element, DqOrder::kByFours> : round_dq<Element, DqOrder::kByFloats>;
+    return order == DqOrder::kByFours ? round_the_rest<Element, DqOrder::kByFours>
+                                      : round_the_rest<Element, DqOrder::kByFloats>;
   };
   const auto kernel = problem.dq.dtype == DType::kBFloat16 ? for_type(BFloat16{}) : for_type(Float16{});
-  kernel<<<setting.shape.batch * setting.shape.heads * setting.plan.rows, 4 * kWarp, 0, executor.stream()>>>(
-      reinterpret_cast<const float4*>(work.dq_sums), View(problem.dq), setting.shape, setting.plan.rows, work.dim / 8,
-      static_cast<int>(problem.dq.shape[3] / 8), setting.scoring.scale);
+  kernel<<<setting.shape.batch * setting.shape.heads * setting.plan.rows, 4 * kWarp, 0, executor.stream()>>>(setting,
+                                                                                                             work);
   check(cudaGetLastError(), "launching a kernel");
 }
 

@@ -5,11 +5,15 @@
 #include <cuda/atomic>
 
 #include "backends/gpu/backward_work.h"
+#include "backends/gpu/dq_sums.cuh"
 #include "tile/cell_scores.cuh"
 
 namespace anymask::gpu {
 
 using planning::Major;
+
+/// A warp takes the next number from a counter.
+ANYMASK_DEVICE int claim(int* counter) { return ptx::uniform(ptx::lane() == 0 ? atomicAdd(counter, 1) : 0); }
 
 /// What one ticket stands for: some keys of one head, and the heads and rows of cells to stream past them.
 struct KeyWork {
@@ -21,23 +25,29 @@ struct KeyWork {
   ANYMASK_DEVICE bool exists() const { return parts > 0; }
 
   ANYMASK_DEVICE static KeyWork of(const Setting& setting, const BackwardWork& work, int ticket) {
+    tile::Head unused;
+    return of(setting, work, ticket, unused);
+  }
+
+  /// Also gives the first head of the group.
+  ANYMASK_DEVICE static KeyWork of(const Setting& setting, const BackwardWork& work, int ticket, tile::Head& head) {
     const planning::PlanView& plan = setting.plan;
-    const auto [unit, rank] = work.order.at(ticket);
-    const int batch = unit / setting.shape.kv_heads, kv_head = unit % setting.shape.kv_heads;
-    const int splits = work.head_splits * work.row_splits, per_tile = planning::kTileCells / work.key_cells;
-    const int split = rank % splits, cell = rank / splits % per_tile, place = rank / splits / per_tile;
+    const auto [batch, kv_head, rank] = work.order.at(ticket);
+    const int row_split = rank % work.row_splits, head_split = rank / work.row_splits % work.head_splits;
+    const int owner = rank / work.row_splits / work.head_splits, halves = work.key_cells == 1 ? 1 : 0;
+    const int cell = owner & halves, place = owner >> halves;
     const Range group{kv_head * setting.group(), (kv_head + 1) * setting.group()};
-    const tile::Head head = tile::Head::of(setting, batch, group.begin);
+    head = tile::Head::of(setting, batch, group.begin);
     const planning::Piece piece = work.masks_differ_in_group ? plan.whole_tile<Major::kKey>(head.band, place)
                                   : work.deterministic       ? plan.in_order<Major::kKey>(head.band, head.plane, place)
                                                              : plan.longest<Major::kKey>(head.band, head.plane, place);
     return {batch,
             kv_head,
             piece.tile * planning::kTileCells + cell,
-            piece.part * splits + split,
-            piece.parts * splits,
-            group.part(split / work.row_splits, work.head_splits),
-            piece.cells.part(split % work.row_splits, work.row_splits)};
+            (piece.part * work.head_splits + head_split) * work.row_splits + row_split,
+            piece.parts * work.head_splits * work.row_splits,
+            group.part(head_split, work.head_splits),
+            piece.cells.part(row_split, work.row_splits)};
   }
 };
 
@@ -74,29 +84,6 @@ ANYMASK_DEVICE int dq_turn(const planning::PlanView& plan, const tile::Head& hea
   return earlier;
 }
 
-/// The dQ sums of one cell of queries, which is unit * rows + row.
-template <int kDim>
-ANYMASK_DEVICE float4* dq_sums(const BackwardWork& work, int cell) {
-  return reinterpret_cast<float4*>(work.dq_sums) + int64_t{cell} * (planning::kCell * kDim / 4);
-}
-
-/// Calls `put(place, a, b, c, d)` for each four of a thread's dQ, with their place in DqOrder::kByFours.
-template <int kDim, int kCount, class Put>
-ANYMASK_DEVICE void scatter_dq(float4* sums, int warp, int first_column, const float (&dq)[kCount], Put put) {
-  sums += (warp * (kDim / 8) + first_column / 8) * 32 + ptx::lane();
-#pragma unroll
-  for (int n = 0; n < kCount; n += 4) put(sums + n * 8, dq[n], dq[n + 1], dq[n + 2], dq[n + 3]);
-}
-
-/// Adds a warp's 16 queries to the sums, in DqOrder::kByFloats.
-template <int kDim, int kCount>
-ANYMASK_DEVICE void add_dq_by_floats(const BackwardWork& work, int cell, int warp, int first_column,
-                                     const float (&dq)[kCount]) {
-  float* sums = &dq_sums<kDim>(work, cell)[(warp * (kDim / 8) + first_column / 8) * 32].x + ptx::lane();
-#pragma unroll
-  for (int n = 0; n < kCount; ++n) atomicAdd(sums + 32 * n, dq[n]);
-}
-
 /// Joins a warp's dK and dV with those of the tile's earlier parts. Says whether they are now whole.
 template <int kWarps, int kKeyCount, int kValueCount>
 ANYMASK_DEVICE bool join_parts(const Setting& setting, const BackwardWork& work, const KeyWork& own, int warp,
@@ -113,7 +100,7 @@ ANYMASK_DEVICE bool join_parts(const Setting& setting, const BackwardWork& work,
     for (int n = 0; n < kCount; n += 4) {
       const float4 sum = first ? float4{} : __ldcg(at + n * 8);
       values[n] += sum.x, values[n + 1] += sum.y, values[n + 2] += sum.z, values[n + 3] += sum.w;
-      if (n % 32 == 28) __syncwarp();  // or all the loads would be hoisted, and spill
+      if (n % 16 == 12) __syncwarp();  // or all the loads would be hoisted, and spill
     }
     if (last) return;
 #pragma unroll

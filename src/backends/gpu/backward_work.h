@@ -6,21 +6,43 @@
 
 #include "backends/gpu/work_order.h"
 #include "backends/problem.h"
+#include "core/divisor.h"
 #include "core/executor.h"
 
 namespace anymask::gpu {
+
+/// The counters of a kernel that clears the sums of dQ as it goes, and rounds what it can (hopper/dq_keeper.cuh).
+struct DqUpkeep {
+  /// Cells of queries.
+  int *next_to_clear, *next_to_round;
+  /// [unit]: how many of its cells are cleared.
+  int* cleared;
+  /// For each block: it is done with all earlier tickets.
+  int* oldest_tickets;
+  /// [unit, row]
+  int* rounded_quarters;
+};
 
 struct BackwardWork {
   WorkOrder order;
   /// Cells of keys that a block owns: 1 or 2.
   int key_cells;
   /// When there are too few tiles of keys to fill the GPU, their heads and queries are shared out too.
-  int head_splits, row_splits;
+  Divisor head_splits, row_splits;
   /// The head dims of the kernel, which may be more than the tensors'.
   int dim, value_dim;
   /// Each query head has its own mask, so that the plan's order of keys says nothing of a whole group.
   bool masks_differ_in_group;
   bool deterministic;
+
+  View dq;
+  int stored_dim;
+  /// The distance in dQ between two rows of a cell that are eight apart.
+  int64_t dq_eight_rows;
+  /// Cells of queries in a head, and heads in a batch entry.
+  Divisor rows, heads;
+  int cells_per_kv_head;
+  DqUpkeep upkeep;
 
   int* next_ticket;
   /// [unit, row, warp, dim / 8] blocks of 16 x 8 accumulators, as the warps hold them.
@@ -35,14 +57,15 @@ struct BackwardWork {
 /// The most warps that hold one block's dK and dV.
 inline constexpr int kMostKeyWarps = 8;
 
+/// The sums of dQ are cleared here, unless the kernel `keeps_sums`.
 BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, int key_cells, int dim, int value_dim,
-                            int blocks);
+                            int blocks, bool keeps_sums = false);
 
 /// Each warp's add must cover consecutive addresses. Hopper adds four floats at once, so its sums end in [lane, 4];
 /// other GPUs add one, so theirs end in [4, lane].
 enum class DqOrder { kByFours, kByFloats };
 
-/// Scales and rounds the sums into dQ.
+/// Scales and rounds the sums into dQ, where the kernel has not.
 void finish_dq(const Executor& executor, const BackwardProblem& problem, const BackwardWork& work, DqOrder order);
 
 }  // namespace anymask::gpu

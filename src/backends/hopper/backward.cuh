@@ -9,11 +9,15 @@
 //   tensor cores  | S | dP       | dV           | dQ of the step before | dK                          |
 //   threads       |   | P from S | dS, offer it |                       | stage dQ, preset the next S |
 //
+// A warpgroup whose cell is empty does only its share of dQ, and that is then a product over the other's keys alone.
+//
 // A product with both operands in shared memory takes all of its bandwidth. So the threads' own reads and writes run
 // beside dV and dK, whose left operands are in registers, and only the exponentials run beside the others.
 //
 // At head dim 128 a thread holds dK and dV (64 registers each) and at most 64 of the rest. Shared memory holds two
 // stages of K and of Q with dO, and one each of V, the exchange and dQ, 32 KB apiece.
+//
+// At head dim 64, half of dQ is too narrow a product, so the warpgroups take turns at the whole of it.
 //
 // At head dim 256, dK and dV of 64 keys fill both warpgroups, so they share one cell of keys. Each scores half of the
 // queries, they exchange P as well, within the step, and each keeps half of the columns of dK and dV.
@@ -21,6 +25,7 @@
 
 #include "backends/hopper/backward_producer.cuh"
 #include "backends/hopper/backward_state.cuh"
+#include "backends/hopper/dq_delivery.cuh"
 #include "tile/score_gradients.cuh"
 
 namespace anymask::hopper {
@@ -39,9 +44,13 @@ class BackwardMath {
       shared_.values.wait(item_);
       tile::clear(dk_);
       tile::clear(dv_);
-      if (item_ > 0) finish_stores();
-      item.has_steps ? run_steps() : shared_.values.release(item_);
-      store(item.work);
+      if (item.has_steps) {
+        run_steps(item.work);
+      } else {
+        finish_stores();
+        shared_.values.release(item_);
+        store(item.work, join(item.work));
+      }
     }
     wait_for_stores();
   }
@@ -52,56 +61,98 @@ class BackwardMath {
   static constexpr int kShares = kSharesKeys ? 2 : 1;
   static constexpr int kQueries = kCell / kShares;
   static constexpr int kKeyColumns = Config::kDim / kShares, kValueColumns = Config::kValueDim / kShares;
-  static constexpr int kQueryColumns = Config::kDim / 2;
+  static constexpr bool kAlternates = Config::kAlternatesDq;
+  static constexpr int kQueryColumns = kAlternates ? Config::kDim : Config::kDim / 2;
   /// Whether there are registers to keep P unrounded until dS is made.
   static constexpr bool kKeepsWeights = Config::kDim != 128;
 
-  /// Whether there are registers for K and V themselves, which halves what S and dP read from shared memory.
+  /// Whether there are registers for K and V themselves, which halves what S and dP read from shared memory, and for
+  /// reading a step's statistics ahead of it.
   static constexpr bool kHoldsKeys = Config::kDim == 64;
-  /// Whether `lse` goes in before the product. With shared keys, reading it then would queue behind the adds to dQ.
-  static constexpr bool kPresets = !kSharesKeys && !kWithOptions;
+  /// Whether `lse` goes in before the product, which takes no registers of its own.
+  static constexpr bool kPresets = Config::kDim == 128 && !kWithOptions;
+  /// Whether the next queries come early enough to be waited for while dQ is.
+  static constexpr bool kLooksEarly = Config::kQueryStages > 2;
+  using Statistic = tile::OfQueries<kQueries / 2>;
   using Scores = tile::Accumulator<kQueries>;
   using Packed = tile::Packed<kQueries>;
   using Dq = tile::Accumulator<kQueryColumns>;
 
-  ANYMASK_DEVICE void run_steps() {
+  /// A bit for each warpgroup that has no dS in the exchange.
+  static constexpr int kNoneOffered = 3;
+
+  ANYMASK_DEVICE void run_steps(const gpu::KeyWork& work) {
     if constexpr (kSharesKeys) {
       while (step_with_shared_keys()) continue;
+      store(work, join(work));
     } else {
-      if constexpr (kHoldsKeys) tile::read_rows(held_k_, k(), warp_row()), tile::read_rows(held_v_, v(), warp_row());
-      get_ready(true);
-      for (bool first = true; step_with_own_keys(first);) first = false;
+      if constexpr (kHoldsKeys) {
+        tile::read_rows(held_k_, k(), warp_row()), tile::read_rows(held_v_, v(), warp_row());
+        shared_.values.release(item_);
+      }
+      skipped_ = kNoneOffered;
+      look_at(n_, true);
+      get_ready();
+      while (ANYMASK_RARELY(slot_ == planning::kEmptySlot) ? skip_step() : step_with_own_keys()) continue;
+      const bool is_whole = join(work);
       Dq dq;
-      wait_for_exchange(n_ - 1);
-      start_dq(dq, n_ - 1);
+      wait_for_exchange();
+      start_dq_before(dq);
       ptx::wgmma_wait<0>(dq);
-      stage_dq(dq, n_ - 1);
+      // The last dQ comes after dK and dV, by when the one before it has left.
+      store(work, is_whole);
+      if (owes_dq()) stage_dq(dq, n_ - 1);
     }
   }
 
-  /// Says whether the item has another step. In its first, the dQ is of stale data, and unused.
-  ANYMASK_DEVICE bool step_with_own_keys(bool first) {
+  /// Says whether the item has another step.
+  ANYMASK_DEVICE bool step_with_own_keys() {
     Scores d_weights;
     Packed weights, d_scores;
-    Dq dq;
     start_scores();
     start_d_weights(d_weights);
     differentiate<1>(weights, d_scores, d_weights, [&] { start_dv(weights); });
     const bool more = !step().last;
-    wait_for_exchange(n_ - 1);
+    wait_for_exchange();
     offer(d_scores, d_scores_column(n_));
-    start_dq(dq, n_ - 1);
-    start_dk(d_scores);
-    if (!more) shared_.values.release(item_);
-
-    ptx::wgmma_wait<1>(dq);
-    first ? ptx::publish_shared_writes() : stage_dq(dq, n_ - 1);
-    if (ptx::elect()) shared_.exchanged.arrive();
-    ++n_;
-    get_ready(more);
+    end_step<1>(more, [&] { start_dk(d_scores); });
     ptx::wgmma_wait<0>(dk_, dv_);
     shared_.queries.release(n_ - 1);
     return more;
+  }
+
+  /// The step's queries see only the other warpgroup's keys.
+  ANYMASK_DEVICE bool skip_step() {
+    const bool more = !step().last;
+    shared_.queries.release(n_);
+    wait_for_exchange();
+    end_step<0>(more, [] {});
+    return more;
+  }
+
+  /// Sees to the dQ of the step before, and gets ready for the next. `start_more` starts `kStarted` products.
+  template <int kStarted, class StartMore>
+  ANYMASK_DEVICE void end_step(bool more, StartMore start_more) {
+    const int skips = skips_;
+    const auto meanwhile = [&] {
+      start_more();
+      if (!more && !kHoldsKeys) shared_.values.release(item_);
+      if constexpr (kLooksEarly) look_at(n_ + 1, more);
+    };
+    if (owes_dq()) {
+      Dq dq;
+      start_dq_before(dq);
+      meanwhile();
+      ptx::wgmma_wait<kStarted>(dq);
+      stage_dq(dq, n_ - 1);
+    } else {
+      meanwhile();
+    }
+    skipped_ = skips;
+    shared_.exchanged.arrive_once();
+    ++n_;
+    if constexpr (!kLooksEarly) look_at(n_, more);
+    get_ready();
   }
 
   ANYMASK_DEVICE bool step_with_shared_keys() {
@@ -111,7 +162,8 @@ class BackwardMath {
     const int weights_column = d_scores_column(n_) + 2 * kCell;
     shared_.queries.wait(n_);
     start_scores();
-    fetch_bits(step().slots[0]);
+    slot_ = step().slots[0];
+    get_ready();
     start_d_weights(d_weights);
     differentiate<0>(weights, d_scores, d_weights, [&] { offer(weights, weights_column); });
     const int cell = step().cell;
@@ -119,7 +171,7 @@ class BackwardMath {
     offer(d_scores, d_scores_column(n_));
     ptx::publish_shared_writes();
     sync_math_warps();
-    start_dq(dq, n_);
+    start_dq<kCell>(dq, n_, 0);
     start_dv(tile::k_major(shared_.exchange, 0, weights_column));
     start_dk(tile::k_major(shared_.exchange, 0, d_scores_column(n_)));
     if (!more) shared_.values.release(item_);
@@ -144,33 +196,39 @@ class BackwardMath {
                                                 rows, first_accumulator(), params_.d_bias);
       use_weights();
     } else {
-      Scores start;
-      if constexpr (!kPresets) tile::preset_scores(start, rows, first_accumulator(), scale);
+      if constexpr (kSharesKeys) lse_ = {rows.lse_in_bits + query_};
       ptx::wgmma_wait<1>(scores_);
-      if constexpr (!kPresets) tile::add(scores_, start);
-      if (mixed_) tile::keep<kQueries / 2>(scores_, visible_, -kInfinity);
-      tile::recompute_weights<Element>(weights, scores_, scale);
+      if (slot_ != planning::kFullSlot) tile::keep<kQueries / 2>(scores_, visible_, -kInfinity);
+      if constexpr (kPresets) {
+        tile::recompute_weights<Element>(weights, scores_, scale);
+      } else {
+        tile::recompute_weights<Element>(weights, scores_, scale, lse_);
+      }
       use_weights();
       ptx::wgmma_wait<kStarted>(d_weights);
+      if constexpr (!kHoldsKeys) delta_ = {rows.delta + query_};
       const auto pair = [&](int n) {
         return kKeepsWeights ? float2{scores_[n], scores_[n + 1]} : ptx::unpack<Element>(weights[n / 2]);
       };
-      tile::differentiate<Element>(d_scores, pair, d_weights, rows, first_accumulator());
+      tile::differentiate<Element>(d_scores, pair, d_weights, delta_);
     }
   }
 
-  /// Waits for step n_, if there is one, fetches its bits and presets its scores.
-  ANYMASK_DEVICE void get_ready(bool exists) {
-    if (exists) shared_.queries.wait(n_);
-    fetch_bits(exists ? step().slots[group_] : planning::kFullSlot);
-    if constexpr (kPresets) {
-      tile::preset_scores(scores_, shared_.statistics[stage()], first_accumulator(), setting_.scoring.scale);
-    }
+  /// Waits for a step, if there is one, and reads its slots.
+  ANYMASK_DEVICE void look_at(uint32_t n, bool exists) {
+    if (exists) shared_.queries.wait(n);
+    const BackwardStep& next = shared_.steps[shared_.queries.stage(n)];
+    slot_ = exists ? next.slots[group_] : planning::kFullSlot;
+    skips_ = next.skips;
   }
 
-  ANYMASK_DEVICE void fetch_bits(int slot) {
-    mixed_ = slot != planning::kFullSlot;
-    visible_ = mixed_ ? cell_share().visible(slot) >> first_accumulator() : planning::kAllVisible;
+  /// Reads what step n_ needs before its first product.
+  ANYMASK_DEVICE void get_ready() {
+    const RowStatistics& rows = shared_.statistics[stage()];
+    if constexpr (kPresets) tile::preset_scores(scores_, {rows.lse_in_bits + query_}, setting_.scoring.scale);
+    if constexpr (kHoldsKeys && !kWithOptions) lse_ = {rows.lse_in_bits + query_}, delta_ = {rows.delta + query_};
+    visible_ = planning::kAllVisible;
+    if (ANYMASK_RARELY(slot_ != planning::kFullSlot)) visible_ = cell_share().visible(slot_) >> first_accumulator();
   }
 
   // The five products.
@@ -204,13 +262,25 @@ class BackwardMath {
     tile::start_product<kCell>(dk_, d_scores, tile::mn_major(q(), share() * kKeyColumns), true);
   }
 
-  ANYMASK_DEVICE void start_dq(Dq& dq, uint32_t n) {
-    tile::start_product<Config::kKeys>(dq, tile::mn_major(shared_.exchange, d_scores_column(n)),
-                                       tile::mn_major(k(), group_ * kQueryColumns), false);
+  template <int kKeys>
+  ANYMASK_DEVICE void start_dq(Dq& dq, uint32_t n, int first_key) {
+    tile::start_product<kKeys>(dq, tile::mn_major(shared_.exchange, d_scores_column(n), first_key),
+                               tile::mn_major(k(), first_dq_column(), first_key), false);
+  }
+
+  /// That of the step before, from the keys that had a part in it.
+  ANYMASK_DEVICE void start_dq_before(Dq& dq) {
+    if (ANYMASK_RARELY(skipped_ != 0)) {
+      start_dq<kCell>(dq, n_ - 1, (skipped_ & 1) * kCell);
+    } else {
+      start_dq<Config::kKeys>(dq, n_ - 1, 0);
+    }
   }
 
   // This warpgroup's keys, its share of what the two divide, and the buffers of step n_.
 
+  ANYMASK_DEVICE int first_dq_column() const { return kAlternates ? 0 : group_ * kQueryColumns; }
+  ANYMASK_DEVICE bool owes_dq() const { return skipped_ != kNoneOffered && (!kAlternates || n_ % 2 == group_); }
   ANYMASK_DEVICE int first_key() const { return kSharesKeys ? 0 : group_ * kCell; }
   ANYMASK_DEVICE int share() const { return kSharesKeys ? group_ : 0; }
   ANYMASK_DEVICE int warp_row() const { return first_key() + warp_ % 4 * tile::kWarpRows; }
@@ -233,36 +303,48 @@ class BackwardMath {
     tile::write_rows<kQueries>(shared_.exchange, warp_row(), column + share() * kQueries, pairs);
   }
 
-  ANYMASK_DEVICE static void sync_math_warps() { ptx::sync_threads<1, kMathThreads>(); }
+  ANYMASK_DEVICE static void sync_math_warps() { ptx::NamedBarrier<1, 2 * kGroupThreads>::sync(); }
 
-  ANYMASK_DEVICE void wait_for_exchange(uint32_t n) { shared_.exchanged.wait(n % 2); }
+  /// The fence is the reader's, since a writer's would have to wait for its writes.
+  ANYMASK_DEVICE void wait_for_exchange() {
+    if (ANYMASK_RARELY(skipped_ == kNoneOffered)) finish_stores();
+    shared_.exchanged.wait((n_ - 1) % 2);
+    ptx::publish_shared_writes();
+  }
 
   ANYMASK_DEVICE void stage_dq(const Dq& dq, uint32_t n) {
     shared_.dq_turns.wait(n);
-    gpu::scatter_dq<Config::kDim>(shared_.dq, warp_ % 4, group_ * kQueryColumns, dq,
+    gpu::scatter_dq<Config::kDim>(shared_.dq, warp_ % 4, first_dq_column(), dq,
                                   [](float4* to, auto... four) { *to = {four...}; });
-    ptx::publish_shared_writes();
     shared_.dq_turns.release(n);
   }
 
   ANYMASK_DEVICE void add_dq(const Dq& dq, int cell) {
-    if (params_.work.deterministic) shared_.dq_turns.wait(n_);
-    gpu::scatter_dq<Config::kDim>(gpu::dq_sums<Config::kDim>(params_.work, cell), warp_ % 4, group_ * kQueryColumns, dq,
+    shared_.dq_turns.wait(n_);
+    gpu::scatter_dq<Config::kDim>(gpu::dq_sums(params_.work, Config::kDim, cell), warp_ % 4, first_dq_column(), dq,
                                   ptx::add_to_global);
-    if (params_.work.deterministic) shared_.dq_turns.release(n_);
+    shared_.dq_turns.release(n_);
+  }
+
+  ANYMASK_DEVICE bool join(const gpu::KeyWork& work) {
+    return gpu::join_parts<2 * kGroupWarps>(setting_, params_.work, work, warp_, dk_, dv_);
   }
 
   /// dK is staged where K was, and dV in the exchange.
-  ANYMASK_DEVICE void store(const gpu::KeyWork& work) {
+  ANYMASK_DEVICE void store(const gpu::KeyWork& work, bool is_whole) {
     sync_math_warps();
-    if (gpu::join_parts<kMathWarps>(setting_, params_.work, work, warp_, dk_, dv_)) {
+    if (is_whole) {
       const int token = work.column * kCell + warp_row();
       const int key_column = share() * kKeyColumns, value_column = share() * kValueColumns;
       const float scale = setting_.scoring.scale;
-      store_rows<kKeyColumns>({params_.dk, work.batch, work.kv_head, token, key_column}, k(), warp_row(), key_column,
-                              dk_, {scale, scale});
-      store_rows<kValueColumns>({params_.dv, work.batch, work.kv_head, token, value_column}, shared_.exchange,
-                                warp_row(), value_column, dv_, {1, 1});
+      tile::write_scaled_rows<kValueColumns>(shared_.exchange, warp_row(), value_column, dv_, {1, 1});
+      tile::write_scaled_rows<kKeyColumns>(k(), warp_row(), key_column, dk_, {scale, scale});
+      start_stores([&] {
+        const Destination dv{params_.dv, work.batch, work.kv_head, token, value_column};
+        const Destination dk{params_.dk, work.batch, work.kv_head, token, key_column};
+        send_rows<kValueColumns>(dv, shared_.exchange, warp_row(), value_column);
+        send_rows<kKeyColumns>(dk, k(), warp_row(), key_column);
+      });
     }
     if constexpr (Config::kKeyStages == 1) {
       wait_for_stores();
@@ -273,7 +355,7 @@ class BackwardMath {
   /// With a second stage of keys, the last item's stores are not waited for until this item is about to start.
   /// With one, that the new keys have come shows that every warp's stores are over.
   ANYMASK_DEVICE void finish_stores() {
-    if constexpr (Config::kKeyStages > 1) {
+    if (Config::kKeyStages > 1 && item_ > 0) {
       wait_for_stores();
       shared_.keys.release(item_ - 1);
     }
@@ -283,33 +365,46 @@ class BackwardMath {
   const Setting& setting_;
   typename Config::Shared& shared_;
   int warp_, group_;
+  int query_ = tile::first_query(first_accumulator());
+  Statistic lse_, delta_;
   tile::Packed<Config::kDim> held_k_, held_v_;
   uint32_t item_ = 0, n_ = 0;
   tile::Accumulator<kKeyColumns> dk_;
   tile::Accumulator<kValueColumns> dv_;
   Scores scores_;
   uint32_t visible_;
-  bool mixed_;
+  int slot_, skips_, skipped_;
 };
 
 template <class Config>
 struct BackwardKernel {
   using Params = BackwardParams;
   using Shared = typename Config::Shared;
-  static constexpr int kProducerRegisters = 40;
+  static constexpr BlockShape kBlock = Config::kBlock;
+  static constexpr int kMathWarps = kBlock.math_warps();
 
-  ANYMASK_DEVICE static void prepare(const Params& params, Shared& shared) {
+  ANYMASK_DEVICE static void prepare(const Params& /*params*/, Shared& shared) {
     shared.keys.init(kMathWarps);
     shared.values.init(kMathWarps);
-    shared.queries.init(kMathWarps + (Config::uses_dq_warps(params) ? 1 : 0));
-    shared.dq_turns.init(kMathWarps);
+    shared.queries.init(kMathWarps);
+    shared.queued_items.init(1);
+    shared.queued_steps.init(2);
+    shared.dq_turns.init(Config::kAlternatesDq ? kGroupWarps : kMathWarps);
     shared.exchanged.init(kMathWarps);
     shared.landed.init(1);
+    shared.ended.init(1);
   }
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
-    if (warp == kDqWarps) BackwardLoader<Config>(params, shared).run();
-    if (warp < kDqWarps && Config::uses_dq_warps(params)) deliver_dq<Config>(params, shared, warp);
+    if (warp == 3) {
+      BackwardScheduler<Config>(params, shared).run();
+    } else if (warp == 2) {
+      BackwardLoader<Config>(params, shared).run();
+    } else if (params.work.deterministic) {
+      DqDelivery<Config>(params, shared).run_in_turns(warp);
+    } else {
+      warp == 0 ? DqDelivery<Config>(params, shared).run() : DqKeeper<Config>(params, shared).run();
+    }
   }
 
   ANYMASK_DEVICE static void compute(const Params& params, Shared& shared, int warp) {

@@ -9,9 +9,6 @@
 
 namespace anymask::hopper {
 
-/// Warps that see dQ into global memory, each for every second step.
-inline constexpr int kDqWarps = 2;
-
 struct BackwardParams {
   HeadsMap q, k, v, d_out, dk, dv;
   Setting setting;
@@ -20,9 +17,13 @@ struct BackwardParams {
   View d_bias;
 };
 
+/// Warps that see dQ into the sums. Waiting for turns takes two, and leaves none for the upkeep of the sums.
+ANYMASK_HD constexpr int delivering_warps(bool deterministic) { return deterministic ? 2 : 1; }
+
 /// The keys that a block owns for a while. One that does not exist ends the kernel.
 struct BackwardItem {
   gpu::KeyWork work;
+  planning::Extent live;
   bool has_steps;
 };
 
@@ -34,6 +35,9 @@ struct alignas(16) BackwardStep {
   int cell;
   int last;
   int row, column;
+  int ticket;
+  /// A bit for each warpgroup whose cell is empty.
+  int skips;
   tile::Head head;
 };
 
@@ -42,18 +46,20 @@ struct BackwardConfig {
   using Element = ElementType;
   static constexpr bool kWithOptions = kOptions;
   static constexpr BackwardShape kShape = kBackwardShapes[kShapeIndex];
+  static constexpr BlockShape kBlock{.producer_registers = 40};
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kKeyCells = kShape.key_cells;
   static constexpr int kKeyStages = kShape.key_stages, kValueStages = kShape.value_stages;
   static constexpr int kQueryStages = kShape.query_stages;
   static constexpr int kKeys = kKeyCells * kCell;
   /// The warpgroups share one cell of keys.
   static constexpr bool kSharesKeys = kKeyCells == 1;
+  /// The warpgroups take turns at dQ, rather than half of it each.
+  static constexpr bool kAlternatesDq = kDim == 64;
   /// dQ goes through shared memory and TMA, if there is room. Otherwise the math warps add it themselves.
   static constexpr bool kStagesDq = !kSharesKeys;
 
-  ANYMASK_DEVICE static bool uses_dq_warps(const BackwardParams& params) {
-    return kStagesDq || params.work.deterministic;
-  }
+  /// The scheduler runs far enough ahead of the loads to hide the start of an item.
+  static constexpr int kQueuedSteps = 8, kQueuedItems = 2;
 
   struct Shared {
     tile::SharedTile<Element, kKeys, kDim> k[kKeyStages];
@@ -66,14 +72,20 @@ struct BackwardConfig {
     RowStatistics statistics[kQueryStages];
     BackwardStep steps[kQueryStages];
     BackwardItem items[kKeyStages];
+    BackwardStep step_queue[kQueuedSteps];
+    BackwardItem item_queue[kQueuedItems];
+    tile::Pipeline<kQueuedSteps> queued_steps;
+    tile::Pipeline<kQueuedItems> queued_items;
     tile::Pipeline<kKeyStages> keys;
     tile::Pipeline<kValueStages> values;
     tile::Pipeline<kQueryStages> queries;
     /// Published when the math warps may put a step's dQ; released when they have.
-    tile::Pipeline<kDqWarps> dq_turns;
+    tile::Pipeline<2> dq_turns;
     /// A phase for each step: every math warp has offered its dS, and is done reading that of the step before.
     ptx::Barrier exchanged;
     ptx::Barrier landed;
+    /// The block has loaded its last step.
+    ptx::Barrier ended;
   };
 };
 

@@ -1,10 +1,11 @@
 // What the forward and backward kernels have in common: a persistent block of one producer warpgroup, which moves
-// data, and two math warpgroups.
+// data, and one or two math warpgroups.
 #pragma once
 
 #include <cstdint>
 
 #include "backends/gpu/launch.cuh"
+#include "mask/patches.h"
 #include "plan/cell.h"
 #include "ptx/tma.cuh"
 #include "tile/pipeline.cuh"
@@ -15,35 +16,87 @@ namespace anymask::hopper {
 using planning::kCell;
 using planning::Major;
 
-inline constexpr int kProducerWarps = 4, kMathWarps = 8;
-inline constexpr int kMathThreads = 32 * kMathWarps, kThreads = 32 * kProducerWarps + kMathThreads;
-/// What the three warpgroups may divide among them, in registers for each thread.
-inline constexpr int kRegisters = 504;
-inline constexpr int kSharedBytes = 227 * 1024;
+inline constexpr int kGroupWarps = 4, kGroupThreads = 32 * kGroupWarps;
 inline constexpr int kSlabColumns = 64;
 
-/// A tensor [B, H, L, dim] for TMA, whose boxes are some rows of one slab.
+struct BlockShape {
+  int producer_registers;
+  int math_groups = 2;
+  /// How many such blocks share a multiprocessor.
+  int neighbours = 1;
+
+  ANYMASK_HD constexpr int math_warps() const { return math_groups * kGroupWarps; }
+  ANYMASK_HD constexpr int threads() const { return (math_groups + 1) * kGroupThreads; }
+  ANYMASK_HD constexpr int shared_bytes() const { return (228 / neighbours - 1) * 1024; }
+
+  /// Threads start with equal shares of the registers, and the producers then give theirs up.
+  ANYMASK_HD constexpr int math_registers() const {
+    const int at_start = 64 * 1024 / (neighbours * threads()) / 8 * 8;
+    return (at_start * (math_groups + 1) - producer_registers) / math_groups;
+  }
+};
+
+/// A tensor [B, H, L, dim] for TMA, whose boxes are some rows of one slab. TMA knows its tokens as a grid, so that a
+/// box may be a patch.
 struct HeadsMap {
-  ptx::TensorMap<4> map;
+  ptx::TensorMap<5> map;
   /// 0 along an axis that broadcasts, which TMA knows as one of size 1.
   int batch_step, head_step;
+  mask::Patches patches;
 
-  static HeadsMap of(Tensor tensor, int box_rows) {
+  static HeadsMap of(const Tensor& tensor, int box_rows, mask::Patches patches = {}) {
     const int batch_step = tensor.strides[0] != 0, head_step = tensor.strides[1] != 0;
-    if (batch_step == 0) tensor.shape[0] = 1;
-    if (head_step == 0) tensor.shape[1] = 1;
-    return {ptx::make_tensor_map<4>(tensor, {1, 1, box_rows, 128 / size_of(tensor.dtype)}, ptx::Swizzle::k128),
-            batch_step, head_step};
+    Tensor grid = tensor.unsqueeze(2);
+    if (batch_step == 0) grid.shape[0] = 1;
+    if (head_step == 0) grid.shape[1] = 1;
+    if (patches) {
+      grid.shape[2] = tensor.shape[2] / patches.width(), grid.strides[2] = tensor.strides[2] * patches.width();
+      grid.shape[3] = patches.width();
+    }
+    const int across = patches ? mask::Patches::kSide : box_rows, columns = 128 / size_of(tensor.dtype);
+    return {ptx::make_tensor_map<5>(grid, {1, 1, box_rows / across, across, columns}, ptx::Swizzle::k128), batch_step,
+            head_step, patches};
   }
 
-  /// Loads one box for each slab of the tile, into its rows from `row` on.
-  template <class Tile>
-  ANYMASK_DEVICE void load(Tile& tile, int row, int batch, int head, int token, ptx::Barrier& barrier) const {
+  struct Box {
+    int batch, head, y, x;
+  };
+
+  /// A loader works this out before it waits for a stage, since the wait ends none too soon.
+  ANYMASK_DEVICE Box box(int batch, int head, int token) const {
+    const auto [y, x] = patches.place(token);
+    Box box{batch * batch_step, head * head_step, y, x};
+    ptx::pin(box.batch), ptx::pin(box.head), ptx::pin(box.y), ptx::pin(box.x);
+    return box;
+  }
+
+  /// The same without patches. The token may be out of range on either side.
+  ANYMASK_DEVICE Box row_box(int batch, int head, int token) const {
+    return {batch * batch_step, head * head_step, 0, token};
+  }
+
+  /// Loads a box into each slab of the tile, from `row` on.
+  template <ptx::Reuse kReuse = ptx::Reuse::kLikely, class Tile>
+  ANYMASK_DEVICE void load(Tile& tile, int row, const Box& box, ptx::Barrier& barrier) const {
 #pragma unroll
     for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
-      ptx::load_box(tile.bytes + Tile::plain_offset(row, column), map,
-                    {batch * batch_step, head * head_step, token, column}, barrier);
+      void* slab = tile.bytes + Tile::plain_offset(row, column);
+      const ptx::Corner<5> corner{box.batch, box.head, box.y, box.x, column};
+      kReuse == ptx::Reuse::kNone ? ptx::load_box_once(slab, map, corner, barrier)
+                                  : ptx::load_box(slab, map, corner, barrier);
     }
+  }
+
+  /// Fills a tile of one or two cells.
+  template <ptx::Reuse kReuse = ptx::Reuse::kLikely, class Tile>
+  ANYMASK_DEVICE void load_cells(Tile& tile, const Box& first, const Box& last, ptx::Barrier& barrier) const {
+    load<kReuse>(tile, 0, first, barrier);
+    if constexpr (Tile::kRows > kCell) load<kReuse>(tile, kCell, last, barrier);
+  }
+
+  ANYMASK_DEVICE void store(const void* box, int batch, int head, int token, int column) const {
+    const auto [y, x] = patches.place(token);
+    ptx::store_box_once(map, {batch, head, y, x, column}, box);
   }
 };
 
@@ -53,22 +106,22 @@ struct Destination {
   int batch, head, token, column;
 };
 
-/// Scales a warp's rows, rounds them into its own rows of a tile, and has TMA store them from there. No other warp is
-/// involved. The tile must not be reused before `wait_for_stores`.
+/// Has TMA store a warp's 16 rows of a tile. One lane calls it.
 template <int kColumns, class Tile>
-ANYMASK_DEVICE void store_rows(const Destination& to, Tile& tile, int row, int column, const float* values,
-                               const float (&factor)[2]) {
-  tile::write_scaled_rows<kColumns>(tile, row, column, values, factor);
+ANYMASK_DEVICE void send_rows(const Destination& to, const Tile& tile, int row, int column) {
+#pragma unroll
+  for (int slab = 0; slab < kColumns; slab += kSlabColumns) {
+    to.tensor.store(tile.bytes + Tile::plain_offset(row, column + slab), to.batch, to.head, to.token, to.column + slab);
+  }
+}
+
+/// Calls `send` in one lane, once TMA can see what the warp has written. No other warp is involved. The rows must not
+/// be reused before `wait_for_stores`.
+template <class Send>
+ANYMASK_DEVICE void start_stores(Send send) {
   ptx::publish_shared_writes();
   __syncwarp();
-  if (ptx::elect()) {
-#pragma unroll
-    for (int slab = 0; slab < kColumns; slab += kSlabColumns) {
-      ptx::store_box(to.tensor.map, {to.batch, to.head, to.token, to.column + slab},
-                     tile.bytes + Tile::plain_offset(row, column + slab));
-    }
-    ptx::commit_stores();
-  }
+  if (ptx::elect()) send(), ptx::commit_stores();
   __syncwarp();
 }
 
@@ -110,8 +163,8 @@ class Filler {
   ANYMASK_DEVICE void fill(ptx::Barrier& full, uint32_t bytes, bool has_dead_rows, Load load, Trim trim) {
     ptx::Barrier& target = has_dead_rows ? landed_ : full;
     if (ptx::elect()) {
-      target.arrive_expecting(bytes);
       load(target);
+      target.arrive_expecting(bytes);
     }
     if (!has_dead_rows) return;
     landed_.wait(parity_);
@@ -127,10 +180,12 @@ class Filler {
   uint32_t parity_ = 0;
 };
 
-/// `Kernel` has the types Params and Shared, the number kProducerRegisters, and the functions prepare, produce and
+/// `Kernel` has the types Params and Shared, the BlockShape kBlock, and the functions prepare, produce and
 /// compute.
 template <class Kernel>
-__global__ __launch_bounds__(kThreads, 1) void run_block(const __grid_constant__ typename Kernel::Params params) {
+__global__ __launch_bounds__(Kernel::kBlock.threads(),
+                             Kernel::kBlock.neighbours) void run_block(const __grid_constant__
+                                                                       typename Kernel::Params params) {
   extern __shared__ __align__(1024) std::byte memory[];
   // The shuffle keeps the address in a register; the compiler would otherwise work it out again in every turn.
   const uint32_t address = ptx::uniform(ptx::shared_address(memory));
@@ -142,20 +197,20 @@ __global__ __launch_bounds__(kThreads, 1) void run_block(const __grid_constant__
   }
   __syncthreads();
   const int warp = ptx::warp();
-  if (warp < kProducerWarps) {
-    ptx::shrink_registers<Kernel::kProducerRegisters>();
+  if (warp < kGroupWarps) {
+    ptx::shrink_registers<Kernel::kBlock.producer_registers>();
     Kernel::produce(params, shared, warp);
   } else {
-    ptx::grow_registers<(kRegisters - Kernel::kProducerRegisters) / 2>();
-    Kernel::compute(params, shared, warp - kProducerWarps);
+    ptx::grow_registers<Kernel::kBlock.math_registers()>();
+    Kernel::compute(params, shared, warp - kGroupWarps);
   }
 }
 
 template <class Kernel>
 void launch_blocks(const Executor& executor, int blocks, const typename Kernel::Params& params) {
   constexpr int kBytes = sizeof(typename Kernel::Shared);
-  static_assert(kBytes <= kSharedBytes);
-  gpu::launch<run_block<Kernel>>(executor, blocks, kThreads, kBytes, params);
+  static_assert(kBytes <= Kernel::kBlock.shared_bytes());
+  gpu::launch<run_block<Kernel>>(executor, blocks, Kernel::kBlock.threads(), kBytes, params);
 }
 
 }  // namespace anymask::hopper

@@ -14,6 +14,9 @@
 // The stream never drains: the first product of a tile runs beside the last of the tile before. The first turn has no
 // P V and the last has no Q Kᵀ; both multiply stale data and ignore the result, so that there is just one loop.
 //
+// Two variants follow a mask more closely (variants.h): one has a single math warpgroup, and in the other each
+// warpgroup skips its own empty cells.
+//
 // At head dim 128 a math thread holds S (64 registers), O (64) and P (32), and shared memory holds
 // two stages each of Q, K and V and one of O, 32 KB apiece.
 #pragma once
@@ -33,10 +36,13 @@ class ExponentTurns {
     if (kNeeded && warp >= 4) baton_.pass();
   }
 
-  template <int kCount, class Work>
-  ANYMASK_DEVICE void in_turn(float (&scores)[kCount], Work work) const {
+  /// No work on the scores is begun before the turn is.
+  template <int kCount>
+  ANYMASK_DEVICE void begin(float (&scores)[kCount]) const {
     if constexpr (kNeeded) baton_.take(), ptx::pin(scores);
-    work();
+  }
+
+  ANYMASK_DEVICE void end() const {
     if constexpr (kNeeded) baton_.pass();
   }
 
@@ -49,33 +55,28 @@ template <class Config>
 class ForwardMath {
  public:
   ANYMASK_DEVICE ForwardMath(const ForwardParams& params, typename Config::Shared& shared, int warp)
-      : params_(params), setting_(params.setting), shared_(shared), warp_(warp), group_(warp / 4), exponents_(warp) {}
+      : params_(params),
+        setting_(params.setting),
+        shared_(shared),
+        warp_(warp),
+        exponents_(warp),
+        softmax_(params.zero) {}
 
   ANYMASK_DEVICE void run() {
     shared_.queries.wait(0);
-    for (uint32_t n = 0;; ++n) {
-      const uint32_t stage = shared_.keys.stage(n);
-      shared_.keys.wait(n);
-      const ForwardStep& step = shared_.step(n);
-      const int flags = step.groups[group_].flags;
-      tile::start_product<Config::kDim>(scores_, tile::k_major(shared_.q[shared_.queries.stage(tile_)], group_ * kCell),
-                                        tile::k_major(shared_.k[stage]), false);
-      shared_.values.wait(n);
-      tile::start_product<kKeys>(out_, weights_, tile::mn_major(shared_.v[stage]), owed_ != Owed::kRestart);
-
-      if (ANYMASK_RARELY(Config::kWithOptions || flags != 0 || !softmax_.settled())) {
-        weigh_any_step(step, n);
+    if constexpr (Config::kSkipsCells) next_flags_ = own(n_).flags;
+    for (;; ++n_) {
+      shared_.keys.wait(n_);
+      const int flags = Config::kSkipsCells ? next_flags_ : own(n_).flags;
+      if constexpr (Config::kSkipsCells) {
+        skipping_turn(flags);
       } else {
-        ptx::wgmma_wait<1>(scores_);
-        shared_.keys.release(n);
-        factor_[0] = factor_[1] = 1;
-        weigh();
+        whole_turn(flags);
       }
       ptx::wgmma_wait<0>(out_);
-      shared_.values.release(n);
       if (ANYMASK_RARELY(owed_ != Owed::kNothing)) {
         if (owed_ == Owed::kRescale) tile::scale_rows(out_, factor_);
-        if (flags & ForwardStep::kEndsTile) store(step.ended, out_, factor_);
+        if (flags & ForwardStep::kEndsTile) store(step().ended);
         if (flags & ForwardStep::kEnd) break;
       }
     }
@@ -84,129 +85,240 @@ class ForwardMath {
 
  private:
   static constexpr int kCells = Config::kStepCells, kKeys = Config::kStepKeys;
+  using Scores = tile::Accumulator<kKeys>;
+  using Visible = uint32_t[kCells];
 
   /// The exponentials that are worked out while P V still runs.
   static constexpr int kEarly = (Config::kValueDim == 64 || Config::kFloat8 ? 8 : 16) * kCells;
 
+  /// Where one warp's path through the exponentials is the bound.
+  static constexpr bool kPaced = Config::kValueDim == 128 && !Config::kFloat8 && !Config::kWithOptions;
+
   /// What must be done to O before the next P V.
   enum class Owed { kNothing, kRescale, kRestart };
 
-  ANYMASK_DEVICE void weigh() {
-    exponents_.in_turn(scores_, [&] {
-      owed_ = softmax_.template weigh<kEarly>(scores_, weights_, factor_, scale(),
-                                              [&](const float* early) {
-                                                ptx::finish<kEarly>(early, params_.zero);
-                                                ptx::wgmma_wait<0>(out_);
-                                              })
-                  ? Owed::kRescale
-                  : Owed::kNothing;
-    });
+  ANYMASK_DEVICE void whole_turn(int flags) {
+    start_scores(scores_, 0);
+    shared_.values.wait(n_);
+    start_output<kCells>(0);
+    factor_[0] = factor_[1] = 1;
+    if (ANYMASK_RARELY(Config::kWithOptions || flags != 0 || !softmax_.settled())) {
+      weigh_any_step(scores_, flags);
+    } else {
+      ptx::wgmma_wait<1>(scores_);
+      release_keys(0);
+      weigh<kKeys / 2>(scores_, true, planning::kAllVisible);
+    }
   }
 
   /// All that a step may need beyond the plain case: a mask, options, or the seam between two tiles.
-  ANYMASK_DEVICE void weigh_any_step(const ForwardStep& step, uint32_t n) {
-    const ForwardStep::ForGroup own = step.groups[group_];
-    const bool mixed = own.flags & ForwardStep::kMixed;
-    uint32_t visible[kCells];
-    factor_[0] = factor_[1] = 1;
-    if (mixed || Config::kWithOptions) fetch_bits(step, own, visible);
-    if (own.flags & ForwardStep::kEndsTile) end_rows(step.ended, factor_);
+  ANYMASK_DEVICE void weigh_any_step(Scores& scores, int flags) {
+    const ForwardStep::ForGroup group = own(n_);
+    Visible visible;
+    fetch_bits(visible, group);
+    if (flags & ForwardStep::kEndsTile) end_rows(step().ended);
 
-    ptx::wgmma_wait<1>(scores_);
-    shared_.keys.release(n);
-    if (own.flags & ForwardStep::kLast) shared_.queries.release(tile_++);
-    if (Config::kWithOptions && !(own.flags & ForwardStep::kEnd)) apply_options(step, visible, scores_);
+    ptx::wgmma_wait<1>(scores);
+    release_keys(flags);
+    if (Config::kWithOptions && !(flags & ForwardStep::kEnd)) apply_options(scores, visible);
     if constexpr (Config::kFloat8) {
-      const bool odd = own.flags & ForwardStep::kOddScale;
-      if (odd) tile::scale_rows(scores_, {own.scale, own.scale});
-      tile_scale_ = odd ? 1 : own.scale;
+      const bool odd = flags & ForwardStep::kOddScale;
+      if (odd) tile::scale_rows(scores, {group.scale, group.scale});
+      tile_scale_ = odd ? 1 : group.scale;
     }
-    if (mixed) {
+    hide(scores, visible, flags);
+    weigh<kKeys / 2>(scores, true, visible[0] | visible[kCells - 1]);
+    if constexpr (Config::kWithOptions) apply_dropout();
+    end_step(flags);
+  }
+
+  /// A turn that leaves out the warpgroup's empty cells. If one of the two remains, it takes the front of S and P.
+  ANYMASK_DEVICE void skipping_turn(int flags) {
+    const int skips = flags >> ForwardStep::kSkips & 3;
+    if (skips == 3) return idle_turn(flags);
+    const ForwardStep::ForGroup group = own(n_);
+    Scores scores;
+    Visible visible;
+    if (skips == 0) {
+      start_scores(scores, 0);
+      start_output_left_by(flags);
+      fetch_bits(visible, group);
+      ptx::wgmma_wait<1>(scores);
+      release_keys(flags);
+      hide(scores, visible, flags);
+    } else {
+      tile::Accumulator<kCell> front;
+      start_scores(front, skips & 1);
+      start_output_left_by(flags);
+      visible[0] = visible[1] = share(skips & 1).visible(group.slots[0]);
+      ptx::wgmma_wait<1>(front);
+      release_keys(flags);
+      // Even a full cell goes through the mask: were this a mere copy, ptxas would serialise the products.
 #pragma unroll
-      for (int cell = 0; cell < kCells; ++cell) tile::keep<32>(scores_ + 32 * cell, visible[cell], -kInfinity);
+      for (int n = 0; n < 32; ++n) scores[n] = front[n];
+      tile::keep<32>(scores, visible[0], -kInfinity);
     }
-    weigh();
-    if (own.flags & ForwardStep::kFirst) owed_ = Owed::kRestart;
-    if constexpr (Config::kWithOptions) apply_dropout(step, weights_);
-    if (own.flags & ForwardStep::kLast) shared_.queries.wait(tile_);
+    factor_[0] = factor_[1] = 1;
+    if (flags & ForwardStep::kEndsTile) end_rows(step().ended);
+    weigh<32>(scores, skips == 0, visible[0] | visible[1]);
+    end_step(flags);
   }
 
-  ANYMASK_DEVICE tile::CellShare<Major::kQuery> share(const ForwardStep& step, int cell) const {
-    return {setting_, step.head, step.queries.tile * planning::kTileCells + group_, step.columns[cell],
-            ptx::thread_in_warpgroup()};
+  /// The step's cells are all for the other warpgroup.
+  ANYMASK_DEVICE void idle_turn(int flags) {
+    release_keys(flags);
+    start_output_left_by(flags);
+    release_values();
+    owed_ = Owed::kNothing;
+    end_step(flags);
   }
 
-  ANYMASK_DEVICE void fetch_bits(const ForwardStep& step, const ForwardStep::ForGroup& own,
-                                 uint32_t (&visible)[kCells]) const {
+  ANYMASK_DEVICE void end_step(int flags) {
+    if (flags & ForwardStep::kFirst) owed_ = Owed::kRestart;
+    if (flags & ForwardStep::kLast) shared_.queries.wait(tile_);
+  }
+
+  // The two products, from the cell `first` of a step on.
+
+  template <int kCount>
+  ANYMASK_DEVICE void start_scores(float (&scores)[kCount], int first) {
+    tile::start_product<Config::kDim>(scores, tile::k_major(shared_.q[shared_.queries.stage(tile_)], group() * kCell),
+                                      tile::k_major(shared_.k[shared_.keys.stage(n_)], first * kCell), false);
+  }
+
+  template <int kCount>
+  ANYMASK_DEVICE void start_output(int first) {
+    const auto values = tile::mn_major(shared_.v[shared_.values.stage(n_)], 0, first * kCell);
+    tile::start_product<kCount * kCell>(out_, weights_, values, owed_ != Owed::kRestart);
+  }
+
+  /// If the step before left no P, this waits for S, which would otherwise be taken for the product before the last.
+  ANYMASK_DEVICE void start_output_left_by(int flags) {
+    const int skipped = flags >> ForwardStep::kSkipped;
+    shared_.values.wait(n_);
+    if (skipped == 0) {
+      start_output<2>(0);
+    } else if ((skipped + 1 & 2) != 0) {
+      start_output<1>(skipped & 1);
+    } else {
+      ptx::wgmma_wait<0>();
+    }
+  }
+
+  ANYMASK_DEVICE void release_keys(int flags) {
+    shared_.keys.release(n_);
+    if (flags & ForwardStep::kLast) shared_.queries.release(tile_++);
+    if constexpr (Config::kSkipsCells) next_flags_ = own(n_ + 1).flags;
+  }
+
+  ANYMASK_DEVICE void release_values() {
+    ptx::wgmma_wait<0>(out_);
+    shared_.values.release(n_);
+  }
+
+  // From S to P.
+
+  ANYMASK_DEVICE void fetch_bits(Visible& visible, const ForwardStep::ForGroup& group) const {
 #pragma unroll
-    for (int cell = 0; cell < kCells; ++cell) visible[cell] = share(step, cell).visible(own.slots[cell]);
+    for (int cell = 0; cell < kCells; ++cell) visible[cell] = share(cell).visible(group.slots[cell]);
   }
 
-  ANYMASK_DEVICE void apply_options(const ForwardStep& step, const uint32_t (&visible)[kCells],
-                                    tile::Accumulator<kKeys>& scores) const {
+  ANYMASK_DEVICE void apply_options(Scores& scores, const Visible& visible) const {
     float unused[32];
 #pragma unroll
-    for (int cell = 0; cell < kCells; ++cell)
-      share(step, cell).apply_options(scores + 32 * cell, 0, visible[cell], unused);
+    for (int cell = 0; cell < kCells; ++cell) share(cell).apply_options(scores + 32 * cell, 0, visible[cell], unused);
   }
 
-  ANYMASK_DEVICE void apply_dropout(const ForwardStep& step, tile::Packed<kKeys>& weights) const {
+  ANYMASK_DEVICE static void hide(Scores& scores, const Visible& visible, int flags) {
+#pragma unroll
+    for (int cell = 0; cell < kCells; ++cell) {
+      if (flags & ForwardStep::kMixed << cell) tile::keep<32>(scores + 32 * cell, visible[cell], -kInfinity);
+    }
+  }
+
+  template <int kFront>
+  ANYMASK_DEVICE void weigh(Scores& scores, bool whole, uint32_t visible) {
+    const auto wait_for_output = [&](const float* early) {
+      ptx::finish<kEarly>(early, params_.zero);
+      release_values();
+    };
+    exponents_.begin(scores);
+    const bool moved = softmax_.template weigh<kEarly, kFront>(scores, whole, visible, weights_, factor_,
+                                                               scale() * kLog2E, wait_for_output);
+    owed_ = moved ? Owed::kRescale : Owed::kNothing;
+    exponents_.end();
+  }
+
+  ANYMASK_DEVICE void apply_dropout() {
     if (!setting_.dropout) return;
 #pragma unroll
-    for (int cell = 0; cell < kCells; ++cell) tile::keep(weights + 16 * cell, share(step, cell).kept());
+    for (int cell = 0; cell < kCells; ++cell) tile::keep(weights_ + 16 * cell, share(cell).kept());
+  }
+
+  // The end of a tile.
+
+  ANYMASK_DEVICE void end_rows(const QueryTile& ended) {
+    softmax_.finish(factor_, scale(), setting_, params_.lse, ended.batch, ended.head, ended.row + group());
+    softmax_.restart();
+  }
+
+  ANYMASK_DEVICE void store(const QueryTile& ended) const {
+    const int row = warp_ * tile::kWarpRows;
+#pragma unroll
+    for (int column = 0; column < Config::kValueDim; column += Config::kStagedColumns) {
+      wait_for_stores();
+      tile::write_scaled_rows<Config::kStagedColumns>(shared_.out, row, 0, out_ + column / 2, factor_);
+      const Destination to{params_.out, ended.batch, ended.head, ended.row * kCell + row, column};
+      start_stores([&] { send_rows<Config::kStagedColumns>(to, shared_.out, row, 0); });
+    }
+  }
+
+  ANYMASK_DEVICE int group() const { return Config::kGroups == 1 ? 0 : warp_ / kGroupWarps; }
+  ANYMASK_DEVICE const ForwardStep& step() const { return shared_.step(n_); }
+  ANYMASK_DEVICE const ForwardStep::ForGroup& own(uint32_t n) const { return shared_.step(n).groups[group()]; }
+
+  ANYMASK_DEVICE tile::CellShare<Major::kQuery> share(int cell) const {
+    return {setting_, step().head, step().queries.row + group(), step().columns[cell], ptx::thread_in_warpgroup()};
   }
 
   ANYMASK_DEVICE float scale() const {
     return Config::kFloat8 ? tile_scale_ : Config::kWithOptions ? 1 : setting_.scoring.scale;
   }
 
-  ANYMASK_DEVICE void end_rows(const QueryTile& ended, float (&factor)[2]) {
-    softmax_.finish(factor, scale(), setting_, params_.lse, ended.batch, ended.head,
-                    ended.tile * planning::kTileCells + group_);
-    softmax_.restart();
-  }
-
-  ANYMASK_DEVICE void store(const QueryTile& ended, const tile::Accumulator<Config::kValueDim>& out,
-                            const float (&factor)[2]) const {
-    const int row = warp_ * tile::kWarpRows;
-#pragma unroll
-    for (int column = 0; column < Config::kValueDim; column += Config::kStagedColumns) {
-      wait_for_stores();
-      store_rows<Config::kStagedColumns>({params_.out, ended.batch, ended.head, ended.tile * kQueryRows + row, column},
-                                         shared_.out, row, 0, out + column / 2, factor);
-    }
-  }
-
   const ForwardParams& params_;
   const Setting& setting_;
   typename Config::Shared& shared_;
-  int warp_, group_;
-  uint32_t tile_ = 0;
-  tile::Accumulator<kKeys> scores_;
+  int warp_;
+  uint32_t tile_ = 0, n_ = 0;
+  /// Where cells are skipped, the flags decide how a turn begins, so they are read in the turn before.
+  int next_flags_;
   tile::Accumulator<Config::kValueDim> out_;
+  Scores scores_;
   tile::Packed<kKeys> weights_ = {};
   float factor_[2], tile_scale_;
   Owed owed_ = Owed::kNothing;
-  ExponentTurns<Config::kValueDim == 64> exponents_;
-  tile::Softmax<typename Config::Element> softmax_;
+  ExponentTurns<Config::kValueDim == 64 && Config::kGroups == 2> exponents_;
+  tile::Softmax<typename Config::Element, kPaced> softmax_;
 };
 
 template <class Config>
 struct ForwardKernel {
   using Params = ForwardParams;
   using Shared = typename Config::Shared;
-  static constexpr int kProducerRegisters = 40;
+  static constexpr BlockShape kBlock = Config::kBlock;
 
   ANYMASK_DEVICE static void prepare(const Params& params, Shared& shared) {
     for (const HeadsMap* tensor : {&params.q, &params.k, &params.v, &params.out}) ptx::prefetch(tensor->map);
     shared.steps.init(1);
-    shared.queries.init(kMathWarps);
-    shared.keys.init(kMathWarps);
-    shared.values.init(kMathWarps);
+    shared.queries.init(kBlock.math_warps());
+    shared.keys.init(kBlock.math_warps(), Config::kSkipsCells ? 2 : 1);
+    shared.values.init(kBlock.math_warps());
     for (ptx::Barrier& landed : shared.values_landed) landed.init(1);
   }
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
+    // A warp's number decides which quarter of the multiprocessor it runs on, and neighbours' schedulers should differ.
+    if constexpr (kBlock.neighbours > 1) warp = (warp + blockIdx.x * kBlock.neighbours / gridDim.x) % kGroupWarps;
     if (warp == 0) ForwardScheduler<Config>(params, shared).run();
     if (warp == 1) load_queries_and_keys<Config>(params, shared);
     if (warp >= 2) load_values<Config>(params, shared, warp - 2);

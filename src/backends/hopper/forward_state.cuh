@@ -11,7 +11,6 @@
 
 namespace anymask::hopper {
 
-inline constexpr int kQueryRows = planning::kTileCells * kCell;
 inline constexpr int kValueLoaders = 2;
 
 struct ForwardParams {
@@ -28,14 +27,20 @@ struct ForwardParams {
 
 /// One tile of queries of one head.
 struct alignas(16) QueryTile {
-  int batch, head, tile, kv_head;
+  int batch, head;
+  int row;  // its first cell
+  int kv_head;
 };
 
 /// Up to two cells of keys, which need not be neighbours, for one tile of queries.
 struct ForwardStep {
-  enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kMixed = 16, kOddScale = 32 };
+  /// kMixed is for the first cell, and twice it for the second.
+  enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kOddScale = 16, kMixed = 32 };
+  /// Where the flags hold a bit for each cell that a warpgroup skips, in this step and in the one before.
+  static constexpr int kSkips = 8, kSkipped = 10;
 
   struct alignas(16) ForGroup {
+    /// Those of the cells that are not skipped come first.
     int slots[2];
     int flags;
     /// With 8-bit inputs, all that q·k is multiplied by. With kOddScale, softmax cannot take it as it is.
@@ -43,28 +48,31 @@ struct ForwardStep {
   } groups[2];
   int columns[2];
   Range live_keys;
-  bool has_dead_keys;
   tile::Head head;
   QueryTile queries;
   /// With kEndsTile: the tile whose last step came before this one.
   QueryTile ended;
 };
 
-template <class ElementType, int kShapeIndex, bool kOptions>
+template <class ElementType, ForwardShape kShape, bool kOptions>
 struct ForwardConfig {
   /// The type of Q and K. If it has 8 bits, that of P, V and O is bfloat16.
   using Scored = ElementType;
   static constexpr bool kFloat8 = sizeof(Scored) == 1;
   using Element = std::conditional_t<kFloat8, BFloat16, Scored>;
   static constexpr bool kWithOptions = kOptions;
-  static constexpr ForwardShape kShape = kForwardShapes[kShapeIndex];
+  static constexpr int kGroups = kShape.query_cells, kQueryRows = kGroups * kCell;
+  static constexpr BlockShape kBlock = kGroups == 2
+                                           ? BlockShape{.producer_registers = 40}
+                                           : BlockShape{.producer_registers = 32, .math_groups = 1, .neighbours = 3};
   static constexpr int kDim = round_up(kShape.dim, 128 / int{sizeof(Scored)}), kValueDim = kShape.value_dim,
                        kStepCells = kShape.step_cells;
   static constexpr int kQueryStages = kShape.query_stages, kKeyStages = kShape.key_stages;
   static constexpr int kStagedColumns = kShape.staged_columns;
   static constexpr int kStepKeys = kStepCells * kCell;
+  static constexpr bool kSkipsCells = kShape.skips_cells;
   /// The scheduler runs ahead of the loads to hide its own latency. Any further would unbalance the blocks.
-  static constexpr int kSteps = kKeyStages + 4;
+  static constexpr int kSteps = kKeyStages + kGroups + 2;
 
   struct Shared {
     tile::SharedTile<Scored, kQueryRows, kDim> q[kQueryStages];

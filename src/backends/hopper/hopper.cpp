@@ -52,6 +52,7 @@ void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
 
 }  // namespace
 
-const Implementation kImplementation{Backend::kHopper, status, check, forward, backward, serve, key_weights};
+const Implementation kImplementation{Backend::kHopper, status, check,       forward,
+                                     backward,         serve,  key_weights, planning::TokenOrder::kAny};
 
 }  // namespace anymask::hopper

@@ -13,13 +13,16 @@ void launch_first_that_fits(Executor& executor, const BackwardProblem& problem) 
     }
   }
   const int multiprocessors = gpu::properties(executor.device()).multiprocessors;
-  const gpu::BackwardWork work =
-      gpu::share_backward(executor, problem, Config::kKeyCells, Config::kDim, Config::kValueDim, multiprocessors);
+  const gpu::BackwardWork work = gpu::share_backward(executor, problem, Config::kKeyCells, Config::kDim,
+                                                     Config::kValueDim, multiprocessors, !problem.deterministic);
+  const auto map = [&](const Tensor& tensor, int rows) {
+    return HeadsMap::of(tensor, rows, problem.setting.plan.patches);
+  };
   launch_blocks<BackwardKernel<Config>>(
       executor, lesser(work.order.tickets(), multiprocessors),
-      {HeadsMap::of(problem.q, kCell), HeadsMap::of(problem.k, Config::kKeys), HeadsMap::of(problem.v, Config::kKeys),
-       HeadsMap::of(problem.d_out, kCell), HeadsMap::of(problem.dk, tile::kWarpRows),
-       HeadsMap::of(problem.dv, tile::kWarpRows), problem.setting, work, problem.statistics, problem.d_bias});
+      {map(problem.q, kCell), map(problem.k, kCell), map(problem.v, kCell), map(problem.d_out, kCell),
+       map(problem.dk, tile::kWarpRows), map(problem.dv, tile::kWarpRows), problem.setting, work, problem.statistics,
+       problem.d_bias});
   gpu::finish_dq(executor, problem, work, gpu::DqOrder::kByFours);
 }
 

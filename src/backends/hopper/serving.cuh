@@ -128,7 +128,7 @@ class ServingMath {
         ptx::zero_shared_chunk(row + chunk / 4 * Config::Values::kSlabBytes + chunk % 4 * 16);
     }
     ptx::publish_shared_writes();
-    group_ == 0 ? ptx::sync_threads<2, 128>() : ptx::sync_threads<3, 128>();
+    group_ == 0 ? ptx::NamedBarrier<2, 128>::sync() : ptx::NamedBarrier<3, 128>::sync();
   }
 
   ANYMASK_DEVICE serving::KeyBits bits(const serving::Item& item, int half) const {
@@ -211,7 +211,8 @@ template <class Config>
 struct ServingKernel {
   using Params = ServingParams;
   using Shared = typename Config::Shared;
-  static constexpr int kProducerRegisters = Config::kShape.producer_registers;
+  static constexpr BlockShape kBlock{Config::kShape.producer_registers};
+  static constexpr int kMathWarps = kBlock.math_warps();
 
   ANYMASK_DEVICE static void prepare(const Params& params, Shared& shared) {
     ptx::let_dependents_launch();
@@ -234,7 +235,7 @@ struct ServingKernel {
 
   ANYMASK_DEVICE static void compute(const Params& params, Shared& shared, int warp) {
     if (warp >= 4) {
-      shared.finder.find(params.job, ptx::sync_threads<1, serving::kMovers>);
+      shared.finder.find(params.job, ptx::NamedBarrier<1, serving::kMovers>::sync);
       shared.found.arrive_once();
     }
     ServingMath<Config>(params, shared, warp).run();

@@ -17,6 +17,10 @@ struct ForwardShape {
   int query_stages, key_stages;
   /// Columns of the output that are staged at once.
   int staged_columns;
+  /// Cells of queries in a block, one for each math warpgroup.
+  int query_cells = 2;
+  /// Whether a warpgroup leaves out those cells of a step that only the other sees. That lengthens every step.
+  bool skips_cells = false;
 };
 
 inline constexpr std::array kForwardShapes = {
@@ -29,6 +33,24 @@ inline constexpr std::array kForwardShapes = {
         .dim = 256, .value_dim = 256, .step_cells = 1, .query_stages = 1, .key_stages = 2, .staged_columns = 128},
 };
 
+/// Where rows are short, starting and ending them outweighs the products. Three blocks of one cell then share a
+/// multiprocessor and fill each other's gaps, at the price of loading every key twice as often. It suits fine masks
+/// too.
+inline constexpr ForwardShape kSmallShape{.dim = 64,
+                                          .value_dim = 64,
+                                          .step_cells = 1,
+                                          .query_stages = 2,
+                                          .key_stages = 3,
+                                          .staged_columns = 64,
+                                          .query_cells = 1};
+
+/// For masks that leave many tiles half empty.
+inline constexpr ForwardShape kFineShape = [] {
+  ForwardShape shape = kForwardShapes[1];
+  shape.skips_cells = true;
+  return shape;
+}();
+
 struct BackwardShape {
   int dim, value_dim;
   /// Cells of keys that a block owns.
@@ -38,7 +60,7 @@ struct BackwardShape {
 };
 
 inline constexpr std::array kBackwardShapes = {
-    BackwardShape{.dim = 64, .value_dim = 64, .key_cells = 2, .key_stages = 2, .value_stages = 2, .query_stages = 6},
+    BackwardShape{.dim = 64, .value_dim = 64, .key_cells = 2, .key_stages = 4, .value_stages = 2, .query_stages = 4},
     BackwardShape{.dim = 128, .value_dim = 128, .key_cells = 2, .key_stages = 2, .value_stages = 1, .query_stages = 2},
     BackwardShape{.dim = 256, .value_dim = 256, .key_cells = 1, .key_stages = 1, .value_stages = 1, .query_stages = 2},
 };

@@ -128,7 +128,8 @@ class BackwardKernel {
     wait_for_tiles();
     const bool copies = staged && !walk.done();
     if (copies && !is_second()) load_stage(walk.next_index());
-    if constexpr (!kWithOptions) tile::preset_scores(scores[0], rows, first, setting_.scoring.scale);
+    if constexpr (!kWithOptions)
+      tile::preset_scores(scores[0], {rows.lse_in_bits + tile::first_query(first)}, setting_.scoring.scale);
     tile::add_product<kDim>(d_weights, tile::left(values(), warp_row()), tile::right(now.d_out, first_query));
     if constexpr (kCompact) {
       __syncthreads();
@@ -148,7 +149,7 @@ class BackwardKernel {
       if (mixed) tile::keep<kQueries / 2>(scores[0], visible, -kInfinity);
       tile::recompute_weights<Element>(weights[0], scores[0], setting_.scoring.scale);
       const auto pair = [&](int n) { return float2{scores[0][n], scores[0][n + 1]}; };
-      tile::differentiate<Element>(d_scores[0], pair, d_weights[0], rows, first);
+      tile::differentiate<Element>(d_scores[0], pair, d_weights[0], {rows.delta + tile::first_query(first)});
     }
 
     const auto d_outs = tile::right<true>(now.d_out, first_column()),

@@ -47,8 +47,8 @@ class ForwardKernel {
 
   ANYMASK_DEVICE void run() {
     constexpr int kBlocksPerTile = planning::kTileCells / kCells;
-    const auto [unit, rank] = params_.order.at(blockIdx.x);
-    head_ = tile::Head::of(setting_, unit / setting_.shape.heads, unit % setting_.shape.heads);
+    const auto [batch, head, rank] = params_.order.at(blockIdx.x);
+    head_ = tile::Head::of(setting_, batch, head);
     const planning::Piece piece = setting_.plan.longest<Major::kQuery>(head_.band, head_.plane, rank / kBlocksPerTile);
     row_ = piece.tile * planning::kTileCells + rank % kBlocksPerTile;
     Walk walk(setting_.plan, row_);
@@ -63,7 +63,7 @@ class ForwardKernel {
 
   ANYMASK_DEVICE void attend(Walk& walk) {
     const Range live_keys = setting_.plan.extent(head_.band, head_.batch).keys;
-    const int kv_head = head_.head / setting_.group();
+    const int kv_head = setting_.kv_head(head_.head);
     const auto load = [&](const Heads& tensor, auto& tile, int column) {
       tensor.load<kThreads>(tile, head_.batch, kv_head, column * kCell, live_keys);
     };

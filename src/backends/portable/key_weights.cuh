@@ -35,13 +35,13 @@ class KeyWeightsKernel {
       : params_(params), setting_(params.setting), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
-    const auto [unit, column] = params_.order.at(blockIdx.x);
-    const tile::Head head = tile::Head::of(setting_, unit / setting_.shape.heads, unit % setting_.shape.heads);
+    const auto [batch, head_index, column] = params_.order.at(blockIdx.x);
+    const tile::Head head = tile::Head::of(setting_, batch, head_index);
     const int thread = ptx::thread_index(), dim = params_.k.dim;
     tile::Walk<Major::kKey, 1> walk(setting_.plan, column);
     walk.start(head, planning::cells_of(head.band.seen_from<Major::kKey>().seen_by(planning::tokens_of(column))));
     for (int d = 0; d < dim && !walk.done(); d += kCell) {
-      params_.k.from_column(d).load<kThreads>(shared_.at(d).k, head.batch, head.head / setting_.group(), column * kCell,
+      params_.k.from_column(d).load<kThreads>(shared_.at(d).k, head.batch, setting_.kv_head(head.head), column * kCell,
                                               {0, setting_.shape.kv_len});
     }
     float totals[2] = {};

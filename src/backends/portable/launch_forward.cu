@@ -12,8 +12,8 @@ void launch_first_that_fits(Executor& executor, const ForwardProblem& problem, c
     constexpr int kLastTilesPerMultiprocessor = 6;
     const Setting& setting = problem.setting;
     const int64_t ranks = int64_t{setting.plan.side<Major::kQuery>().tiles} * planning::kTileCells / Kernel::kCells;
-    const auto order = gpu::WorkOrder::make(setting.shape.batch * setting.shape.heads, ranks, setting.group(),
-                                            kLastTilesPerMultiprocessor * card.multiprocessors);
+    const gpu::WorkOrder order(setting.shape.batch, setting.shape.heads, ranks, setting.group(),
+                               kLastTilesPerMultiprocessor * card.multiprocessors);
     const int stages = stages_for<Shared>(card, Kernel::kThreads);
     gpu::launch<run_block<Kernel>>(executor, order.tickets(), Kernel::kThreads, bytes_with<Shared>(stages),
                                    ForwardParams{Heads::of(problem.q), Heads::of(problem.k), Heads::of(problem.v),

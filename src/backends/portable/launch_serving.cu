@@ -18,8 +18,7 @@ template <>
 void launch_key_weights<ANYMASK_ELEMENT, kGeneration>(Executor& executor, const KeyWeightsProblem& problem) {
   using Kernel = KeyWeightsKernel<ANYMASK_ELEMENT, kGeneration>;
   const Setting& setting = problem.setting;
-  const auto order =
-      gpu::WorkOrder::make(setting.shape.batch * setting.shape.heads, setting.plan.columns, setting.group(), 0);
+  const gpu::WorkOrder order(setting.shape.batch, setting.shape.heads, setting.plan.columns, setting.group(), 0);
   gpu::launch<run_block<Kernel>>(
       executor, order.tickets(), Kernel::kThreads,
       bytes_with<typename Kernel::Shared>(ceil_div(problem.k.shape[3], kCell)),

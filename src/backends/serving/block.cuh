@@ -180,8 +180,8 @@ ANYMASK_DEVICE void apply_options(const Scene& scene, const Tile& tile, int firs
   const score::Scoring& scoring = scene.setting.scoring;
   float unused;
 #pragma unroll
-  for (float& value : values)
-    value = scoring.softcap != 0 ? scoring.capped(value, unused, ptx::tanh) : value * scoring.scale;
+  for (int n = 0; n < kCount; ++n)
+    values[n] = scoring.softcap != 0 ? scoring.capped(values[n], unused, ptx::tanh) : values[n] * scoring.scale;
   if (!scoring.bias && !scoring.alibi_slopes) return;
   const Request& request = tile.request;
   first_key += planning::cell_column(ptx::lane(), 0);
