@@ -35,6 +35,8 @@ def small_calls() -> None:
     plan = anymask.plan(masks.causal() & masks.chunked(100), q, q)
     print(f"host time, causal():  {host_us(lambda: anymask.attention(q, q, q, masks.causal())):.1f} us")
     print(f"host time, with plan: {host_us(lambda: anymask.attention(q, q, q, plan)):.1f} us")
+    q.requires_grad_()
+    print(f"the same, for training: {host_us(lambda: anymask.attention(q, q, q, plan)):.1f} us")
 
 
 def planning(n: int) -> None:

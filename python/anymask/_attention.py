@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from . import _C
 from ._mask import as_mask
 from ._native import context, is_traced, optional_tensor, optional_view, tensor, view
-from ._operators import copy_into, empty_lse, empty_out
+from ._operators import attend, copy_into, empty_lse, empty_out
 from ._options import Options, make_options
 from ._plan import AnyMask, Plan, plan_arguments, tabulated
 
@@ -79,10 +79,10 @@ def attention(  # type: ignore[misc]
         raise ValueError("out cannot be given where a gradient is needed; leave it out, or use torch.no_grad()")
 
     if needs_grad or is_traced(q):
-        result, lse = torch.ops.anymask.attention(q, k, v, *plan_arguments(mask, q, k, kv_lengths), *options)
+        result, always_lse = attend(q, k, v, *plan_arguments(mask, q, k, kv_lengths), *options)
         if out is not None:
             result = copy_into(out, result)
-        return (result, lse) if return_lse else result
+        return (result, always_lse) if return_lse else result
 
     if not isinstance(mask, Plan):
         mask = tabulated(as_mask(mask), q, k)

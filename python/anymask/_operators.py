@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _C
-from ._native import context, define_operator, optional_view, view
+from ._native import context, define_operator, is_traced, optional_view, view
 from ._options import OPTIONS_SCHEMA, Options
 from ._plan import PLAN_SCHEMA, Plan
 
@@ -98,6 +98,25 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     d_bias = d_bias.to(options.bias) if wanted[0] else None
     d_sinks = d_sinks.to(options.sinks) if wanted[1] else None
     return dq, dk, dv, None, None, None, d_bias, None, d_sinks, *[None] * (len(options) - 3)
+
+
+class _EagerAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *call: Any) -> tuple[Tensor, Tensor]:
+        results = _forward(*call)
+        _save(ctx, call, results)
+        return results
+
+    backward = staticmethod(_differentiate)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The operator, with gradients. Its autograd wrapper takes the host longer than a short kernel takes the GPU, so a
+    call that nothing traces goes around it."""
+    must_be_seen = q.is_meta or is_traced(q) or is_traced(k) or is_traced(v)
+    call: Any = torch.ops.anymask.attention if must_be_seen else _EagerAttention.apply
+    out, lse = call(q, k, v, *rest)
+    return out, lse
 
 
 def refuse_second_derivatives(ctx: Any, *gradients: Any) -> None:

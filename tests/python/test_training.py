@@ -26,6 +26,19 @@ def test_a_key_that_every_query_sees(one, dim):
         one.check(q, k, v, mask, mask.to_dense(1, 1, 2500, 2500, device=one.device), deterministic=deterministic)
 
 
+def test_an_eager_call_and_the_operator_give_the_same_gradients(one):
+    inputs = leaves([*one.qkv(), one.randn(200, 200), torch.randn(4, device=one.device)])
+    q, k, v, bias, sinks = inputs
+
+    def results(queries):
+        out = one.attention(queries, k, v, masks.causal(), bias=bias, sinks=sinks, deterministic=True)
+        return type(out.grad_fn), [out, *gradients(out, [queries, *inputs[1:]])]
+
+    (eager, first), (traced, second) = results(q), results(torch.nn.Parameter(q.detach()))
+    assert eager is not traced
+    assert all(map(torch.equal, first, second))
+
+
 def test_gradients_through_lse(one):
     qkv, sinks = leaves(one.qkv(q_len=100, kv_len=130)), torch.randn(4, device=one.device, requires_grad=True)
     weights = torch.randn(2, 4, 100, device=one.device)
