@@ -73,12 +73,6 @@ ANYMASK_DEVICE void prefetch_bytes(const void* global, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
 }
 
-template <int kRank>
-ANYMASK_DEVICE void store_box(const TensorMap<kRank>& map, Corner<kRank> corner, const void* shared) {
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map.native, corner.innermost_first,
-                                  shared);
-}
-
 /// Adds contiguous floats to those in global memory, atomically. It counts as a store.
 ANYMASK_DEVICE void add_floats(float* global, const float* shared, uint32_t bytes) {
   cuda::ptx::cp_reduce_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, cuda::ptx::op_add, global, shared,

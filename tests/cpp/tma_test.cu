@@ -21,8 +21,8 @@ __device__ ptx::Corner<kRank> corner_of(int plane, int row, int column) {
 
 /// Warp 0 loads each box. Warp 1 counts the elements that are not where the tile says, and stores the box.
 template <int kRank, Swizzle kSwizzle>
-__global__ void relay(const __grid_constant__ ptx::TensorMap<kRank> from,
-                      const __grid_constant__ ptx::TensorMap<kRank> to, int* misplaced) {
+__global__ void relay(const __grid_constant__ ptx::TensorMap<kRank> from, const __grid_constant__ ptx::TensorMap<5> to,
+                      int* misplaced) {
   using Tile = SharedTile<uint16_t, kBoxRows, ptx::width_of(kSwizzle) / 2, kSwizzle>;
   __shared__ Tile tiles[2];
   __shared__ Pipeline<2> pipeline;
@@ -48,29 +48,33 @@ __global__ void relay(const __grid_constant__ ptx::TensorMap<kRank> from,
       const int expected = inside ? 1 + (plane * kRows + row + r) * kColumns + column + c : 0;
       if (*reinterpret_cast<uint16_t*>(tile.bytes + Tile::offset(r, c)) != expected) atomicAdd(misplaced, 1);
     }
-    if (ptx::elect()) ptx::store_box(to, corner_of<kRank>(plane, row, column), &tile), ptx::commit_stores();
+    if (ptx::elect()) ptx::store_box_once(to, corner_of<5>(plane, row, column), &tile), ptx::commit_stores();
     ptx::wait_for_store_sources();
     pipeline.release(n);
   }
 }
 
-template <int kRank, Swizzle kSwizzle>
-void check_copy() {
+/// Axes beyond the tensor's own `rank` have size 1.
+template <int kRank>
+ptx::TensorMap<kRank> map_of(const OnGpu<uint16_t>& data, int rank, Swizzle swizzle) {
   std::array<int64_t, kRank> shape;
   std::array<int, kRank> box;
-  shape.fill(kOuterSize), box.fill(1);
+  for (int axis = 0; axis < kRank; ++axis) shape[axis] = axis < kRank - rank ? 1 : kOuterSize, box[axis] = 1;
   shape[kRank - 2] = kRows, shape[kRank - 1] = kColumns;
-  box[kRank - 2] = kBoxRows, box[kRank - 1] = ptx::width_of(kSwizzle) / 2;
+  box[kRank - 2] = kBoxRows, box[kRank - 1] = ptx::width_of(swizzle) / 2;
+  return ptx::make_tensor_map<kRank>(Tensor(data.data(), DType::kInt16, Device::cuda(), shape), box, swizzle);
+}
+
+template <int kRank, Swizzle kSwizzle>
+void check_copy() {
   const int count = kRows * kColumns << (kRank - 2);
   std::vector<uint16_t> values(count + kBoxRows * kColumns, 7);  // what follows the tensor must be left alone
   const OnGpu<uint16_t> to(values);
   std::iota(values.begin(), values.begin() + count, 1);
   const OnGpu<uint16_t> from(values);
   const OnGpu<int> misplaced(std::vector<int>(1));
-  const auto map_of = [&](const OnGpu<uint16_t>& data) {
-    return ptx::make_tensor_map<kRank>(Tensor(data.data(), DType::kInt16, Device::cuda(), shape), box, kSwizzle);
-  };
-  relay<kRank, kSwizzle><<<1, 64>>>(map_of(from), map_of(to), misplaced.data());
+  relay<kRank, kSwizzle>
+      <<<1, 64>>>(map_of<kRank>(from, kRank, kSwizzle), map_of<5>(to, kRank, kSwizzle), misplaced.data());
   EXPECT_EQ(misplaced.download()[0], 0) << "swizzle " << ptx::width_of(kSwizzle);
   EXPECT_EQ(to.download(), values) << "swizzle " << ptx::width_of(kSwizzle);
 }

@@ -120,7 +120,7 @@ class BackwardLoader {
     stages.acquire(item_);
     filler_.fill(
         stages.full(item_), sizeof(tile), has_dead_tokens(tokens, item.live.keys, setting_.shape.kv_len),
-        [&](ptx::Barrier& barrier) { tensor.template load_cells<ptx::Reuse::kNone>(tile, first, last, barrier); },
+        [&](ptx::Barrier& barrier) { tensor.load_cells(tile, first, last, barrier, ptx::Reuse::kNone); },
         [&] { zero_dead_rows(tile, 0, Config::kKeys, item.live.keys - tokens.begin); });
   }
 

@@ -76,22 +76,24 @@ struct HeadsMap {
   }
 
   /// Loads a box into each slab of the tile, from `row` on.
-  template <ptx::Reuse kReuse = ptx::Reuse::kLikely, class Tile>
-  ANYMASK_DEVICE void load(Tile& tile, int row, const Box& box, ptx::Barrier& barrier) const {
+  template <class Tile>
+  ANYMASK_DEVICE void load(Tile& tile, int row, const Box& box, ptx::Barrier& barrier,
+                           ptx::Reuse reuse = ptx::Reuse::kLikely) const {
 #pragma unroll
     for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
       void* slab = tile.bytes + Tile::plain_offset(row, column);
       const ptx::Corner<5> corner{box.batch, box.head, box.y, box.x, column};
-      kReuse == ptx::Reuse::kNone ? ptx::load_box_once(slab, map, corner, barrier)
-                                  : ptx::load_box(slab, map, corner, barrier);
+      reuse == ptx::Reuse::kNone ? ptx::load_box_once(slab, map, corner, barrier)
+                                 : ptx::load_box(slab, map, corner, barrier);
     }
   }
 
   /// Fills a tile of one or two cells.
-  template <ptx::Reuse kReuse = ptx::Reuse::kLikely, class Tile>
-  ANYMASK_DEVICE void load_cells(Tile& tile, const Box& first, const Box& last, ptx::Barrier& barrier) const {
-    load<kReuse>(tile, 0, first, barrier);
-    if constexpr (Tile::kRows > kCell) load<kReuse>(tile, kCell, last, barrier);
+  template <class Tile>
+  ANYMASK_DEVICE void load_cells(Tile& tile, const Box& first, const Box& last, ptx::Barrier& barrier,
+                                 ptx::Reuse reuse = ptx::Reuse::kLikely) const {
+    load(tile, 0, first, barrier, reuse);
+    if constexpr (Tile::kRows > kCell) load(tile, kCell, last, barrier, reuse);
   }
 
   ANYMASK_DEVICE void store(const void* box, int batch, int head, int token, int column) const {

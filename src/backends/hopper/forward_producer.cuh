@@ -150,8 +150,7 @@ ANYMASK_DEVICE void load_queries(const ForwardParams& params, typename Config::S
   const HeadsMap::Box first = box(0), last = box(Config::kGroups - 1);
   shared.queries.acquire(tile);
   if (!ptx::elect()) return;
-  params.q.template load_cells<ptx::Reuse::kNone>(shared.q[shared.queries.stage(tile)], first, last,
-                                                  shared.queries.full(tile));
+  params.q.load_cells(shared.q[shared.queries.stage(tile)], first, last, shared.queries.full(tile), ptx::Reuse::kNone);
   shared.queries.full(tile).arrive_expecting(sizeof(shared.q[0]));
 }
 

@@ -14,12 +14,14 @@ void launch_first_that_fits(Executor& executor, const serving::Problem& problem)
     }
   }
   const serving::Scene& scene = problem.scene;
-  const bool one_rests = Config::kHoldsQueries && scene.setting.shape.q_len * scene.group <= kCell;
+  const int rows = scene.setting.shape.q_len * scene.group;
+  const bool one_rests = Config::kHoldsQueries && rows <= kCell;
   const int hands = one_rests && !problem.batch_invariant ? 2 : 1;
   ServingParams params{
       {},
       {},
-      serving::Job::make(executor, problem, Config::kRows, gpu::properties(executor.device()).multiprocessors, hands)};
+      serving::Job::make(executor, problem, Config::kRows, gpu::properties(executor.device()).multiprocessors, hands),
+      rows > Config::kRows ? ptx::Reuse::kLikely : ptx::Reuse::kNone};
   const serving::Job& job = params.job;
   if (job.run != 0) params.k = HeadsMap::of(problem.k, job.run), params.v = HeadsMap::of(problem.v, job.run);
   launch_blocks<ServingKernel<Config>>(executor, job.schedule.blocks(), params);

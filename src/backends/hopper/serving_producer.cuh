@@ -82,9 +82,11 @@ class ServingLoader {
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         if (n >= boxes) break;
-        params_.k.load(shared_.k[stage], first_ + 16 * n, params_.k.row_box(pages[n], kv_head, rows[n]), full);
+        params_.k.load(shared_.k[stage], first_ + 16 * n, params_.k.row_box(pages[n], kv_head, rows[n]), full,
+                       params_.reuse);
         if (!Config::kLatent)
-          params_.v.load(shared_.v(stage), first_ + 16 * n, params_.v.row_box(pages[n], kv_head, rows[n]), full);
+          params_.v.load(shared_.v(stage), first_ + 16 * n, params_.v.row_box(pages[n], kv_head, rows[n]), full,
+                         params_.reuse);
       }
     }
   }

@@ -16,6 +16,8 @@ struct ServingParams {
   /// Their boxes have `job.run` rows. If that is 0, keys and values come by cp.async.
   HeadsMap k, v;
   serving::Job job;
+  /// Keys are read again only if a key head has several tiles of rows.
+  ptx::Reuse reuse;
 };
 
 /// What a warp that has scored a cell tells the one that has the same rows of the other columns.
