@@ -98,17 +98,18 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   const Setting setting = api::make_setting(executor, shape, q, options, backend.token_order);
   api::Staging staging(executor);
   const Tensor d_out = staging.input(d_outputs.out);
-  const RowStatistics* statistics =
-      measure_rows(executor, setting, {staging.input(outputs.out), outputs.lse}, {d_out, d_outputs.lse});
-  if (gradients.sinks) sink_gradients(executor, setting, statistics, *gradients.sinks);
+  const RowMeasure rows =
+      prepare_rows(executor, setting, {staging.input(outputs.out), outputs.lse}, {d_out, d_outputs.lse});
   const BiasGradient d_bias(executor, gradients.bias, shape, options.deterministic);
   if (q.elements() == 0 || k.elements() == 0) {
+    measure_rows(executor, setting, rows);
     for (const Tensor& gradient : {gradients.q, gradients.k, gradients.v}) fill(executor, gradient, 0);
-    return;
+  } else {
+    backend.backward(executor, {setting, staging.input(q), staging.input(k), staging.input(v), d_out,
+                                staging.output(gradients.q), staging.output(gradients.k), staging.output(gradients.v),
+                                rows, d_bias.target(), options.deterministic});
   }
-  backend.backward(executor, {setting, staging.input(q), staging.input(k), staging.input(v), d_out,
-                              staging.output(gradients.q), staging.output(gradients.k), staging.output(gradients.v),
-                              statistics, d_bias.target(), options.deterministic});
+  if (gradients.sinks) sink_gradients(executor, setting, rows.statistics, *gradients.sinks);
   staging.finish();
   d_bias.finish();
 }

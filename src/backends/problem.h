@@ -68,11 +68,18 @@ struct alignas(16) RowStatistics {
   float delta[planning::kCell];
 };
 
+/// What the statistics are made from, and where they go. A back end calls `measure_rows` before it reads them.
+struct RowMeasure {
+  View out, lse, d_out, d_lse;
+  int dim;
+  /// [B, H, rows of cells]
+  RowStatistics* statistics;
+};
+
 struct BackwardProblem {
   Setting setting;
   Tensor q, k, v, d_out, dq, dk, dv;
-  /// [B, H, rows of cells]
-  const RowStatistics* statistics;
+  RowMeasure rows;
   /// float32 zeros, to which the gradient of each score is added. Where it broadcasts, the order of sums varies.
   View d_bias;
   bool deterministic;

@@ -9,15 +9,18 @@ namespace {
 
 using planning::kCell;
 
+int64_t cells_of(const Setting& setting) {
+  return int64_t{setting.shape.batch} * setting.shape.heads * setting.plan.rows;
+}
+
 /// Rows are taken a few of each head at a time, so that neighbours in memory are read together in either layout.
-struct MeasureRow {
+struct MeasureRow : RowMeasure {
   using Workers = Team<8>;
-  static constexpr int kRun = kPassThreads / Workers::kGpuThreads;
+  static constexpr int kRun = kPassThreads / Workers::kGpuThreads, kRuns = kCell / kRun;
   Setting setting;
-  View out, lse, d_out, d_lse;
-  int dim;
   Divisor runs, heads;
-  RowStatistics* statistics;
+  int* counters;
+  int64_t counter_count, row_count;
 
   ANYMASK_HD void operator()(int64_t index) const {
     const auto run = static_cast<int>(static_cast<uint64_t>(index) / kRun);
@@ -33,6 +36,8 @@ struct MeasureRow {
       if (d_lse) delta -= d_lse.as<float>()[d_lse.offset(batch, head, i)];
     }
     if (!Workers::leads()) return;
+    ANYMASK_NO_UNROLL
+    for (int64_t n = index; n < counter_count; n += row_count) counters[n] = 0;
     const bool sees_nothing = own_lse == -kInfinity;
     statistics[cell].lse_in_bits[within] = sees_nothing ? kInfinity : own_lse * kLog2E;
     statistics[cell].delta[within] = sees_nothing ? 0 : delta;
@@ -93,17 +98,24 @@ struct SinkGradient {
 
 }  // namespace
 
-const RowStatistics* measure_rows(Executor& executor, const Setting& setting, const AttentionOutputs& outputs,
-                                  const AttentionOutputs& d_outputs) {
-  constexpr int kRuns = kCell / MeasureRow::kRun;
-  const int64_t cells = int64_t{setting.shape.batch} * setting.shape.heads * setting.plan.rows;
-  require(cells <= INT32_MAX / kRuns, "the problem has ", cells, " tiles of queries, which is too many for one call");
-  auto* statistics = executor.scratch<RowStatistics>(cells);
-  for_each(
-      executor, cells * kCell,
-      MeasureRow{setting, View(outputs.out), View(outputs.lse), View(d_outputs.out), View(d_outputs.lse),
-                 static_cast<int>(outputs.out.shape[3]), setting.plan.rows * kRuns, setting.shape.heads, statistics});
-  return statistics;
+RowMeasure prepare_rows(Executor& executor, const Setting& setting, const AttentionOutputs& outputs,
+                        const AttentionOutputs& d_outputs) {
+  const int64_t cells = cells_of(setting);
+  require(cells <= INT32_MAX / MeasureRow::kRuns, "the problem has ", cells,
+          " tiles of queries, which is too many for one call");
+  return {View(outputs.out),
+          View(outputs.lse),
+          View(d_outputs.out),
+          View(d_outputs.lse),
+          static_cast<int>(outputs.out.shape[3]),
+          executor.scratch<RowStatistics>(cells)};
+}
+
+void measure_rows(const Executor& executor, const Setting& setting, const RowMeasure& rows, std::span<int> counters) {
+  const int64_t count = cells_of(setting) * kCell;
+  for_each(executor, count,
+           MeasureRow{rows, setting, setting.plan.rows * MeasureRow::kRuns, setting.shape.heads, counters.data(),
+                      std::ssize(counters), count});
 }
 
 void sink_gradients(const Executor& executor, const Setting& setting, const RowStatistics* statistics,

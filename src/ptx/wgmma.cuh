@@ -22,6 +22,12 @@ ANYMASK_DEVICE void finish(const float* values, uint32_t zero) {
   }
 }
 
+/// Keeps what follows from being moved above what comes before.
+ANYMASK_DEVICE void end_basic_block(uint32_t zero) {
+  const float anything = 0;
+  finish<1>(&anything, zero);
+}
+
 /// Orders earlier register writes before the wgmmas that follow.
 template <int kCount>
 ANYMASK_DEVICE void wgmma_begin(float (&d)[kCount]) {

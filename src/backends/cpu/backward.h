@@ -53,7 +53,7 @@ class BackwardWorkspace {
   void differentiate(const BackwardProblem& problem, const HeadPlan& plan, int row) {
     const Setting& setting = problem.setting;
     const RowStatistics& rows =
-        problem.statistics[int64_t{setting.unit(plan.batch, plan.head)} * setting.plan.rows + row];
+        problem.rows.statistics[int64_t{setting.unit(plan.batch, plan.head)} * setting.plan.rows + row];
     const Matrix d_scores = d_scores_.whole();
     const bool drops = static_cast<bool>(setting.dropout), caps = setting.scoring.softcap != 0;
     cell_.update([&](Floats score, int key, int query) {

@@ -6,6 +6,7 @@
 
 #include "backends/backend.h"
 #include "backends/cpu/kernels.h"
+#include "backends/row_statistics.h"
 #include "core/check.h"
 
 namespace anymask::cpu {
@@ -71,6 +72,7 @@ void write_sums(const Tensor& to, int64_t batch, int64_t head, Range keys, const
 /// A task owns a key head. Where there are too few to go round, several share its queries, each with sums of its own.
 void backward(Executor& executor, const BackwardProblem& problem) {
   const Setting& setting = problem.setting;
+  measure_rows(executor, setting, problem.rows);
   const planning::Shape& shape = setting.shape;
   const int64_t heads = int64_t{shape.batch} * shape.kv_heads;
   const auto shares = static_cast<int>(

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backends/gpu/dq_sums.cuh"
+#include "backends/row_statistics.h"
 #include "core/for_each.h"
 
 namespace anymask::gpu {
@@ -15,6 +16,27 @@ constexpr int kMostSplits = 8;
 constexpr int kBlocksInTurn = 8;
 constexpr int kLastItemsPerBlock = 2;
 constexpr int kShortestSplit = 8;  // cells of queries
+
+/// Whether the host can tell that many queries see every key.
+bool all_items_are_long(const Setting& setting) {
+  constexpr int kLongItem = 2048;  // queries
+  const planning::Bands& bands = setting.plan.bands;
+  const bool unlimited = std::min(bands.window.left, bands.window.right) >= bands.q_len;
+  return unlimited && !setting.plan.has_cells() && bands.q_len >= kLongItem;
+}
+
+/// Items of unequal length drift apart, until they are at all the heads of a group at once. Should those not fit L2,
+/// they are taken a few at a time. That has dK and dV summed in memory, so it pays only if items are known to be long.
+int splits_for_cache(Device device, const Setting& setting, int dim, int value_dim) {
+  constexpr int64_t kLongItem = 4096;  // queries
+  const planning::Bands& bands = setting.plan.bands;
+  const int64_t queries = std::min<int64_t>(bands.window.left + bands.window.right, bands.q_len);
+  if (setting.plan.has_cells() || queries < kLongItem) return 1;
+  const int64_t bytes_per_query = 2 * (dim + value_dim) + 4 * dim;  // Q, dO and the sums of dQ
+  const int64_t splits =
+      ceil_div(setting.group() * queries * bytes_per_query, int64_t{properties(device).l2_bytes / 2});
+  return static_cast<int>(std::min<int64_t>(splits, kMostSplits));
+}
 
 template <class Element, DqOrder kOrder>
 __global__ void round_the_rest(const __grid_constant__ Setting setting, const __grid_constant__ BackwardWork work) {
@@ -31,7 +53,7 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
   const planning::Shape& shape = setting.shape;
   const planning::PlanView& plan = setting.plan;
   const planning::Side& side = plan.side<planning::Major::kKey>();
-  BackwardWork work{{}, key_cells, 1, 1, dim, value_dim, plan.heads > shape.kv_heads, problem.deterministic};
+  BackwardWork work{{}, key_cells, 1, 1, 0, 0, dim, value_dim, plan.heads > shape.kv_heads, problem.deterministic};
   work.dq = View(problem.dq), work.stored_dim = static_cast<int>(problem.dq.shape[3]);
   work.dq_eight_rows = work.dq.offset(0, 0, plan.patches.token(8));
   work.rows = plan.rows, work.heads = shape.heads, work.cells_per_kv_head = setting.group() * plan.rows;
@@ -41,28 +63,35 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
   const int64_t most_splits =
       std::clamp<int64_t>(setting.group() * int64_t{plan.rows} / kShortestSplit, 1, kMostSplits);
   const auto splits = static_cast<int>(std::min(ceil_div(int64_t{2} * blocks, owners), most_splits));
-  work.head_splits = std::min(splits, setting.group());
-  work.row_splits = splits / work.head_splits;
+  const int for_cache = keeps_sums ? splits_for_cache(executor.device(), setting, dim, value_dim) : 1;
+  work.head_splits = std::min(std::max(splits, for_cache), setting.group());
+  work.row_splits = std::max(splits / work.head_splits, 1);
 
   // Blocks that take turns at a head's dQ start one after another, so few of them should be at each head.
   const int64_t pieces = work.masks_differ_in_group ? side.tiles : side.pieces;
+  work.owners = static_cast<int>(pieces * per_tile);
   const int set_size = work.deterministic ? ceil_div(blocks, kBlocksInTurn * per_tile) : 1;
   work.order = WorkOrder(shape.batch, shape.kv_heads, pieces * per_tile * work.head_splits * work.row_splits, set_size,
-                         kLastItemsPerBlock * blocks);
+                         kLastItemsPerBlock * blocks * work.head_splits);
 
   const int64_t rows = int64_t{shape.batch} * shape.heads * plan.rows;
   const bool may_split = work.head_splits * work.row_splits > 1 || pieces > side.tiles;
+  if (keeps_sums && !may_split && all_items_are_long(setting))
+    work.halved_items = std::min(blocks / 2, work.order.tickets());
+  work.tickets = work.order.tickets() + work.halved_items;
+  const int64_t joined = may_split ? owners : work.halved_items;
   const int64_t floats = rows * kCell * dim, heads = int64_t{shape.batch} * shape.heads;
-  const int64_t dq_turns = work.deterministic ? rows : 0, key_turns = may_split ? owners * kMostKeyWarps : 0;
+  const int64_t dq_turns = work.deterministic ? rows : 0, key_turns = joined * kMostKeyWarps;
   const int64_t upkeep = keeps_sums ? 2 + heads + blocks + rows : 0;
-  const int64_t counters = 1 + dq_turns + key_turns + upkeep, cleared = counters + (keeps_sums ? 0 : floats);
+  const int64_t counters = 1 + dq_turns + key_turns + upkeep;
   work.dq_sums = executor.scratch<float>(floats + counters);
-  executor.zero(work.dq_sums + floats + counters - cleared, cleared * sizeof(float));
+  if (!keeps_sums) executor.zero(work.dq_sums, floats * sizeof(float));
   int* next = reinterpret_cast<int*>(work.dq_sums + floats);
+  measure_rows(executor, setting, problem.rows, {next, static_cast<size_t>(counters)});
   const auto take = [&](int64_t count) { return std::exchange(next, next + count); };
   work.next_ticket = take(1), work.dq_turns = take(dq_turns), work.key_turns = take(key_turns);
   if (keeps_sums) work.upkeep = {take(1), take(1), take(heads), take(blocks), take(rows)};
-  work.key_sums = executor.scratch<float>(may_split ? owners * key_cells * kCell * (dim + value_dim) : 0);
+  work.key_sums = executor.scratch<float>(joined * key_cells * kCell * (dim + value_dim));
   return work;
 }
 

@@ -21,6 +21,8 @@ struct KeyWork {
   int column;  // the first cell
   int part, parts;
   Range heads, rows;
+  /// Where the parts add up dK and dV.
+  int meeting;
 
   ANYMASK_DEVICE bool exists() const { return parts > 0; }
 
@@ -32,22 +34,27 @@ struct KeyWork {
   /// Also gives the first head of the group.
   ANYMASK_DEVICE static KeyWork of(const Setting& setting, const BackwardWork& work, int ticket, tile::Head& head) {
     const planning::PlanView& plan = setting.plan;
-    const auto [batch, kv_head, rank] = work.order.at(ticket);
-    const int row_split = rank % work.row_splits, head_split = rank / work.row_splits % work.head_splits;
-    const int owner = rank / work.row_splits / work.head_splits, halves = work.key_cells == 1 ? 1 : 0;
+    const int half = ticket - (work.tickets - 2 * work.halved_items);  // negative for a whole item
+    const auto [batch, kv_head, rank] = work.order.at(half < 0 ? ticket : ticket - (half + 1) / 2);
+    const int row_split = rank % work.row_splits, head_split = rank / work.row_splits / work.owners;
+    const int owner = rank / work.row_splits % work.owners, halves = work.key_cells == 1 ? 1 : 0;
     const int cell = owner & halves, place = owner >> halves;
     const Range group{kv_head * setting.group(), (kv_head + 1) * setting.group()};
     head = tile::Head::of(setting, batch, group.begin);
     const planning::Piece piece = work.masks_differ_in_group ? plan.whole_tile<Major::kKey>(head.band, place)
                                   : work.deterministic       ? plan.in_order<Major::kKey>(head.band, head.plane, place)
                                                              : plan.longest<Major::kKey>(head.band, head.plane, place);
+    const int column = piece.tile * planning::kTileCells + cell;
+    if (half >= 0) return {batch, kv_head, column, half % 2, 2, group, piece.cells.part(half % 2, 2), half / 2};
+    const int columns = plan.side<Major::kKey>().tiles * planning::kTileCells;
     return {batch,
             kv_head,
-            piece.tile * planning::kTileCells + cell,
-            (piece.part * work.head_splits + head_split) * work.row_splits + row_split,
+            column,
+            (head_split * piece.parts + piece.part) * work.row_splits + row_split,
             piece.parts * work.head_splits * work.row_splits,
             group.part(head_split, work.head_splits),
-            piece.cells.part(row_split, work.row_splits)};
+            piece.cells.part(row_split, work.row_splits),
+            ((batch * setting.shape.kv_heads + kv_head) * columns + column) >> (1 - halves)};
   }
 };
 
@@ -86,12 +93,10 @@ ANYMASK_DEVICE int dq_turn(const planning::PlanView& plan, const tile::Head& hea
 
 /// Joins a warp's dK and dV with those of the tile's earlier parts. Says whether they are now whole.
 template <int kWarps, int kKeyCount, int kValueCount>
-ANYMASK_DEVICE bool join_parts(const Setting& setting, const BackwardWork& work, const KeyWork& own, int warp,
-                               float (&dk)[kKeyCount], float (&dv)[kValueCount]) {
+ANYMASK_DEVICE bool join_parts(const BackwardWork& work, const KeyWork& own, int warp, float (&dk)[kKeyCount],
+                               float (&dv)[kValueCount]) {
   if (own.parts == 1) return true;
-  const int columns = setting.plan.side<Major::kKey>().tiles * planning::kTileCells;
-  const int64_t cell = int64_t{own.batch * setting.shape.kv_heads + own.kv_head} * columns + own.column;
-  const int64_t place = (cell >> (work.key_cells - 1)) * kWarps + warp;
+  const int64_t place = int64_t{own.meeting} * kWarps + warp;
   const Turnstile turnstile(work.key_turns[place]);
   const bool first = own.part == 0, last = own.part == own.parts - 1;
   float4* sums = reinterpret_cast<float4*>(work.key_sums) + place * (kKeyCount + kValueCount) * 8 + ptx::lane();

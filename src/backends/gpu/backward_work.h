@@ -27,8 +27,11 @@ struct BackwardWork {
   WorkOrder order;
   /// Cells of keys that a block owns: 1 or 2.
   int key_cells;
-  /// When there are too few tiles of keys to fill the GPU, their heads and queries are shared out too.
+  /// When there are too few tiles of keys to fill the GPU, their heads and queries are shared out too; and so are heads
+  /// that would overflow L2 together.
   Divisor head_splits, row_splits;
+  /// Where all items are long, blocks would end far apart. So the last few items are cut in two, with a ticket each.
+  int tickets, halved_items;
   /// The head dims of the kernel, which may be more than the tensors'.
   int dim, value_dim;
   /// Each query head has its own mask, so that the plan's order of keys says nothing of a whole group.
@@ -42,6 +45,8 @@ struct BackwardWork {
   /// Cells of queries in a head, and heads in a batch entry.
   Divisor rows, heads;
   int cells_per_kv_head;
+  /// The pieces of keys in a head.
+  Divisor owners;
   DqUpkeep upkeep;
 
   int* next_ticket;
@@ -57,7 +62,7 @@ struct BackwardWork {
 /// The most warps that hold one block's dK and dV.
 inline constexpr int kMostKeyWarps = 8;
 
-/// The sums of dQ are cleared here, unless the kernel `keeps_sums`.
+/// It also measures the rows; and clears the sums of dQ, unless the kernel `keeps_sums`.
 BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, int key_cells, int dim, int value_dim,
                             int blocks, bool keeps_sums = false);
 

@@ -83,7 +83,7 @@ class BackwardMath {
 
   ANYMASK_DEVICE void run_steps(const gpu::KeyWork& work) {
     if constexpr (kSharesKeys) {
-      while (step_with_shared_keys()) continue;
+      run_with_shared_keys();
       store(work, join(work));
     } else {
       if constexpr (kHoldsKeys) {
@@ -155,32 +155,40 @@ class BackwardMath {
     get_ready();
   }
 
-  ANYMASK_DEVICE bool step_with_shared_keys() {
+  /// The adds to dQ's sums are the bound, so they are spread out: half run beside dV and dK, and half beside the next
+  /// step's S and dP.
+  ANYMASK_DEVICE void run_with_shared_keys() {
     Scores d_weights;
-    Packed weights, d_scores;
-    Dq dq;
-    const int weights_column = d_scores_column(n_) + 2 * kCell;
-    shared_.queries.wait(n_);
-    start_scores();
-    slot_ = step().slots[0];
-    get_ready();
-    start_d_weights(d_weights);
-    differentiate<0>(weights, d_scores, d_weights, [&] { offer(weights, weights_column); });
-    const int cell = step().cell;
-    const bool more = !step().last;
-    offer(d_scores, d_scores_column(n_));
-    ptx::publish_shared_writes();
-    sync_math_warps();
-    start_dq<kCell>(dq, n_, 0);
-    start_dv(tile::k_major(shared_.exchange, 0, weights_column));
-    start_dk(tile::k_major(shared_.exchange, 0, d_scores_column(n_)));
-    if (!more) shared_.values.release(item_);
+    const auto start_step = [&] {
+      shared_.queries.wait(n_);
+      start_scores();
+      slot_ = step().slots[0];
+      get_ready();
+      start_d_weights(d_weights);
+    };
+    for (start_step();;) {
+      Packed weights, d_scores;
+      differentiate<0>(weights, d_scores, d_weights, [&] { offer(weights, d_scores_column(n_) + 2 * kCell); });
+      offer(d_scores, d_scores_column(n_));
+      ptx::publish_shared_writes();
+      const int cell = step().cell;
+      const bool more = !step().last;
+      sync_math_warps();
 
-    ptx::wgmma_wait<2>(dq);
-    add_dq(dq, cell);
-    ptx::wgmma_wait<0>(dk_, dv_);
-    shared_.queries.release(n_++);
-    return more;
+      Dq dq;
+      start_dq<kCell>(dq, n_, 0);
+      start_dv(tile::k_major(shared_.exchange, 0, d_scores_column(n_) + 2 * kCell));
+      start_dk(tile::k_major(shared_.exchange, 0, d_scores_column(n_)));
+      if (!more) shared_.values.release(item_);
+      shared_.dq_turns.wait(n_);
+      ptx::wgmma_wait<2>(dq);
+      add_half_of_dq<0>(dq, cell);
+      ptx::wgmma_wait<0>(dk_, dv_);
+      shared_.queries.release(n_++);
+      if (!more) return add_half_of_dq<1>(dq, cell);
+      start_step();
+      add_half_of_dq<1>(dq, cell);
+    }
   }
 
   /// Makes P and dS from the running S and dP. `use_weights` is called as soon as there is a P, and starts `kStarted`
@@ -319,15 +327,18 @@ class BackwardMath {
     shared_.dq_turns.release(n);
   }
 
-  ANYMASK_DEVICE void add_dq(const Dq& dq, int cell) {
-    shared_.dq_turns.wait(n_);
-    gpu::scatter_dq<Config::kDim>(gpu::dq_sums(params_.work, Config::kDim, cell), warp_ % 4, first_dq_column(), dq,
-                                  ptx::add_to_global);
-    shared_.dq_turns.release(n_);
+  template <int kHalf>
+  ANYMASK_DEVICE void add_half_of_dq(const Dq& dq, int cell) {
+    constexpr int kColumns = kQueryColumns / 2;
+    gpu::scatter_dq<Config::kDim>(gpu::dq_sums(params_.work, Config::kDim, cell), warp_ % 4,
+                                  first_dq_column() + kHalf * kColumns,
+                                  reinterpret_cast<const tile::Accumulator<kColumns>*>(dq)[kHalf], ptx::add_to_global);
+    if (kHalf == 1) shared_.dq_turns.release(n_ - 1);
+    ptx::end_basic_block(params_.zero);
   }
 
   ANYMASK_DEVICE bool join(const gpu::KeyWork& work) {
-    return gpu::join_parts<2 * kGroupWarps>(setting_, params_.work, work, warp_, dk_, dv_);
+    return gpu::join_parts<2 * kGroupWarps>(params_.work, work, warp_, dk_, dv_);
   }
 
   /// dK is staged where K was, and dV in the exchange.
@@ -383,7 +394,8 @@ struct BackwardKernel {
   static constexpr BlockShape kBlock = Config::kBlock;
   static constexpr int kMathWarps = kBlock.math_warps();
 
-  ANYMASK_DEVICE static void prepare(const Params& /*params*/, Shared& shared) {
+  ANYMASK_DEVICE static void prepare(const Params& params, Shared& shared) {
+    for (const HeadsMap* tensor : {&params.k, &params.q, &params.d_out, &params.v}) ptx::prefetch(tensor->map);
     shared.keys.init(kMathWarps);
     shared.values.init(kMathWarps);
     shared.queries.init(kMathWarps);

@@ -14,7 +14,7 @@ class BackwardScheduler {
       : work_(params.work), setting_(params.setting), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
-    for (int ticket; (ticket = gpu::claim(work_.next_ticket)) < work_.order.tickets();) {
+    for (int ticket; (ticket = gpu::claim(work_.next_ticket)) < work_.tickets;) {
       tile::Head head;
       const gpu::KeyWork keys = gpu::KeyWork::of(setting_, work_, ticket, head);
       if (keys.exists()) schedule(keys, head, ticket);

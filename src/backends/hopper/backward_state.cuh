@@ -15,6 +15,8 @@ struct BackwardParams {
   gpu::BackwardWork work;
   const RowStatistics* statistics;
   View d_bias;
+  /// Always 0, which the compiler cannot know.
+  uint32_t zero = 0;
 };
 
 /// Warps that see dQ into the sums. Waiting for turns takes two, and leaves none for the upkeep of the sums.

@@ -30,7 +30,7 @@ class DqKeeper {
     for (int finished = 0;;) {
       const bool ended = shared_.ended.has_passed(0);
       const int next_ticket = ptx::uniform(Counter(*work_.next_ticket).load(cuda::memory_order_relaxed));
-      if (to_clear < cells_of(work_.order.units_begun(next_ticket))) {
+      if (to_clear < cells_of(work_.order.units_begun(next_ticket + lead()))) {
         clear(to_clear);
         to_clear = gpu::claim(work_.upkeep.next_to_clear);
       } else if (ended) {
@@ -47,6 +47,9 @@ class DqKeeper {
  private:
   static constexpr int kNapNanoseconds = 1000;
   static constexpr int kFours = kCell * Config::kDim / 4;
+
+  /// How many tickets early a head is cleared. Where the math warps add dQ themselves, all other stores are slow.
+  ANYMASK_DEVICE static int lead() { return Config::kStagesDq ? 0 : gridDim.x / 4; }
 
   ANYMASK_DEVICE int cells_of(int kv_units) const { return kv_units * work_.cells_per_kv_head; }
 

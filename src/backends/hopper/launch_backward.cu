@@ -19,10 +19,10 @@ void launch_first_that_fits(Executor& executor, const BackwardProblem& problem) 
     return HeadsMap::of(tensor, rows, problem.setting.plan.patches);
   };
   launch_blocks<BackwardKernel<Config>>(
-      executor, lesser(work.order.tickets(), multiprocessors),
+      executor, lesser(work.tickets, multiprocessors),
       {map(problem.q, kCell), map(problem.k, kCell), map(problem.v, kCell), map(problem.d_out, kCell),
-       map(problem.dk, tile::kWarpRows), map(problem.dv, tile::kWarpRows), problem.setting, work, problem.statistics,
-       problem.d_bias});
+       map(problem.dk, tile::kWarpRows), map(problem.dv, tile::kWarpRows), problem.setting, work,
+       problem.rows.statistics, problem.d_bias});
   gpu::finish_dq(executor, problem, work, gpu::DqOrder::kByFours);
 }
 

@@ -202,7 +202,7 @@ class BackwardKernel {
   /// dK is staged where K was, and dV where V was.
   ANYMASK_DEVICE void store(const gpu::KeyWork& work) {
     __syncthreads();
-    if (!gpu::join_parts<kWarps>(setting_, params_.work, work, warp(), dk_[0], dv_[0])) return;
+    if (!gpu::join_parts<kWarps>(params_.work, work, warp(), dk_[0], dv_[0])) return;
     const float scale = setting_.scoring.scale;
     const int token = work.column * kCell + warp_row();
     params_.dk.store(shared_.k, warp_row(), first_column(), work.batch, work.kv_head, token, dk_[0], {scale, scale});

@@ -14,9 +14,9 @@ void launch_first_that_fits(Executor& executor, const BackwardProblem& problem, 
                                                        kShape.value_dim, card.multiprocessors * 256 / Kernel::kThreads);
     const int stages = kShape.compact ? 1 : stages_for<Shared>(card, Kernel::kThreads);
     gpu::launch<run_block<Kernel>>(
-        executor, work.order.tickets(), Kernel::kThreads, bytes_with<Shared>(stages),
+        executor, work.tickets, Kernel::kThreads, bytes_with<Shared>(stages),
         BackwardParams{Heads::of(problem.q), Heads::of(problem.k), Heads::of(problem.v), Heads::of(problem.d_out),
-                       Heads::of(problem.dk), Heads::of(problem.dv), problem.setting, work, problem.statistics,
+                       Heads::of(problem.dk), Heads::of(problem.dv), problem.setting, work, problem.rows.statistics,
                        problem.d_bias, stages});
     gpu::finish_dq(executor, problem, work, gpu::DqOrder::kByFloats);
   });
