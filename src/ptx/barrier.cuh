@@ -40,10 +40,10 @@ class Barrier {
     while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) continue;
   }
 
+  ANYMASK_DEVICE bool test(uint32_t parity) { return cuda::ptx::mbarrier_test_wait_parity(&state_, parity); }
+
   /// The whole warp asks.
-  ANYMASK_DEVICE bool has_passed(uint32_t parity) {
-    return __all_sync(kAllLanes, cuda::ptx::mbarrier_test_wait_parity(&state_, parity));
-  }
+  ANYMASK_DEVICE bool has_passed(uint32_t parity) { return __all_sync(kAllLanes, test(parity)); }
 
   ANYMASK_DEVICE uint64_t* native() { return &state_; }
 
@@ -69,7 +69,8 @@ class Baton {
   ANYMASK_DEVICE Baton(int own, int other) : own_(own), other_(other) {}
 
   ANYMASK_DEVICE void take() const { asm volatile("bar.sync %0, 64;" ::"r"(own_) : "memory"); }
-  ANYMASK_DEVICE void pass() const { asm volatile("bar.arrive %0, 64;" ::"r"(other_) : "memory"); }
+  /// `zero` is 0, and holds the pass back until it has been worked out.
+  ANYMASK_DEVICE void pass(int zero = 0) const { asm volatile("bar.arrive %0, 64;" ::"r"(other_ | zero) : "memory"); }
 
  private:
   int own_, other_;

@@ -27,7 +27,7 @@ class Descriptor {
   /// `pattern_start` is where the swizzle pattern begins, and matters only if that is not a multiple of 8 rows.
   ANYMASK_HD constexpr Descriptor(uint32_t address, uint32_t leading_bytes, uint32_t stride_bytes, Swizzle swizzle,
                                   uint32_t pattern_start = 0)
-      : low_(field(address) | field(leading_bytes) << 16),
+      : low_(address / 16 + (field(leading_bytes) << 16)),
         high_(field(stride_bytes) | base_offset(pattern_start, swizzle) << 17 | code(swizzle) << 30) {}
 
   /// The same layout, further on. Shared memory is too small for the address to overflow its field.

@@ -66,6 +66,8 @@ struct RowTotal {
   float factor, lse;
 };
 
+ANYMASK_HD RowTotal finish_row(RowSum row) { return {row.sum == 0 ? 0 : 1 / row.sum, row.reference + logf(row.sum)}; }
+
 ANYMASK_HD RowTotal finish_row(RowSum row, float sink) {
   const float top = fmaxf(row.reference, sink), own = row.weight(top), of_sink = expf(sink - top);
   const float total = row.sum * own + (sink == -kInfinity ? 0 : of_sink);

@@ -38,12 +38,17 @@ struct CellShare {
 
   /// A bit for each visible pair.
   ANYMASK_DEVICE uint32_t visible(int slot) const {
-    const planning::PlanView& plan = setting.plan;
-    if (ANYMASK_RARELY(slot <= planning::kUnstoredSlot)) {
-      if (planning::is_band_slot(slot)) return planning::Band::of_slot(slot).seen_from<kMajor>().word(thread);
-      return plan.evaluate<kMajor>(head.band, head.plane, row, column, thread);
-    }
-    const uint32_t* words = plan.stored(slot);
+    return ANYMASK_RARELY(slot <= planning::kUnstoredSlot) ? computed(slot) : stored(slot);
+  }
+
+  ANYMASK_DEVICE uint32_t computed(int slot) const {
+    if (planning::is_band_slot(slot)) return planning::Band::of_slot(slot).seen_from<kMajor>().word(thread);
+    return setting.plan.evaluate<kMajor>(head.band, head.plane, row, column, thread);
+  }
+
+  /// It gives 0 for the slots that are computed.
+  ANYMASK_DEVICE uint32_t stored(int slot) const {
+    const uint32_t* words = setting.plan.stored(slot);
     const uint32_t plain = slot == planning::kFullSlot ? planning::kAllVisible : 0;
     if constexpr (kMajor == Major::kQuery) return ptx::load_if(words + thread, slot >= 0, plain);
     if (slot < 0) return plain;

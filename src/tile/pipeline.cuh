@@ -26,6 +26,8 @@ class Pipeline {
   ANYMASK_DEVICE void publish(uint32_t turn) { full(turn).arrive_once(); }
 
   ANYMASK_DEVICE void wait(uint32_t turn) { full(turn).wait(parity(turn)); }
+  /// If so, `wait` is not needed.
+  ANYMASK_DEVICE bool is_full(uint32_t turn) { return full(turn).test(parity(turn)); }
   ANYMASK_DEVICE void release(uint32_t turn) { empty_[stage(turn)].arrive_once(); }
 
  private:

@@ -41,22 +41,51 @@ class Softmax {
   ANYMASK_DEVICE bool weigh(float (&scores)[kCount], bool whole, uint32_t visible, uint32_t* weights,
                             float (&factor)[2], float scale_in_bits, Wait wait) {
     float offset[2] = {reference_[0] * scale_in_bits, reference_[1] * scale_in_bits};
-    bool moved = false;
+    bool looked = false, shrinks = false;
     if (!settled_) {
-      moved = lacks_reference(visible, offset);
-      if (moved) move_references<kFront>(scores, whole, scale_in_bits, factor, offset);
+      looked = is_wary() || lacks_reference(visible, offset);
+      if (looked) shrinks = move_references<kFront>(scores, whole, scale_in_bits, factor, offset);
     }
     float2 added = exponentiate<kEarly, kFront>(scores, whole, weights, scale_in_bits, offset, wait);
-    if (ANYMASK_RARELY(__any_sync(ptx::kAllLanes, !moved && !(added.x + added.y <= kWeightLimit)))) {
-      moved = true;
-      move_references<kFront>(scores, whole, scale_in_bits, factor, offset);
-      added = exponentiate<0, kFront>(scores, whole, weights, scale_in_bits, offset, wait);
+    if (ANYMASK_RARELY(__any_sync(ptx::kAllLanes, !looked && !(added.x + added.y <= kWeightLimit)))) {
+      shrinks = true;
+      added = weigh_again<kFront>(scores, whole, weights, factor, scale_in_bits);
     }
-    sum_[0] += added.x, sum_[1] += added.y;
-    return moved;
+    add(added);
+    return shrinks;
   }
 
+  /// Whether the next tile may be weighed without a look at its scores.
   ANYMASK_DEVICE bool settled() const { return settled_; }
+
+  // `weigh` in its parts, for a warp that is settled: `try_to_weigh`, then `weigh_again` unless `all_fit`, then `add`.
+
+  ANYMASK_DEVICE float2 offsets(float scale_in_bits) const {
+    return {reference_[0] * scale_in_bits, reference_[1] * scale_in_bits};
+  }
+
+  template <int kEarly, int kCount, class Wait>
+  ANYMASK_DEVICE float2 try_to_weigh(const float (&scores)[kCount], uint32_t* weights, float scale_in_bits,
+                                     float2 offsets, Wait wait) const {
+    return exponentiate<kEarly, kCount>(scores, true, weights, scale_in_bits, {offsets.x, offsets.y}, wait);
+  }
+
+  /// Whether the weights that were tried can stand, and `also` holds. It goes into the limit, which is known early.
+  ANYMASK_DEVICE static bool all_fit(float2 added, bool also = true) {
+    float limit = also ? kWeightLimit : -1;
+    ptx::pin(limit);
+    return __all_sync(ptx::kAllLanes, added.x + added.y <= limit);
+  }
+
+  template <int kFront, int kCount>
+  ANYMASK_DEVICE float2 weigh_again(float (&scores)[kCount], bool whole, uint32_t* weights, float (&factor)[2],
+                                    float scale_in_bits) {
+    float offset[2];
+    move_references<kFront>(scores, whole, scale_in_bits, factor, offset);
+    return exponentiate<0, kFront>(scores, whole, weights, scale_in_bits, offset, [](const float*) {});
+  }
+
+  ANYMASK_DEVICE void add(float2 added) { sum_[0] += added.x, sum_[1] += added.y; }
 
   /// One of this thread's rows so far. The whole warp calls it.
   ANYMASK_DEVICE score::RowSum row(int half, float scale) const {
@@ -66,16 +95,20 @@ class Softmax {
   /// Ends a row of cells: writes its `lse`, if that is wanted, and gives what its output must be multiplied by.
   ANYMASK_DEVICE void finish(float (&factor)[2], float scale, const Setting& setting, const View& lse, int batch,
                              int head, int row) const {
-    const int thread = ptx::thread_in_warpgroup();
-    const int query = row * planning::kCell + planning::cell_row(thread, 0);
-    const float sink = setting.scoring.sink(head);
     const score::RowSum sums[2] = {this->row(0, scale), this->row(1, scale)};
-    const score::RowTotal totals[2] = {score::finish_row(sums[0], sink), score::finish_row(sums[1], sink)};
+    score::RowTotal totals[2] = {score::finish_row(sums[0]), score::finish_row(sums[1])};
+    if (ANYMASK_RARELY(setting.scoring.sinks)) {
+      const float sink = setting.scoring.sink(head);
+      totals[0] = score::finish_row(sums[0], sink), totals[1] = score::finish_row(sums[1], sink);
+      ptx::pin(totals[0].factor);
+    }
     factor[0] = totals[0].factor * setting.dropout.gain, factor[1] = totals[1].factor * setting.dropout.gain;
+    if (!lse) return;
     // Two of the four lanes that share the rows write one each.
-    const int half = thread % 4;
-    ptx::store_if(lse.as<float>() + lse.offset(batch, head, setting.plan.patches.token(query + 8 * half)),
-                  lse && half < 2 && query + 8 * half < setting.shape.q_len, half == 0 ? totals[0].lse : totals[1].lse);
+    const int thread = ptx::thread_in_warpgroup(), half = thread % 4;
+    const int query = row * planning::kCell + planning::cell_row(thread, 0) + 8 * half;
+    ptx::store_if(lse.as<float>() + lse.offset(batch, head, setting.plan.patches.token(query)),
+                  half < 2 && query < setting.shape.q_len, half == 0 ? totals[0].lse : totals[1].lse);
   }
 
  private:
@@ -83,6 +116,11 @@ class Softmax {
   static constexpr float kWeightLimit = static_cast<float>(uint64_t{1} << kLimitBits);
   /// Past this, the rounding of reference * scale would show in the weights.
   static constexpr float kLargestOffset = 1024;
+
+  /// Peaked scores outgrow float16 often. After one has, the maximum is looked for first in so many tiles.
+  static constexpr int kWaryTiles = std::is_same_v<Element, Float16> ? 16 : 0;
+
+  ANYMASK_DEVICE bool is_wary() const { return kWaryTiles > 0 && wary_ > 0; }
 
   /// How many exponentials the FMAs may run ahead.
   static constexpr int kPace = 4;
@@ -139,9 +177,9 @@ class Softmax {
   }
 
   /// Moves the reference of each row that has none, or has outgrown it. It is taken off the scores after
-  /// scaling, as `offset`; but a huge one is taken off here, before.
+  /// scaling, as `offset`; but a huge one is taken off here, before. Says whether any row of the warp had outgrown it.
   template <int kFront, int kCount>
-  ANYMASK_DEVICE void move_references(float (&scores)[kCount], bool whole, float scale_in_bits, float (&factor)[2],
+  ANYMASK_DEVICE bool move_references(float (&scores)[kCount], bool whole, float scale_in_bits, float (&factor)[2],
                                       float (&offset)[2]) {
     float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
@@ -151,13 +189,15 @@ class Softmax {
       for (int n = kFront; n < kCount; ++n) tops[n % 4] = fmaxf(tops[n % 4], scores[n]);
     }
     float huge[2];
-    bool ordinary = true;
+    bool ordinary = true, outgrown = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float top = row_max(fmaxf(tops[2 * half], tops[2 * half + 1]));
       const float excess = (top - reference_[half]) * scale_in_bits;
       const bool moves = excess > kLimitBits + 0.5F;
-      const float shrink = moves && reference_[half] != -kInfinity ? ptx::exp2(-excess) : 1;
+      const bool shrinks = moves && reference_[half] != -kInfinity;
+      const float shrink = shrinks ? ptx::exp2(-excess) : 1;
+      outgrown |= shrinks;
       factor[half] *= shrink, sum_[half] *= shrink;
       reference_[half] = moves ? top : reference_[half];
 
@@ -166,16 +206,20 @@ class Softmax {
       huge[half] = fits || reference_[half] == -kInfinity ? 0 : reference_[half];
       ordinary &= fits;
     }
-    settled_ = __all_sync(ptx::kAllLanes, ordinary);
-    if (settled_ || __all_sync(ptx::kAllLanes, huge[0] == 0 && huge[1] == 0)) return;
+    outgrown = __any_sync(ptx::kAllLanes, outgrown), ordinary = __all_sync(ptx::kAllLanes, ordinary);
+    if constexpr (kWaryTiles > 0) wary_ = outgrown ? kWaryTiles : greater(wary_ - 1, 0);
+    settled_ = ordinary && !is_wary();
+    if (ordinary || __all_sync(ptx::kAllLanes, huge[0] == 0 && huge[1] == 0)) return outgrown;
 #pragma unroll
     for (int n = 0; n < kCount; ++n) scores[n] -= huge[half_of(n)];
+    return outgrown;
   }
 
   uint32_t zero_;
   float reference_[2];  // a score, before scaling
   float sum_[2];        // this thread's share
-  int settled_;         // every row of the warp has a reference of ordinary size
+  int settled_;         // every row of the warp has a reference of ordinary size, and it is not wary
+  int wary_ = 0;        // tiles that are still to be looked at first
 };
 
 }  // namespace anymask::tile

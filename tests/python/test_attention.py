@@ -120,6 +120,14 @@ def test_extreme_and_climbing_scores(t, level, slope, scale):
     torch.testing.assert_close(t.attention(q, k, v, masks.causal(), scale=scale).double(), exact, atol=0.03, rtol=0.02)
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_peaked_rows_and_calm_ones_after_them(gpu, dim):
+    q, k, v = gpu.qkv(1, 4, 300, 6000, dim)
+    k[:, :, :1500] *= torch.linspace(1, 10, 1500, device="cuda")[:, None].to(k)
+    k[:, :, -100:] *= 16
+    gpu.check(q, k, v)
+
+
 def test_a_row_does_not_depend_on_its_neighbours(t):
     q, k, v = t.qkv(1, 2, 128, 900)
     wild = q.clone()

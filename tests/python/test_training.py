@@ -26,6 +26,24 @@ def test_a_key_that_every_query_sees(one, dim):
         one.check(q, k, v, mask, mask.to_dense(1, 1, 2500, 2500, device=one.device), deterministic=deterministic)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_many_long_tiles_of_keys(hopper, dim):
+    """The last of them are shared between two blocks."""
+    hopper.check(*hopper.qkv(3, 6, 2100, 1990, dim))
+
+
+def test_a_group_of_heads_that_overflows_l2(hopper):
+    q, k, v = hopper.qkv(1, 10, 9000, 4300, 128, kv_heads=2)
+    d_out = hopper.randn(*q.shape)
+
+    def results(deterministic):  # a deterministic call keeps each group whole
+        qkv = leaves(x.detach().repeat(4, 1, 1, 1) for x in (q, k, v))
+        out = hopper.attention(*qkv, masks.causal(), deterministic=deterministic)
+        return torch.autograd.grad(out, qkv, d_out.expand_as(out))
+
+    torch.testing.assert_close(results(False), results(True), atol=1e-3, rtol=2e-2)
+
+
 def test_an_eager_call_and_the_operator_give_the_same_gradients(one):
     inputs = leaves([*one.qkv(), one.randn(200, 200), torch.randn(4, device=one.device)])
     q, k, v, bias, sinks = inputs
@@ -163,6 +181,18 @@ def test_a_training_step_in_a_cuda_graph(gpu):
     first = dropped[0].clone()
     graph.replay()
     assert not torch.equal(first, dropped[0])
+
+
+def test_every_replay_of_a_graph_visits_every_tile(gpu):
+    q, k, v = gpu.qkv(8, 16, 1000)
+    gpu.attention(q, k, v)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = gpu.attention(q, k, v)
+    for _ in range(3):
+        v.normal_()
+        graph.replay()
+        assert torch.equal(out, gpu.attention(q, k, v))
 
 
 def test_nothing_waits_for_the_gpu_and_memory_is_linear(gpu):

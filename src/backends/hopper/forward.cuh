@@ -8,8 +8,8 @@
 //   tensor cores   | S = Q Kᵀ of step n | O += P V of step n - 1  |
 //   threads        |                    | mask S, begin to weigh it | finish, into P | rescale O, or store it
 //
-// What bounds the speed is the length of one warp's path through a turn, so a step with no mask, no seam and no new
-// maximum takes a path of its own, on which every branch falls through.
+// What bounds the speed is the length of one warp's path through a turn, so steps with no mask, no seam and no new
+// maximum run in a loop of their own, which one vote closes.
 //
 // The stream never drains: the first product of a tile runs beside the last of the tile before. The first turn has no
 // P V and the last has no Q Kᵀ; both multiply stale data and ignore the result, so that there is just one loop.
@@ -42,8 +42,9 @@ class ExponentTurns {
     if constexpr (kNeeded) baton_.take(), ptx::pin(scores);
   }
 
-  ANYMASK_DEVICE void end() const {
-    if constexpr (kNeeded) baton_.pass();
+  /// The turn does not end before `zero` has been worked out.
+  ANYMASK_DEVICE void end(int zero = 0) const {
+    if constexpr (kNeeded) baton_.pass(zero);
   }
 
  private:
@@ -65,19 +66,18 @@ class ForwardMath {
   ANYMASK_DEVICE void run() {
     shared_.queries.wait(0);
     if constexpr (Config::kSkipsCells) next_flags_ = own(n_).flags;
-    for (;; ++n_) {
+    for (int flags = 0; !(flags & ForwardStep::kEnd);) {
       shared_.keys.wait(n_);
-      const int flags = Config::kSkipsCells ? next_flags_ : own(n_).flags;
       if constexpr (Config::kSkipsCells) {
-        skipping_turn(flags);
+        skipping_turn(flags = next_flags_);
       } else {
-        whole_turn(flags);
+        flags = whole_turns();
       }
       ptx::wgmma_wait<0>(out_);
+      ++n_;
       if (ANYMASK_RARELY(owed_ != Owed::kNothing)) {
         if (owed_ == Owed::kRescale) tile::scale_rows(out_, factor_);
-        if (flags & ForwardStep::kEndsTile) store(step().ended);
-        if (flags & ForwardStep::kEnd) break;
+        if (flags & ForwardStep::kEndsTile) store(shared_.step(n_ - 1).ended);
       }
     }
     wait_for_stores();
@@ -89,26 +89,58 @@ class ForwardMath {
   using Visible = uint32_t[kCells];
 
   /// The exponentials that are worked out while P V still runs.
-  static constexpr int kEarly = (Config::kValueDim == 64 || Config::kFloat8 ? 8 : 16) * kCells;
+  static constexpr int kEarly = (Config::kValueDim == 64 ? 8 : Config::kFloat8 ? 12 : 16) * kCells;
 
   /// Where one warp's path through the exponentials is the bound.
-  static constexpr bool kPaced = Config::kValueDim == 128 && !Config::kFloat8 && !Config::kWithOptions;
+  static constexpr bool kPaced = Config::kValueDim == 128 && !Config::kWithOptions;
+
+  /// Whether plain turns come in runs that are long enough to pay for a loop of their own.
+  static constexpr bool kLoops = Config::kGroups == 2;
 
   /// What must be done to O before the next P V.
   enum class Owed { kNothing, kRescale, kRestart };
 
-  ANYMASK_DEVICE void whole_turn(int flags) {
-    start_scores(scores_, 0);
-    shared_.values.wait(n_);
-    start_output<kCells>(0);
-    factor_[0] = factor_[1] = 1;
-    if (ANYMASK_RARELY(Config::kWithOptions || flags != 0 || !softmax_.settled())) {
-      weigh_any_step(scores_, flags);
-    } else {
-      ptx::wgmma_wait<1>(scores_);
+  /// Plain turns, for as long as the weights fit and the next keys are there, and then perhaps one other turn. Gives
+  /// the flags of the last. Whatever comes between a turn's two products leaves the tensor cores idle.
+  ANYMASK_DEVICE int whole_turns() {
+    Scores scores;
+    float2 offsets = softmax_.offsets(scale_in_bits()), added{0, 0};
+    ptx::pin(offsets.x), ptx::pin(offsets.y);
+    int flags = own(n_).flags;
+    bool has_next;
+    const auto midway = [&](const float* early) {
+      wait_for_output(early);
+      has_next = shared_.keys.is_full(++n_);
+      flags = own(n_).flags;  // stale unless `has_next`
+    };
+    do {
+      start_scores(scores, 0);
+      shared_.values.wait(n_);
+      start_output<kCells>(0);
+      factor_[0] = factor_[1] = 1;
+      softmax_.add(added);
+      if (ANYMASK_RARELY(Config::kWithOptions || flags != 0 || !softmax_.settled())) {
+        weigh_any_step(scores, flags);
+        return flags;
+      }
+      ptx::wgmma_wait<1>(scores);
       release_keys(0);
-      weigh<kKeys / 2>(scores_, true, planning::kAllVisible);
+      if constexpr (!kLoops) {
+        weigh<kKeys / 2>(scores, true, planning::kAllVisible);
+        return 0;
+      }
+      owed_ = Owed::kNothing;
+      exponents_.begin(scores);
+      added = softmax_.template try_to_weigh<kEarly>(scores, weights_, scale_in_bits(), offsets, midway);
+      exponents_.end(weights_[std::size(weights_) * 7 / 8] & params_.zero);
+    } while (softmax_.all_fit(added, has_next));
+    --n_;
+    if (!softmax_.all_fit(added)) {
+      added = softmax_.template weigh_again<kKeys / 2>(scores, true, weights_, factor_, scale_in_bits());
+      owed_ = Owed::kRescale;
     }
+    softmax_.add(added);
+    return 0;
   }
 
   /// All that a step may need beyond the plain case: a mask, options, or the seam between two tiles.
@@ -141,16 +173,16 @@ class ForwardMath {
     Visible visible;
     if (skips == 0) {
       start_scores(scores, 0);
-      start_output_left_by(flags);
       fetch_bits(visible, group);
+      start_output_left_by(flags);
       ptx::wgmma_wait<1>(scores);
       release_keys(flags);
       hide(scores, visible, flags);
     } else {
       tile::Accumulator<kCell> front;
       start_scores(front, skips & 1);
-      start_output_left_by(flags);
       visible[0] = visible[1] = share(skips & 1).visible(group.slots[0]);
+      start_output_left_by(flags);
       ptx::wgmma_wait<1>(front);
       release_keys(flags);
       // Even a full cell goes through the mask: were this a mere copy, ptxas would serialise the products.
@@ -216,11 +248,25 @@ class ForwardMath {
     shared_.values.release(n_);
   }
 
+  ANYMASK_DEVICE void wait_for_output(const float* early) {
+    ptx::finish<kEarly>(early, params_.zero);
+    release_values();
+  }
+
   // From S to P.
 
+  /// Two cells' loads start together, and one branch passes over the bits that must be computed.
   ANYMASK_DEVICE void fetch_bits(Visible& visible, const ForwardStep::ForGroup& group) const {
+    if constexpr (kCells == 1) {
+      visible[0] = share(0).visible(group.slots[0]);
+    } else {
+      visible[0] = share(0).stored(group.slots[0]), visible[1] = share(1).stored(group.slots[1]);
+      if (lesser(group.slots[0], group.slots[1]) > planning::kUnstoredSlot) return;
 #pragma unroll
-    for (int cell = 0; cell < kCells; ++cell) visible[cell] = share(cell).visible(group.slots[cell]);
+      for (int cell = 0; cell < kCells; ++cell) {
+        if (group.slots[cell] <= planning::kUnstoredSlot) visible[cell] = share(cell).computed(group.slots[cell]);
+      }
+    }
   }
 
   ANYMASK_DEVICE void apply_options(Scores& scores, const Visible& visible) const {
@@ -238,14 +284,11 @@ class ForwardMath {
 
   template <int kFront>
   ANYMASK_DEVICE void weigh(Scores& scores, bool whole, uint32_t visible) {
-    const auto wait_for_output = [&](const float* early) {
-      ptx::finish<kEarly>(early, params_.zero);
-      release_values();
-    };
+    const auto midway = [&](const float* early) { wait_for_output(early); };
     exponents_.begin(scores);
-    const bool moved = softmax_.template weigh<kEarly, kFront>(scores, whole, visible, weights_, factor_,
-                                                               scale() * kLog2E, wait_for_output);
-    owed_ = moved ? Owed::kRescale : Owed::kNothing;
+    const bool shrinks =
+        softmax_.template weigh<kEarly, kFront>(scores, whole, visible, weights_, factor_, scale_in_bits(), midway);
+    owed_ = shrinks ? Owed::kRescale : Owed::kNothing;
     exponents_.end();
   }
 
@@ -285,6 +328,10 @@ class ForwardMath {
     return Config::kFloat8 ? tile_scale_ : Config::kWithOptions ? 1 : setting_.scoring.scale;
   }
 
+  ANYMASK_DEVICE float scale_in_bits() const {
+    return Config::kFloat8 || Config::kWithOptions ? scale() * kLog2E : params_.scale_in_bits;
+  }
+
   const ForwardParams& params_;
   const Setting& setting_;
   typename Config::Shared& shared_;
@@ -293,7 +340,6 @@ class ForwardMath {
   /// Where cells are skipped, the flags decide how a turn begins, so they are read in the turn before.
   int next_flags_;
   tile::Accumulator<Config::kValueDim> out_;
-  Scores scores_;
   tile::Packed<kKeys> weights_ = {};
   float factor_[2], tile_scale_;
   Owed owed_ = Owed::kNothing;
@@ -314,6 +360,7 @@ struct ForwardKernel {
     shared.keys.init(kBlock.math_warps(), Config::kSkipsCells ? 2 : 1);
     shared.values.init(kBlock.math_warps());
     for (ptx::Barrier& landed : shared.values_landed) landed.init(1);
+    shared.tickets_open.init(1);
   }
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {

@@ -17,7 +17,8 @@ class ForwardScheduler {
     for (uint32_t chunk = ptx::lane(); chunk < std::size(shared_.zeros); chunk += 32) shared_.zeros[chunk] = {};
     ptx::publish_shared_writes();
     tile::Head head{.batch = -1};
-    for (int ticket = blockIdx.x; ticket < params_.order.tickets();) {
+    int ticket = blockIdx.x;
+    while (ticket < params_.order.tickets()) {
       const auto [batch, head_index, rank] = params_.order.at(ticket);
       if (batch != head.batch) {
         head = tile::Head::of(setting_, batch, 0);
@@ -26,12 +27,13 @@ class ForwardScheduler {
       head.head = head_index, head.plane = setting_.plan.plane(batch, head_index, setting_.shape.heads);
       const planning::Piece piece = setting_.plan.longest<Major::kQuery>(head.band, head.plane, rank / kBlocksPerTile);
       // Claiming early hides the counter's latency, but would commit this block too soon to follow a long tile.
-      const bool is_short = piece.cells.size() <= Config::kSteps * Config::kStepCells;
-      if (is_short) ticket = claim();
+      const bool early = n_ != 0 && piece.cells.size() <= Config::kSteps * Config::kStepCells;
+      if (early) ticket = claim();
       schedule(head, piece.tile * planning::kTileCells + rank % kBlocksPerTile, piece.cells);
-      if (!is_short) ticket = claim();
+      if (!early) ticket = claim();
       ticket = ptx::uniform(ticket);
     }
+    params_.tickets.close(ticket);
     for (int loader = 0; loader < kValueLoaders; ++loader, ++n_) {
       shared_.steps.acquire(n_);
       const int flags = ForwardStep::kFirst | ForwardStep::kEnd | ends_tile();
@@ -50,8 +52,8 @@ class ForwardScheduler {
   ANYMASK_DEVICE static int own_group() { return ptx::lane() % Config::kGroups; }
 
   ANYMASK_DEVICE int claim() const {
-    return ptx::lane() == 0 && params_.next_ticket != nullptr ? gridDim.x + atomicAdd(params_.next_ticket, 1)
-                                                              : INT32_MAX;
+    shared_.tickets_open.wait(0);
+    return ptx::lane() == 0 ? params_.tickets.claim() : 0;
   }
 
   /// Tells step n of the tile that the step before it belonged to, if there was one.
@@ -137,7 +139,7 @@ class ForwardScheduler {
 };
 
 /// All blocks start at once, and memory is then the bound; so the first values wait for the first queries and keys.
-using FirstLoads = ptx::NamedBarrier<1, 32 * (1 + kValueLoaders)>;
+using FirstLoads = ptx::NamedBarrier<1, 2 * 32>;
 
 ANYMASK_DEVICE HeadsMap::Box key_box(const HeadsMap& tensor, const ForwardStep& step, int cell) {
   return tensor.box(step.queries.batch, step.queries.kv_head, step.columns[cell] * kCell);
@@ -191,8 +193,13 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
 template <class Config>
 ANYMASK_DEVICE void load_values(const ForwardParams& params, typename Config::Shared& shared, int loader) {
   Filler filler(shared.values_landed[loader]);
-  if (loader == 0) shared.values.publish(0);
-  FirstLoads::sync();
+  if (loader == 0) {
+    shared.values.publish(0);
+    FirstLoads::sync();
+  } else {
+    if (ptx::elect()) params.tickets.open();
+    shared.tickets_open.arrive_once();
+  }
   for (uint32_t n = 1 + loader;; n += kValueLoaders) {
     shared.steps.wait(n - 1);
     const ForwardStep& step = shared.step(n - 1);

@@ -6,6 +6,7 @@
 
 #include "backends/gpu/work_order.h"
 #include "backends/hopper/block.cuh"
+#include "backends/hopper/ticket_counter.cuh"
 #include "backends/hopper/variants.h"
 #include "tile/cell_scores.cuh"
 
@@ -19,10 +20,11 @@ struct ForwardParams {
   View lse;
   Scales scales;
   gpu::WorkOrder order;
-  /// Null if each block has just one ticket.
-  int* next_ticket;
+  TicketCounter tickets;
   /// Always 0, which the compiler cannot know.
   uint32_t zero;
+  /// Worked out here, so that an FMA takes it straight from the constants.
+  float scale_in_bits = setting.scoring.scale * kLog2E;
 };
 
 /// One tile of queries of one head.
@@ -85,7 +87,7 @@ struct ForwardConfig {
     tile::Pipeline<kSteps> steps;
     tile::Pipeline<kQueryStages> queries;
     tile::Pipeline<kKeyStages> keys, values;
-    ptx::Barrier values_landed[kValueLoaders];
+    ptx::Barrier values_landed[kValueLoaders], tickets_open;
 
     ANYMASK_DEVICE ForwardStep& step(uint32_t n) { return step_ring[steps.stage(n)]; }
   };

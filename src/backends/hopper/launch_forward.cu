@@ -14,12 +14,11 @@ void launch(Executor& executor, const ForwardProblem& problem) {
   const gpu::WorkOrder order(setting.shape.batch, setting.shape.heads, ranks, setting.group(),
                              kLastTilesPerBlock * room);
   const int blocks = lesser(order.tickets(), room);
-  int* next_ticket = order.tickets() > blocks ? executor.zeroed_scratch<int>(1) : nullptr;
   const auto map = [&](const Tensor& tensor, int rows) { return HeadsMap::of(tensor, rows, setting.plan.patches); };
   launch_blocks<ForwardKernel<Config>>(
       executor, blocks,
       {map(problem.q, kCell), map(problem.k, kCell), map(problem.v, kCell), map(problem.out, tile::kWarpRows), setting,
-       problem.lse, problem.scales, order, next_ticket, 0});
+       problem.lse, problem.scales, order, TicketCounter(executor, order.tickets(), blocks), 0});
 }
 
 bool fits(const ForwardProblem& problem, int dim, int value_dim) {
