@@ -19,6 +19,9 @@ def pretend(cuda, monkeypatch):
         if capability < LEAST_CAPABILITY[card] or (card == "sm_80" and capability in ((8, 6), (8, 9), (12, 0))):
             pytest.skip(f"this card is smaller than {card}")
         monkeypatch.setenv("ANYMASK_PORTABLE_AS", card)
+        status = next(status for status in anymask.backends() if status.name == "portable")
+        if "ANYMASK_CARD" in status.detail:
+            pytest.skip(status.detail)
 
     return pretend
 
