@@ -42,17 +42,25 @@ struct Bounds {
   }
 };
 
-struct FillStrip {
+/// A team takes several of one row's strips, since finding the row and its band costs more than judging a strip.
+struct FillStrips {
   using Workers = Team<kCellWords>;
   PlanView plan;
+  int teams_per_row;
 
   ANYMASK_HD void operator()(int64_t index) const {
-    const int64_t line = index / plan.strips_per_row;
+    const int64_t line = index / teams_per_row;
     const auto plane = static_cast<int>(line / plan.rows), row = static_cast<int>(line % plan.rows);
-    const auto first = static_cast<int>(index - line * plan.strips_per_row) * Strip::kCells;
     const int batch = plane / plan.heads;
     const Band band = plan.bands.of(batch);
+    ANYMASK_NO_UNROLL
+    for (auto n = static_cast<int>(index - line * teams_per_row); n < plan.strips_per_row; n += teams_per_row) {
+      const Strip strip = fill(band, batch, plane, row, n * Strip::kCells);
+      if (Workers::leads()) plan.strips[line * plan.strips_per_row + n] = strip;
+    }
+  }
 
+  ANYMASK_HD Strip fill(const Band& band, int batch, int plane, int row, int first) const {
     // Each warp judges the whole strip, which saves them from waiting for one another.
     uint32_t full = 0, doubtful = 0, cut_by_band = 0;
     for (int n = Warp::rank(); n < Strip::kCells; n += Warp::size()) {
@@ -73,7 +81,7 @@ struct FillStrip {
     }
     if (doubtful != 0) settle(strip, bounds, doubtful, Warp::bit_or(cut_by_band), band, plane, row, first);
     if (strip.visited != 0) bounds.grow(plan.extents[batch]);
-    if (Workers::leads()) plan.strips[index] = strip;
+    return strip;
   }
 
   /// Looks at every pair of the doubtful cells. Only those that prove to be mixed take room in the pool.
@@ -117,7 +125,11 @@ struct FillStrip {
 }  // namespace
 
 void fill_cells(const Executor& executor, const PlanView& plan) {
-  for_each(executor, int64_t{plan.batch} * plan.heads * plan.rows * plan.strips_per_row, FillStrip{plan});
+  constexpr int64_t kEnoughTeams = 1 << 14;
+  const int64_t lines = int64_t{plan.batch} * plan.heads * plan.rows;
+  const auto teams =
+      static_cast<int>(lesser<int64_t>(ceil_div(kEnoughTeams, greater<int64_t>(lines, 1)), plan.strips_per_row));
+  for_each(executor, lines * teams, FillStrips{plan, teams});
 }
 
 }  // namespace anymask::planning

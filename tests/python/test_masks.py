@@ -32,6 +32,11 @@ def test_ids_are_compared_whole(device):
     assert torch.equal(masks.documents(ids).to_dense(1, 1, 8, 8)[0, 0], torch.diag(ids >= 0))
 
 
+def test_many_wide_rows(device):
+    live = (torch.rand(9000, 44, device=device) < 0.5).repeat_interleave(100, 1)
+    assert torch.equal(masks.keys(live).to_dense(9000, 1, 1, 4400)[:, 0, 0], live)
+
+
 def test_long_chains(device):
     mask = masks.prefix(0)
     for n in range(0, 400, 2):
