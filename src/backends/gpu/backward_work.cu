@@ -85,9 +85,9 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
   const int64_t upkeep = keeps_sums ? 2 + heads + blocks + rows : 0;
   const int64_t counters = 1 + dq_turns + key_turns + upkeep;
   work.dq_sums = executor.scratch<float>(floats + counters);
-  if (!keeps_sums) executor.zero(work.dq_sums, floats * sizeof(float));
   int* next = reinterpret_cast<int*>(work.dq_sums + floats);
   measure_rows(executor, setting, problem.rows, {next, static_cast<size_t>(counters)});
+  if (!keeps_sums) executor.zero(work.dq_sums, floats * sizeof(float));
   const auto take = [&](int64_t count) { return std::exchange(next, next + count); };
   work.next_ticket = take(1), work.dq_turns = take(dq_turns), work.key_turns = take(key_turns);
   if (keeps_sums) work.upkeep = {take(1), take(1), take(heads), take(blocks), take(rows)};
