@@ -14,9 +14,15 @@
 
 namespace anymask::tile {
 
-/// ptxas issues all the FMAs before the first exponential, which then leaves its unit idle. With `kPaced`, each waits
-/// for an earlier exponential, so that the two overlap.
-template <class Element, bool kPaced = false>
+/// What a caller must wait for, to be sure that the early weights have been worked out.
+struct Latest {
+  static constexpr int kCount = 6;
+  float values[kCount];
+};
+
+/// ptxas issues all the FMAs before the first exponential and the adds after the last, which leaves their unit idle
+/// meanwhile. With a `kPace`, FMAs wait for the sum of the exponentials that far back, so that the three overlap.
+template <class Element, int kPace = 0>
 class Softmax {
  public:
   /// For pacing, `zero` must be a 0 that the compiler cannot know.
@@ -32,7 +38,7 @@ class Softmax {
   /// multiplied by `factor`, which it may have made smaller.
   template <int kCount>
   ANYMASK_DEVICE bool weigh(float (&scores)[kCount], uint32_t (&weights)[kCount / 2], float (&factor)[2], float scale) {
-    return weigh<0, kCount>(scores, true, planning::kAllVisible, weights, factor, scale * kLog2E, [](const float*) {});
+    return weigh<0, kCount>(scores, true, planning::kAllVisible, weights, factor, scale * kLog2E, nullptr);
   }
 
   /// The same while a product still reads `weights`. The first `kEarly` are worked out before `wait` is called for it.
@@ -82,7 +88,7 @@ class Softmax {
                                     float scale_in_bits) {
     float offset[2];
     move_references<kFront>(scores, whole, scale_in_bits, factor, offset);
-    return exponentiate<0, kFront>(scores, whole, weights, scale_in_bits, offset, [](const float*) {});
+    return exponentiate<0, kFront>(scores, whole, weights, scale_in_bits, offset, nullptr);
   }
 
   ANYMASK_DEVICE void add(float2 added) { sum_[0] += added.x, sum_[1] += added.y; }
@@ -122,9 +128,6 @@ class Softmax {
 
   ANYMASK_DEVICE bool is_wary() const { return kWaryTiles > 0 && wary_ > 0; }
 
-  /// How many exponentials the FMAs may run ahead.
-  static constexpr int kPace = 4;
-
   /// `value`, but not before `first` is known.
   ANYMASK_DEVICE float after(float first, float value) const {
     return bits_as<float>(bits_as<uint32_t>(value) | (bits_as<uint32_t>(first) & zero_));
@@ -145,35 +148,46 @@ class Softmax {
   template <int kEarly, int kFront, int kCount, class Wait>
   ANYMASK_DEVICE float2 exponentiate(const float (&scores)[kCount], bool whole, uint32_t* weights, float scale_in_bits,
                                      const float (&offset)[2], Wait wait) const {
-    float exact[kCount];
-    raise<0, kEarly>(exact, scores, scale_in_bits, offset);
-    if (kEarly > 0) wait(exact);
+    float exact[kCount], sums[kCount / 2];
+    raise<0, kEarly>(exact, sums, scores, scale_in_bits, offset);
+    if constexpr (kEarly > 0) wait(latest<kEarly>(exact, sums));
     if (whole) {
-      raise<kEarly, kCount>(exact, scores, scale_in_bits, offset);
-      return round_and_sum<kCount>(weights, exact);
+      raise<kEarly, kCount>(exact, sums, scores, scale_in_bits, offset);
+      return round<kCount>(weights, exact, sums);
     }
-    raise<kEarly, kFront>(exact, scores, scale_in_bits, offset);
-    return round_and_sum<kFront>(weights, exact);
+    raise<kEarly, kFront>(exact, sums, scores, scale_in_bits, offset);
+    return round<kFront>(weights, exact, sums);
   }
 
+  /// Pairs of scores belong to the two rows in turn. `sums` has each pair's row so far.
   template <int kBegin, int kEnd>
-  ANYMASK_DEVICE void raise(float* exact, const float* scores, float scale_in_bits, const float (&offset)[2]) const {
+  ANYMASK_DEVICE void raise(float* exact, float* sums, const float* scores, float scale_in_bits,
+                            const float (&offset)[2]) const {
     float own[2] = {offset[0], offset[1]};
 #pragma unroll
-    for (int n = kBegin; n != kEnd; ++n) {
-      if (kPaced && n >= kBegin + kPace && n % 2 == 0) own[half_of(n)] = after(exact[n - kPace], offset[half_of(n)]);
-      exact[n] = ptx::exp2(fmaf(scores[n], scale_in_bits, -own[half_of(n)]));
+    for (int n = kBegin; n != kEnd; n += 2) {
+      const int pair = n / 2, half = half_of(n);
+      if (kPace > 0 && n >= greater(kBegin + 4, kPace) && n % 8 < 4)
+        own[half] = after(sums[pair - kPace / 2], offset[half]);
+      exact[n] = ptx::exp2(fmaf(scores[n], scale_in_bits, -own[half]));
+      exact[n + 1] = ptx::exp2(fmaf(scores[n + 1], scale_in_bits, -own[half]));
+      sums[pair] = exact[n] + exact[n + 1];
+      if (pair >= 2) sums[pair] += sums[pair - 2];
     }
+  }
+
+  /// Values that are known only when the first `kCount` weights are. The last four are not yet added up by then.
+  template <int kCount>
+  ANYMASK_DEVICE static Latest latest(const float* exact, const float* sums) {
+    const float* last = exact + kCount - 4;
+    return {sums[kCount / 2 - 4], sums[kCount / 2 - 3], last[0], last[1], last[2], last[3]};
   }
 
   template <int kCount>
-  ANYMASK_DEVICE static float2 round_and_sum(uint32_t* weights, const float* exact) {
-    float partial[4];
-#pragma unroll
-    for (int n = 0; n < kCount; ++n) partial[n % 4] = n < 4 ? exact[n] : partial[n % 4] + exact[n];
+  ANYMASK_DEVICE static float2 round(uint32_t* weights, const float* exact, const float* sums) {
 #pragma unroll
     for (int n = 0; n < kCount / 2; ++n) weights[n] = ptx::pack<Element>(exact[2 * n], exact[2 * n + 1]);
-    return {partial[0] + partial[1], partial[2] + partial[3]};
+    return {sums[kCount / 2 - 2], sums[kCount / 2 - 1]};
   }
 
   /// Moves the reference of each row that has none, or has outgrown it. It is taken off the scores after

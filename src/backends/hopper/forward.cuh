@@ -89,10 +89,11 @@ class ForwardMath {
   using Visible = uint32_t[kCells];
 
   /// The exponentials that are worked out while P V still runs.
-  static constexpr int kEarly = (Config::kValueDim == 64 ? 8 : Config::kFloat8 ? 12 : 16) * kCells;
+  static constexpr int kEarly = (Config::kValueDim == 64 ? 8 : 16) * kCells;
 
-  /// Where one warp's path through the exponentials is the bound.
-  static constexpr bool kPaced = Config::kValueDim == 128 && !Config::kWithOptions;
+  /// Exponentials are paced where one warp's path through them is the bound.
+  static constexpr bool kPaced = Config::kValueDim <= 128 && Config::kGroups == 2 && !Config::kWithOptions;
+  static constexpr int kPace = !kPaced ? 0 : Config::kValueDim == 64 ? 12 : 8;
 
   /// Whether plain turns come in runs that are long enough to pay for a loop of their own.
   static constexpr bool kLoops = Config::kGroups == 2;
@@ -108,7 +109,7 @@ class ForwardMath {
     ptx::pin(offsets.x), ptx::pin(offsets.y);
     int flags = own(n_).flags;
     bool has_next;
-    const auto midway = [&](const float* early) {
+    const auto midway = [&](const tile::Latest& early) {
       wait_for_output(early);
       has_next = shared_.keys.is_full(++n_);
       flags = own(n_).flags;  // stale unless `has_next`
@@ -248,8 +249,8 @@ class ForwardMath {
     shared_.values.release(n_);
   }
 
-  ANYMASK_DEVICE void wait_for_output(const float* early) {
-    ptx::finish<kEarly>(early, params_.zero);
+  ANYMASK_DEVICE void wait_for_output(const tile::Latest& early) {
+    ptx::finish<tile::Latest::kCount>(early.values, params_.zero);
     release_values();
   }
 
@@ -284,7 +285,7 @@ class ForwardMath {
 
   template <int kFront>
   ANYMASK_DEVICE void weigh(Scores& scores, bool whole, uint32_t visible) {
-    const auto midway = [&](const float* early) { wait_for_output(early); };
+    const auto midway = [&](const tile::Latest& early) { wait_for_output(early); };
     exponents_.begin(scores);
     const bool shrinks =
         softmax_.template weigh<kEarly, kFront>(scores, whole, visible, weights_, factor_, scale_in_bits(), midway);
@@ -344,7 +345,7 @@ class ForwardMath {
   float factor_[2], tile_scale_;
   Owed owed_ = Owed::kNothing;
   ExponentTurns<Config::kValueDim == 64 && Config::kGroups == 2> exponents_;
-  tile::Softmax<typename Config::Element, kPaced> softmax_;
+  tile::Softmax<typename Config::Element, kPace> softmax_;
 };
 
 template <class Config>
