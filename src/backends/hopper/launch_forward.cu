@@ -4,7 +4,7 @@
 namespace anymask::hopper {
 namespace {
 
-constexpr int kLastTilesPerBlock = 3;
+constexpr int kLastTilesPerBlock = 4;
 
 template <class Config>
 void launch(Executor& executor, const ForwardProblem& problem) {
