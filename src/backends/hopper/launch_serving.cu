@@ -7,7 +7,8 @@ namespace {
 
 template <class Element, int kShapeIndex = 0>
 void launch_first_that_fits(Executor& executor, const serving::Problem& problem) {
-  using Config = ServingConfig<Element, kShapeIndex>;
+  using Config = ServingConfig<Element, kShapeIndex, serving::Call::kAny>;
+  using Usual = ServingConfig<Element, kShapeIndex, serving::Call::kUsual>;
   if constexpr (kShapeIndex + 1 < kServingShapes.size()) {
     if (problem.k.shape[3] > Config::kDim || problem.v.shape[3] > Config::kValueDim) {
       return launch_first_that_fits<Element, kShapeIndex + 1>(executor, problem);
@@ -24,7 +25,8 @@ void launch_first_that_fits(Executor& executor, const serving::Problem& problem)
       rows > Config::kRows ? ptx::Reuse::kLikely : ptx::Reuse::kNone};
   const serving::Job& job = params.job;
   if (job.run != 0) params.k = HeadsMap::of(problem.k, job.run), params.v = HeadsMap::of(problem.v, job.run);
-  launch_blocks<ServingKernel<Config>>(executor, job.schedule.blocks(), params);
+  const auto launch = job.is_usual() ? launch_blocks<ServingKernel<Usual>> : launch_blocks<ServingKernel<Config>>;
+  launch(executor, job.schedule.blocks(), params);
   join_parts_early(executor, job.scene, job.schedule, job.results);
 }
 

@@ -49,6 +49,7 @@ class ServingMath {
   static constexpr bool kLatent = Config::kLatent, kHoldsQueries = Config::kHoldsQueries;
   static constexpr int kColumns = kLatent ? Config::kValueDim / 2 : Config::kValueDim;
 
+  ANYMASK_DEVICE bool has_options() const { return !Config::kUsual && !job_.is_plain; }
   ANYMASK_DEVICE int first_row() const { return kLatent || in_turns_ ? 0 : group_ * kCell; }
   ANYMASK_DEVICE int part(const serving::Item& item) const { return item.part + (in_turns_ ? group_ : 0); }
   ANYMASK_DEVICE int warp_row() const { return first_row() + warp_ % 4 * tile::kWarpRows; }
@@ -73,11 +74,11 @@ class ServingMath {
       const int cell = item.cells.at(item.steps.end - (end - n_));
       const bool mixed = !item.full.contains(cell);
       ptx::wgmma_wait<0>(scores);
-      if (ANYMASK_RARELY(mixed || !job_.is_plain)) apply_mask_and_options(item, cell, mixed, scores);
+      if (ANYMASK_RARELY(mixed || has_options())) apply_mask_and_options(item, cell, mixed, scores);
       factor[0] = factor[1] = 1;
       Weights weights = {};
       const bool shrinks = has_rows && softmax.weigh(scores, weights, factor, job_.scale());
-      if constexpr (kLatent) hand_over(factor, weights);
+      if constexpr (kLatent) hand_over(n_ + turn, factor, weights);
       add_values(weights, shrinks, factor);
     }
     if constexpr (!kHoldsQueries) shared_.queries.release(turn);
@@ -89,7 +90,7 @@ class ServingMath {
                          ? job_.results.end_row(job_.scene, item.tile, part(item), index, own, ptx::lane() % 4 == 0)
                          : 0;
     }
-    if constexpr (kLatent) hand_over(factor, nullptr);
+    if constexpr (kLatent) hand_over(n_ + turn, factor, nullptr);
   }
 
   ANYMASK_DEVICE void follow(uint32_t turn, uint32_t end, float (&factor)[2]) {
@@ -98,21 +99,21 @@ class ServingMath {
       for (; n_ != end; shared_.cells.release(n_++)) {
         wait_for_cell();
         Weights weights;
-        take_over(factor, weights);
+        take_over(n_ + turn, factor, weights);
         add_values(weights, __any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1), factor);
       }
-      take_over(factor, nullptr);
+      take_over(n_ + turn, factor, nullptr);
     }
   }
 
   ANYMASK_DEVICE void wait_for_cell() {
     shared_.cells.wait(n_);
-    if (job_.run == 0) ptx::publish_shared_writes();
+    if (!Config::kUsual && job_.run == 0) ptx::publish_shared_writes();
   }
 
   ANYMASK_DEVICE void apply_mask_and_options(const serving::Item& item, int cell, bool mixed,
                                              tile::Accumulator<kCell>& scores) {
-    if (!job_.is_plain)
+    if (has_options())
       serving::apply_options(job_.scene, item.tile, item.tile.rows.begin + warp_row(), cell * kCell, scores);
     if (!mixed) return;
     serving::hide(scores, bits(item, 0), bits(item, 1));
@@ -143,28 +144,29 @@ class ServingMath {
     ptx::wgmma_wait<0>(out_);
   }
 
-  ANYMASK_DEVICE void hand_over(const float (&factor)[2], const uint32_t* weights) {
+  /// There is a handover for each cell, and one more for each item.
+  ANYMASK_DEVICE void hand_over(uint32_t handover, const float (&factor)[2], const uint32_t* weights) {
     Handover& box = shared_.more[warp_ % 4];
     const int lane = ptx::lane();
-    box.turns.acquire(handed_);
+    box.turns.acquire(handover);
     if (lane % 4 == 0) box.factors[lane / 4] = {factor[0], factor[1]};
 #pragma unroll
     for (int n = 0; weights != nullptr && n < 16; n += 4)
       box.weights[n / 4][lane] = {weights[n], weights[n + 1], weights[n + 2], weights[n + 3]};
-    box.turns.publish(handed_++);
+    box.turns.publish(handover);
   }
 
-  ANYMASK_DEVICE void take_over(float (&factor)[2], uint32_t* weights) {
+  ANYMASK_DEVICE void take_over(uint32_t handover, float (&factor)[2], uint32_t* weights) {
     Handover& box = shared_.more[warp_ % 4];
     const int lane = ptx::lane();
-    box.turns.wait(handed_);
+    box.turns.wait(handover);
     factor[0] = box.factors[lane / 4].x, factor[1] = box.factors[lane / 4].y;
 #pragma unroll
     for (int n = 0; weights != nullptr && n < 16; n += 4) {
       const uint4 four = box.weights[n / 4][lane];
       weights[n] = four.x, weights[n + 1] = four.y, weights[n + 2] = four.z, weights[n + 3] = four.w;
     }
-    box.turns.release(handed_++);
+    box.turns.release(handover);
   }
 
   ANYMASK_DEVICE int row_index(const serving::Item& item, int half) const {
@@ -203,7 +205,7 @@ class ServingMath {
   int warp_, group_;
   /// Whether the warpgroups have the same rows, and each takes every second cell into a part of its own.
   bool in_turns_;
-  uint32_t n_ = 0, handed_ = 0;
+  uint32_t n_ = 0;
   tile::Accumulator<kColumns> out_;
 };
 
@@ -235,7 +237,7 @@ struct ServingKernel {
 
   ANYMASK_DEVICE static void compute(const Params& params, Shared& shared, int warp) {
     if (warp >= 4) {
-      shared.finder.find(params.job, ptx::NamedBarrier<1, serving::kMovers>::sync);
+      shared.finder.template find<Config::kCall>(params.job, ptx::NamedBarrier<1, serving::kMovers>::sync);
       shared.found.arrive_once();
     }
     ServingMath<Config>(params, shared, warp).run();

@@ -14,7 +14,7 @@ template <class Config>
 ANYMASK_DEVICE void schedule_items(const serving::Job& job, typename Config::Shared& shared) {
   uint32_t n = 0;
   shared.found.wait(0);
-  job.schedule.for_each_item(
+  job.schedule.for_each_item<Config::kCall>(
       job.scene, blockIdx.x, shared.finder.start(), ptx::lane() == 0, [&](const serving::Item& item) {
         shared.items.acquire(n);
         shared.item(n) = item;  // every lane writes the same
@@ -47,8 +47,8 @@ class ServingLoader {
     shared_.for_each_item([&](const serving::Item& item, uint32_t /*turn*/) {
       const int end = item.steps.end;
       for (int step = item.steps.begin; step < end; step += kSteps) {
-        job_.run != 0 ? load_boxes(item, step, lesser(end - step, kSteps))
-                      : copy_keys(item, step, lesser(end - step, kSteps));
+        Config::kUsual || job_.run != 0 ? load_boxes(item, step, lesser(end - step, kSteps))
+                                        : copy_keys(item, step, lesser(end - step, kSteps));
         job_.prefetch_pages(item, step + kSteps);
       }
     });
@@ -63,7 +63,7 @@ class ServingLoader {
     const int lane = ptx::lane(), cell = item.cells.at(first_step + lane / 2), key = first_ + lane % 2 * box;
     const bool wanted = lane / 2 < count && lane % 2 < boxes &&
                         (item.reach.bits(cell) & serving::bits_of({key, key + box}, 0)) != 0 &&
-                        !job_.scene.skips(item.tile, cell);
+                        !job_.scene.skips<Config::kCall>(item.tile, cell);
     const serving::Slot slot = wanted ? job_.scene.pages.find(item.tile.request.batch, cell * kCell + key)
                                       : serving::Slot{serving::Slot::kNoPage, 0};
     // A row before the page's first lies outside the tensor even if its pages are all one.
@@ -124,7 +124,7 @@ ANYMASK_DEVICE void mask_cells(const serving::Scene& scene, typename Config::Sha
       const int ahead = ptx::lane() >> shift, place = first_place + (ptx::lane() & (places - 1)),
                 cell = item.cells.at(step + ahead);
       const bool wanted = step + ahead < steps.end && place < tokens.size() && !item.full.contains(cell);
-      const serving::KeyBits bits = wanted ? scene.bits(item.tile, tokens.begin + place, cell) : 0;
+      const serving::KeyBits bits = wanted ? scene.bits<Config::kCall>(item.tile, tokens.begin + place, cell) : 0;
       const int count = lesser(greater(32 >> shift, 1), steps.end - step);
       const bool ends = first_place + 32 >= tokens.size() || !__any_sync(ptx::kAllLanes, wanted);
 #pragma unroll 1

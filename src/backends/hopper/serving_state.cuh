@@ -28,9 +28,11 @@ struct Handover {
   tile::Pipeline<1> turns;
 };
 
-template <class ElementType, int kShapeIndex>
+template <class ElementType, int kShapeIndex, serving::Call kCallKind>
 struct ServingConfig {
   using Element = ElementType;
+  static constexpr serving::Call kCall = kCallKind;
+  static constexpr bool kUsual = kCall == serving::Call::kUsual;
   static constexpr ServingShape kShape = kServingShapes[kShapeIndex];
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kStages = kShape.stages;
   /// The values are the keys' first columns, and the warpgroups share their rows.

@@ -114,6 +114,11 @@ struct Job {
             problem.scene};
   }
 
+  bool is_usual() const {
+    return scene.rules.empty() && !scene.setting.plan.has_cells() && is_plain && run != 0 &&
+           schedule.most_fixed_parts == 0;
+  }
+
   /// What softmax multiplies the scores by.
   ANYMASK_DEVICE float scale() const { return is_plain ? scene.setting.scoring.scale : 1; }
 
@@ -140,14 +145,14 @@ struct Job {
 class StartFinder {
  public:
   /// The result is there once they have synchronised again.
-  template <class Sync>
+  template <Call kCall = Call::kAny, class Sync>
   ANYMASK_DEVICE void find(const Job& job, Sync sync) {
     const int thread = ptx::thread_in_warpgroup(), count = job.scene.requests.count(), each = ceil_div(count, kMovers);
     int own = 0;
     Strands first;
 #pragma unroll 1
     for (int n = lesser((thread + 1) * each, count) - 1; n >= thread * each; --n) {
-      first = job.schedule.strands_of(job.scene, n);
+      first = job.schedule.strands_of<kCall>(job.scene, n);
       own = Schedule::sum(own, Schedule::length(first));
     }
     int end = own, before = 0, total = 0;

@@ -30,6 +30,10 @@ struct Row {
   int head;
 };
 
+/// A step of decoding is so short that its jumps over unused code show, since each misses the instruction cache. So a
+/// kernel may be built apart for the usual call (Job::is_usual), whose mask is all band.
+enum class Call { kUsual, kAny };
+
 /// The part of a problem that kernels take by value. The mask is the band, with the plan's cells or the rules.
 struct Scene {
   Setting setting;
@@ -58,27 +62,32 @@ struct Scene {
                                      lesser(key, request.kv_len - 1));
   }
 
+  template <Call kCall = Call::kAny>
   ANYMASK_HD Reach reach(const Tile& tile) const {
     const planning::Band band = requests.band(tile.request);
     const int first = tokens(tile).begin, last = tokens(tile).end - 1;
     Reach reach{band.seen_by({first, last + 1}), {}, band.seen_by({first, first + 1}) & band.seen_by({last, last + 1})};
+    if (kCall == Call::kUsual) return reach;
     if (setting.plan.has_cells()) return {reach.hull & setting.plan.extent(band, tile.request.batch).keys, {}, {}};
     return ANYMASK_RARELY(!rules.empty()) ? reach & rules.reach(token(tile, first), token(tile, last)) : reach;
   }
 
   /// Whether a plan hides a cell that lies within the reach.
+  template <Call kCall = Call::kAny>
   ANYMASK_HD bool skips(const Tile& tile, int cell) const {
-    return setting.plan.has_cells() && slot(tile, cell) == planning::kEmptySlot;
+    return kCall == Call::kAny && setting.plan.has_cells() && slot(tile, cell) == planning::kEmptySlot;
   }
 
   /// The token of a row. A row past the tile's end stands for its last, which keeps softmax on its usual path.
   ANYMASK_HD int token_of(const Tile& tile, int index) const { return lesser(index, tile.rows.end - 1) / group; }
 
   /// What one of the tile's tokens sees of a cell.
+  template <Call kCall = Call::kAny>
   ANYMASK_HD KeyBits bits(const Tile& tile, int own, int cell) const {
-    if (setting.plan.has_cells()) return setting.plan.row_bits(slot(tile, cell), own);
+    if (kCall == Call::kAny && setting.plan.has_cells()) return setting.plan.row_bits(slot(tile, cell), own);
     const KeyBits in_band = bits_of(requests.band(tile.request).seen_by({own, own + 1}), cell);
-    return ANYMASK_RARELY(!rules.empty()) ? in_band & rules.bits(token(tile, own), cell) : in_band;
+    return kCall == Call::kAny && ANYMASK_RARELY(!rules.empty()) ? in_band & rules.bits(token(tile, own), cell)
+                                                                 : in_band;
   }
 
  private:

@@ -96,11 +96,12 @@ struct Schedule {
   }
   int parts_per_cut() const { return most_fixed_parts == 0 ? 2 * hands : most_fixed_parts; }
 
+  template <Call kCall = Call::kAny>
   ANYMASK_HD Strands strands_of(const Scene& scene, int index) const {
     const Request request = scene.requests.at(index);
     const int tiles = ceil_div(request.q_len * scene.group, tile_rows);
     if (tiles == 0) return {request, 0, 0, kOverhead, {}};
-    const Reach reach = scene.reach({request, 0, rows_of(scene, request, tiles / 2)});
+    const Reach reach = scene.reach<kCall>({request, 0, rows_of(scene, request, tiles / 2)});
     return {request, tiles, tiles * scene.setting.shape.kv_heads / gang_size,
             (Cells::of(reach).count() >> coarseness) + kOverhead, reach};
   }
@@ -118,27 +119,27 @@ struct Schedule {
   }
 
   /// Calls `visit` with each of a block's items. One of its threads `leads`, and writes down the cuts.
-  template <class Visit>
+  template <Call kCall = Call::kAny, class Visit>
   ANYMASK_HD void for_each_item(const Scene& scene, int block, const Start& start, bool leads, Visit visit) const {
     const Range own = stretch(block, start.total);
     const int end = lesser(own.end, start.total);
-    if (leads && most_fixed_parts == 0) cuts[block].parts = {};
+    const bool fixed = kCall == Call::kAny && most_fixed_parts != 0;
+    if (leads && !fixed) cuts[block].parts = {};
     Strands strands = start.strands;
     for (int n = start.index, position = start.position; position < end; ++n) {
-      if (n != start.index) strands = strands_of(scene, n);
+      if (n != start.index) strands = strands_of<kCall>(scene, n);
       int strand = position < own.begin ? lesser((own.begin - position) / strands.length, strands.count) : 0;
       for (position += strand * strands.length; strand < strands.count && position < end;
            ++strand, position += strands.length) {
-        Item item = item_of(scene, strands, strand, block % gang_size);
+        Item item = item_of<kCall>(scene, strands, strand, block % gang_size);
         const Range share = own - position;
-        const Pieces pieces = ANYMASK_RARELY(most_fixed_parts != 0) ? fixed_pieces(scene, item, share, strands)
-                                                                    : even_piece(block, item, share, strands);
+        const Pieces pieces =
+            ANYMASK_RARELY(fixed) ? fixed_pieces(scene, item, share, strands) : even_piece(block, item, share, strands);
         if (leads && pieces.cut >= 0)
           cuts[pieces.cut] = {item.tile, {pieces.all.begin * hands, pieces.all.end * hands}};
         for (int part = pieces.own.begin; part < pieces.own.end; ++part) {
           const int count = item.cells.count();
-          item.steps =
-              most_fixed_parts != 0 ? Range{0, count}.part(part - pieces.all.begin, pieces.all.size()) : pieces.steps;
+          item.steps = fixed ? Range{0, count}.part(part - pieces.all.begin, pieces.all.size()) : pieces.steps;
           item.part = pieces.all.size() > 1 ? part * hands : Item::kWhole;
           visit(item);
         }
@@ -160,13 +161,14 @@ struct Schedule {
   }
 
   /// Strands are taken from both ends in turn, so that under a causal mask each pair is as long as two middle ones.
+  template <Call kCall>
   ANYMASK_HD Item item_of(const Scene& scene, const Strands& strands, int strand, int member) const {
     const int index = (strand % 2 == 0 ? strand / 2 : strands.count - 1 - strand / 2) * gang_size + member;
     Tile tile{strands.request, index, rows_of(scene, strands.request, 0)};
     Reach reach = strands.reach;
     if (strands.tiles > 1) {
       tile = {strands.request, index / strands.tiles, rows_of(scene, strands.request, index % strands.tiles)};
-      reach = scene.reach(tile);
+      reach = scene.reach<kCall>(tile);
     }
     return {tile, reach, Cells::of(reach), cells_within(reach.common), {}, Item::kWhole};
   }
