@@ -44,6 +44,21 @@ def test_a_group_of_heads_that_overflows_l2(hopper):
     torch.testing.assert_close(results(False), results(True), atol=1e-3, rtol=2e-2)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_heads_that_see_nothing_among_many_short_ones(hopper, dim):
+    """Nothing is added to their sums of dQ, which must still be cleared before they are rounded."""
+    qkv, d_out = leaves(hopper.qkv(8, 64, 512, dim=dim)), hopper.randn(8, 64, 512, dim)
+    seeing = torch.arange(64, device="cuda") % 4 == 0
+    mask = masks.causal() & masks.dense(seeing.view(1, 64, 1, 1).expand(1, 64, 512, 512))
+    (exact,) = torch.autograd.grad(hopper.attention(*qkv, mask, deterministic=True), qkv[0], d_out)
+    assert not exact[:, ~seeing].any()
+    out = hopper.attention(*qkv, mask)
+    for _ in range(10):
+        torch.full((5, *out.shape), torch.nan, dtype=out.dtype, device="cuda")  # for the next call's scratch memory
+        (dq,) = torch.autograd.grad(out, qkv[0], d_out, retain_graph=True)
+        torch.testing.assert_close(dq, exact, atol=1e-3, rtol=2e-2)
+
+
 def test_an_eager_call_and_the_operator_give_the_same_gradients(one):
     inputs = leaves([*one.qkv(), one.randn(200, 200), torch.randn(4, device=one.device)])
     q, k, v, bias, sinks = inputs

@@ -14,7 +14,6 @@ using planning::kCell;
 
 constexpr int kMostSplits = 8;
 constexpr int kBlocksInTurn = 8;
-constexpr int kLastItemsPerBlock = 2;
 constexpr int kShortestSplit = 8;  // cells of queries
 
 /// Whether the host can tell that many queries see every key.
@@ -39,9 +38,8 @@ int splits_for_cache(Device device, const Setting& setting, int dim, int value_d
 }
 
 template <class Element, DqOrder kOrder>
-__global__ void round_the_rest(const __grid_constant__ Setting setting, const __grid_constant__ BackwardWork work) {
+__global__ void round_dq(const __grid_constant__ Setting setting, const __grid_constant__ BackwardWork work) {
   const int quarter = threadIdx.x / kWarp;
-  if (work.upkeep.rounded_quarters != nullptr && quarter < work.upkeep.rounded_quarters[blockIdx.x]) return;
   DqRounder<Element, kOrder>(setting, work, DqCell::at(setting, work, blockIdx.x), quarter).template round_quarter<2>();
 }
 
@@ -72,7 +70,7 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
   work.owners = static_cast<int>(pieces * per_tile);
   const int set_size = work.deterministic ? ceil_div(blocks, kBlocksInTurn * per_tile) : 1;
   work.order = WorkOrder(shape.batch, shape.kv_heads, pieces * per_tile * work.head_splits * work.row_splits, set_size,
-                         kLastItemsPerBlock * blocks * work.head_splits);
+                         blocks * work.head_splits);
 
   const int64_t rows = int64_t{shape.batch} * shape.heads * plan.rows;
   const bool may_split = work.head_splits * work.row_splits > 1 || pieces > side.tiles;
@@ -82,7 +80,7 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
   const int64_t joined = may_split ? owners : work.halved_items;
   const int64_t floats = rows * kCell * dim, heads = int64_t{shape.batch} * shape.heads;
   const int64_t dq_turns = work.deterministic ? rows : 0, key_turns = joined * kMostKeyWarps;
-  const int64_t upkeep = keeps_sums ? 2 + heads + blocks + rows : 0;
+  const int64_t upkeep = keeps_sums ? 3 + heads + blocks : 0;
   const int64_t counters = 1 + dq_turns + key_turns + upkeep;
   work.dq_sums = executor.scratch<float>(floats + counters);
   int* next = reinterpret_cast<int*>(work.dq_sums + floats);
@@ -90,7 +88,7 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
   if (!keeps_sums) executor.zero(work.dq_sums, floats * sizeof(float));
   const auto take = [&](int64_t count) { return std::exchange(next, next + count); };
   work.next_ticket = take(1), work.dq_turns = take(dq_turns), work.key_turns = take(key_turns);
-  if (keeps_sums) work.upkeep = {take(1), take(1), take(heads), take(blocks), take(rows)};
+  if (keeps_sums) work.upkeep = {take(1), take(1), take(heads), take(blocks), take(1)};
   work.key_sums = executor.scratch<float>(joined * key_cells * kCell * (dim + value_dim));
   return work;
 }
@@ -98,8 +96,7 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
 void finish_dq(const Executor& executor, const BackwardProblem& problem, const BackwardWork& work, DqOrder order) {
   const Setting& setting = problem.setting;
   const auto for_type = [&]<class Element>(Element) {
-    return order == DqOrder::kByFours ? round_the_rest<Element, DqOrder::kByFours>
-                                      : round_the_rest<Element, DqOrder::kByFloats>;
+    return order == DqOrder::kByFours ? round_dq<Element, DqOrder::kByFours> : round_dq<Element, DqOrder::kByFloats>;
   };
   const auto kernel = problem.dq.dtype == DType::kBFloat16 ? for_type(BFloat16{}) : for_type(Float16{});
   kernel<<<setting.shape.batch * setting.shape.heads * setting.plan.rows, 4 * kWarp, 0, executor.stream()>>>(setting,

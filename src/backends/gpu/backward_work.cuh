@@ -2,18 +2,15 @@
 #pragma once
 
 #include <cstdint>
-#include <cuda/atomic>
 
 #include "backends/gpu/backward_work.h"
 #include "backends/gpu/dq_sums.cuh"
+#include "ptx/counter.cuh"
 #include "tile/cell_scores.cuh"
 
 namespace anymask::gpu {
 
 using planning::Major;
-
-/// A warp takes the next number from a counter.
-ANYMASK_DEVICE int claim(int* counter) { return ptx::uniform(ptx::lane() == 0 ? atomicAdd(counter, 1) : 0); }
 
 /// What one ticket stands for: some keys of one head, and the heads and rows of cells to stream past them.
 struct KeyWork {
@@ -64,17 +61,15 @@ class Turnstile {
   ANYMASK_DEVICE explicit Turnstile(int& counter) : counter_(counter) {}
 
   /// The whole warp calls each of these.
-  ANYMASK_DEVICE void wait_for(int turn) const {
-    while (__any_sync(ptx::kAllLanes, counter_.load(cuda::memory_order_acquire) != turn)) continue;
-  }
+  ANYMASK_DEVICE void wait_for(int turn) const { ptx::wait_until(counter_, turn); }
 
   ANYMASK_DEVICE void pass_on(int turn) const {
     __syncwarp();
-    if (ptx::lane() == 0) counter_.store(turn + 1, cuda::memory_order_release);
+    if (ptx::lane() == 0) ptx::Counter(counter_).store(turn + 1, cuda::memory_order_release);
   }
 
  private:
-  cuda::atomic_ref<int, cuda::thread_scope_device> counter_;
+  int& counter_;
 };
 
 /// A block's turn at a row's dQ: the number of blocks that visit the row with keys before `column`. A warp calls it.

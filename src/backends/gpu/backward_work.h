@@ -11,7 +11,7 @@
 
 namespace anymask::gpu {
 
-/// The counters of a kernel that clears the sums of dQ as it goes, and rounds what it can (hopper/dq_keeper.cuh).
+/// The counters of a kernel that clears and rounds the sums of dQ itself (hopper/dq_keeper.cuh).
 struct DqUpkeep {
   /// Cells of queries.
   int *next_to_clear, *next_to_round;
@@ -19,8 +19,8 @@ struct DqUpkeep {
   int* cleared;
   /// For each block: it is done with all earlier tickets.
   int* oldest_tickets;
-  /// [unit, row]
-  int* rounded_quarters;
+  /// How many tickets were those of blocks that have ended.
+  int* ended_tickets;
 };
 
 struct BackwardWork {
@@ -70,7 +70,7 @@ BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, 
 /// other GPUs add one, so theirs end in [4, lane].
 enum class DqOrder { kByFours, kByFloats };
 
-/// Scales and rounds the sums into dQ, where the kernel has not.
+/// Scales and rounds the sums into dQ, for a kernel that does not keep them.
 void finish_dq(const Executor& executor, const BackwardProblem& problem, const BackwardWork& work, DqOrder order);
 
 }  // namespace anymask::gpu

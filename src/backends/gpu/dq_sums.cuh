@@ -59,35 +59,42 @@ class DqRounder {
     is_live_ = cell.is_live;
   }
 
+  /// The loads of `kAtOnce` times 32 columns overlap.
   template <int kAtOnce>
   ANYMASK_DEVICE void round_quarter() {
-    const int64_t eight_rows = work_.dq_eight_rows;
-#pragma unroll kAtOnce
-    for (int column = 0; column < work_.dim; column += 32, from_ += 4 * 32) {
-      float read[4][4];
+#pragma unroll 1
+    for (int column = 0; column < work_.dim; column += 32 * kAtOnce) {
+      float read[kAtOnce][4][4];
 #pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const float4 four = is_live_ ? from_[kByFours ? n : 8 * n] : float4{};
-        read[n][0] = four.x, read[n][1] = four.y, read[n][2] = four.z, read[n][3] = four.w;
+      for (int n = 0; n < 4 * kAtOnce; ++n) {
+        const float4 four = is_live_ ? from_[n / 4 * kStep + n % 4 * (kByFours ? 1 : 8)] : float4{};
+        float* own = read[n / 4][n % 4];
+        own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
       }
-      const auto held = [&](int lane, int n) {
-        return setting_.scoring.scale * (kByFours ? read[lane][n] : read[n][lane]);
-      };
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const auto packed = [&](int lane) {
-          return ptx::pack<Element>(held(lane, 2 * half), held(lane, 2 * half + 1));
-        };
-        const bool exists = 8 * half < rows_left_ && column + (ptx::lane() & ~7) < work_.stored_dim;
-        ptx::store_if(reinterpret_cast<uint4*>(to_ + half * eight_rows + column), exists,
-                      {packed(0), packed(1), packed(2), packed(3)});
-      }
+      for (int n = 0; n < kAtOnce; ++n, from_ += kStep) write(read[n], column + 32 * n);
     }
-    to_ += 2 * eight_rows, rows_left_ -= 16;
+    to_ += 2 * work_.dq_eight_rows, rows_left_ -= 16;
   }
 
  private:
   static constexpr bool kByFours = kOrder == DqOrder::kByFours;
+  /// The fours in 32 columns of a quarter.
+  static constexpr int kStep = 4 * 32;
+
+  ANYMASK_DEVICE void write(const float (&read)[4][4], int column) const {
+    const auto held = [&](int lane, int n) {
+      return setting_.scoring.scale * (kByFours ? read[lane][n] : read[n][lane]);
+    };
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto packed = [&](int lane) { return ptx::pack<Element>(held(lane, 2 * half), held(lane, 2 * half + 1)); };
+      const bool exists = 8 * half < rows_left_ && column + (ptx::lane() & ~7) < work_.stored_dim;
+      ptx::store_if(reinterpret_cast<uint4*>(to_ + half * work_.dq_eight_rows + column), exists,
+                    {packed(0), packed(1), packed(2), packed(3)});
+    }
+  }
+
   const Setting& setting_;
   const BackwardWork& work_;
   const float4* from_;

@@ -405,6 +405,7 @@ struct BackwardKernel {
     shared.exchanged.init(kMathWarps);
     shared.landed.init(1);
     shared.ended.init(1);
+    shared.keeper_stopped.init(1);
   }
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
@@ -421,6 +422,7 @@ struct BackwardKernel {
 
   ANYMASK_DEVICE static void compute(const Params& params, Shared& shared, int warp) {
     BackwardMath<Config>(params, shared, warp).run();
+    if (!params.work.deterministic) DqKeeper<Config>(params, shared).round_the_rest(warp);
   }
 };
 

@@ -14,14 +14,16 @@ class BackwardScheduler {
       : work_(params.work), setting_(params.setting), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
-    for (int ticket; (ticket = gpu::claim(work_.next_ticket)) < work_.tickets;) {
+    int count = 0;
+    for (int ticket; (ticket = ptx::claim(work_.next_ticket)) < work_.tickets; ++count) {
       tile::Head head;
       const gpu::KeyWork keys = gpu::KeyWork::of(setting_, work_, ticket, head);
       if (keys.exists()) schedule(keys, head, ticket);
     }
+    shared_.ended.arrive_once();
     queue(BackwardItem{});
     for (int warp = 0; warp < delivering_warps(work_.deterministic); ++warp)
-      queue(BackwardStep{.cell = BackwardStep::kEnd});
+      queue(BackwardStep{.cell = BackwardStep::kEnd, .ticket = count});
   }
 
  private:
@@ -84,7 +86,6 @@ class BackwardLoader {
       shared_.queued_items.wait(item_);
       const BackwardItem item = shared_.item_queue[shared_.queued_items.stage(item_)];
       shared_.queued_items.release(item_);
-      if (!item.work.exists()) shared_.ended.arrive_once();
       shared_.keys.acquire(item_);
       shared_.items[shared_.keys.stage(item_)] = item;  // every lane writes the same
       if (item.has_steps) {

@@ -37,10 +37,16 @@ struct alignas(16) BackwardStep {
   int cell;
   int last;
   int row, column;
+  /// With kEnd, how many the block has had.
   int ticket;
   /// A bit for each warpgroup whose cell is empty.
   int skips;
   tile::Head head;
+};
+
+/// The sums of a cell, from one quarter on.
+struct Unrounded {
+  int cell, quarter = 0;
 };
 
 template <class ElementType, int kShapeIndex, bool kOptions>
@@ -86,8 +92,9 @@ struct BackwardConfig {
     /// A phase for each step: every math warp has offered its dS, and is done reading that of the step before.
     ptx::Barrier exchanged;
     ptx::Barrier landed;
-    /// The block has loaded its last step.
-    ptx::Barrier ended;
+    /// The block has queued its last step; and its keeper has stopped, at `left_over`.
+    ptx::Barrier ended, keeper_stopped;
+    Unrounded left_over;
   };
 };
 

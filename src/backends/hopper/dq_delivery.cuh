@@ -17,7 +17,7 @@ class DqDelivery {
     int told_ticket = 0, cleared_unit = -1;
     for (uint32_t n = 0, told_at = 0;; ++n) {
       const BackwardStep step = take_step(n);
-      if (step.cell == BackwardStep::kEnd) return tell_keepers(kNoTicket);
+      if (step.cell == BackwardStep::kEnd) return end(step.ticket);
       if constexpr (Config::kStagesDq) wait_for_stores(), shared_.dq_turns.publish(n);
       if (step.ticket != told_ticket && n - told_at >= kStepsBetweenTellings) {
         tell_keepers(told_ticket = step.ticket);
@@ -77,12 +77,17 @@ class DqDelivery {
 
   ANYMASK_DEVICE void tell_keepers(int oldest_ticket) const {
     ptx::wait_for_store_targets();
-    if (ptx::elect()) Counter(work_.upkeep.oldest_tickets[blockIdx.x]).store(oldest_ticket, cuda::memory_order_release);
+    if (ptx::elect())
+      ptx::Counter(work_.upkeep.oldest_tickets[blockIdx.x]).store(oldest_ticket, cuda::memory_order_release);
+  }
+
+  ANYMASK_DEVICE void end(int tickets) const {
+    tell_keepers(kNoTicket);
+    if (ptx::elect()) ptx::Counter(*work_.upkeep.ended_tickets).fetch_add(tickets, cuda::memory_order_release);
   }
 
   ANYMASK_DEVICE void wait_until_cleared(int unit) const {
-    const Counter cleared(work_.upkeep.cleared[unit]);
-    while (__any_sync(ptx::kAllLanes, cleared.load(cuda::memory_order_acquire) != work_.rows)) continue;
+    ptx::wait_until(work_.upkeep.cleared[unit], work_.rows);
     ptx::order_global_copies();
   }
 

@@ -23,7 +23,7 @@ void launch_first_that_fits(Executor& executor, const BackwardProblem& problem) 
       {map(problem.q, kCell), map(problem.k, kCell), map(problem.v, kCell), map(problem.d_out, kCell),
        map(problem.dk, tile::kWarpRows), map(problem.dv, tile::kWarpRows), problem.setting, work,
        problem.rows.statistics, problem.d_bias});
-  gpu::finish_dq(executor, problem, work, gpu::DqOrder::kByFours);
+  if (problem.deterministic) gpu::finish_dq(executor, problem, work, gpu::DqOrder::kByFours);
 }
 
 }  // namespace
