@@ -33,6 +33,14 @@ set(passes
   backends/row_statistics.cpp backends/serving/parts.cpp
   tokens/dense_masks.cpp tokens/gather_scatter.cpp tokens/sample.cpp
   api/append.cpp api/formats.cpp api/inspect.cpp api/merge.cpp)
+if(ANYMASK_WITH_CUDA)
+  # nvcc takes longer over their headers than over their code, so it gets them as one source.
+  list(APPEND passes backends/gpu/backward_work.cu)
+  list(JOIN passes "\"\n#include \"" includes)
+  set(passes ${CMAKE_CURRENT_BINARY_DIR}/passes.cu)
+  file(CONFIGURE OUTPUT ${passes} CONTENT "#include \"${includes}\"\n")
+  set_source_files_properties(${passes} PROPERTIES COMPILE_OPTIONS ${ANYMASK_COMMON_CODE})
+endif()
 target_sources(anymask PRIVATE ${passes})
 
 # Compiles one source again, with other flags, into the library.
@@ -60,9 +68,7 @@ if(NOT ANYMASK_WITH_CUDA)
 endif()
 
 target_link_libraries(anymask PRIVATE CUDA::cudart_static)
-target_sources(anymask PRIVATE backends/gpu/backward_work.cu backends/portable/portable.cpp ptx/tensor_map.cpp)
-set_source_files_properties(${passes} backends/gpu/backward_work.cu PROPERTIES
-                            LANGUAGE CUDA COMPILE_OPTIONS ${ANYMASK_COMMON_CODE})
+target_sources(anymask PRIVATE backends/portable/portable.cpp ptx/tensor_map.cpp)
 set_property(SOURCE backends/portable/portable.cpp PROPERTY COMPILE_DEFINITIONS
              ANYMASK_WITH_TURING=$<BOOL:${ANYMASK_WITH_TURING}> ANYMASK_WITH_LATER=$<BOOL:${ANYMASK_WITH_LATER}>
              ANYMASK_ONLY_CAPABILITY=${ANYMASK_ONLY_CAPABILITY})
