@@ -1,9 +1,9 @@
 add_library(anymask STATIC
   core/check.cpp core/executor.cpp core/gpu.cpp core/tensor.cpp
   mask/algebra.cpp mask/constructors.cpp mask/packed.cpp
-  plan/grain.cpp plan/layout.cpp plan/recipe.cpp
-  backends/serving/requests.cpp backends/serving/rules.cpp backends/serving/schedule.cpp
-  backends/cpu/cpu.cpp
+  plan/granularity.cpp plan/layout.cpp plan/lowering.cpp
+  attention/paged_kv.cpp plan/direct_mask.cpp attention/stream_k.cpp
+  cpu/backend.cpp
   api/attention.cpp api/dispatch.cpp api/paged.cpp api/plan.cpp api/staging.cpp api/validate.cpp)
 add_library(anymask::anymask ALIAS anymask)
 target_compile_features(anymask PUBLIC cxx_std_20)
@@ -29,13 +29,13 @@ endif()
 # These hold passes that run on either device; see core/for_each.h.
 set(passes
   core/copy.cpp
-  plan/fill_cells.cpp plan/order_work.cpp plan/planner.cpp plan/prepare_kinds.cpp plan/tag_tokens.cpp
-  backends/row_statistics.cpp backends/serving/parts.cpp
-  tokens/dense_masks.cpp tokens/gather_scatter.cpp tokens/sample.cpp
-  api/append.cpp api/formats.cpp api/inspect.cpp api/merge.cpp)
+  plan/classify_tiles.cpp plan/order_work.cpp plan/planner.cpp plan/prepare_kinds.cpp plan/tag_tokens.cpp
+  attention/backward_preprocess.cpp attention/split_kv.cpp
+  ops/slice_mask.cpp ops/gather_scatter.cpp ops/sample_tokens.cpp
+  ops/append.cpp ops/formats.cpp ops/inspect.cpp ops/merge.cpp)
 if(ANYMASK_WITH_CUDA)
   # nvcc takes longer over their headers than over their code, so it gets them as one source.
-  list(APPEND passes backends/gpu/backward_work.cu)
+  list(APPEND passes gpu/common/backward_schedule.cu)
   list(JOIN passes "\"\n#include \"" includes)
   set(passes ${CMAKE_CURRENT_BINARY_DIR}/passes.cu)
   file(CONFIGURE OUTPUT ${passes} CONTENT "#include \"${includes}\"\n")
@@ -52,7 +52,7 @@ function(add_variant name source)
 endfunction()
 
 function(add_instruction_set name)
-  add_variant(anymask_${name} backends/cpu/kernels.cpp -DANYMASK_ISA=${name} -DANYMASK_ISA_NAME="${name}"
+  add_variant(anymask_${name} cpu/kernels.cpp -DANYMASK_ISA=${name} -DANYMASK_ISA_NAME="${name}"
               -O3 -ffp-contract=fast -fno-math-errno ${ARGN})
 endfunction()
 
@@ -68,13 +68,13 @@ if(NOT ANYMASK_WITH_CUDA)
 endif()
 
 target_link_libraries(anymask PRIVATE CUDA::cudart_static)
-target_sources(anymask PRIVATE backends/portable/portable.cpp ptx/tensor_map.cpp)
-set_property(SOURCE backends/portable/portable.cpp PROPERTY COMPILE_DEFINITIONS
+target_sources(anymask PRIVATE gpu/sm80/backend.cpp gpu/ptx/tensor_map.cpp)
+set_property(SOURCE gpu/sm80/backend.cpp PROPERTY COMPILE_DEFINITIONS
              ANYMASK_WITH_TURING=$<BOOL:${ANYMASK_WITH_TURING}> ANYMASK_WITH_LATER=$<BOOL:${ANYMASK_WITH_LATER}>
              ANYMASK_ONLY_CAPABILITY=${ANYMASK_ONLY_CAPABILITY})
 
 function(add_kernels name source)
-  add_variant(anymask_${name} backends/${source} --use_fast_math ${ARGN})
+  add_variant(anymask_${name} gpu/${source} --use_fast_math ${ARGN})
   if(ANYMASK_STRICT)
     set_target_properties(anymask_${name} PROPERTIES
                           CUDA_COMPILER_LAUNCHER "bash;${PROJECT_SOURCE_DIR}/cmake/refuse_slow_wgmma.sh")
@@ -82,7 +82,7 @@ function(add_kernels name source)
 endfunction()
 
 function(add_family family backend elements)
-  foreach(pass backward serving forward)
+  foreach(pass backward decode forward)
     foreach(element IN LISTS elements)
       add_kernels(${family}_${pass}_${element} ${backend}/launch_${pass}.cu -DANYMASK_ELEMENT=${element} ${ARGN})
     endforeach()
@@ -90,17 +90,17 @@ function(add_family family backend elements)
 endfunction()
 
 if(ANYMASK_WITH_HOPPER)
-  target_sources(anymask PRIVATE backends/hopper/hopper.cpp)
+  target_sources(anymask PRIVATE gpu/sm90/backend.cpp)
   set_source_files_properties(api/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS ANYMASK_WITH_HOPPER=1)
   set(no_spills ${ANYMASK_HOPPER_CODE} -Xptxas=--warn-on-spills)
-  add_family(hopper hopper "BFloat16;Float16" ${no_spills})
-  add_kernels(hopper_forward_Float8 hopper/launch_forward.cu -DANYMASK_ELEMENT=Float8 ${no_spills})
-  add_kernels(hopper_serving_Float8 hopper/launch_float8_serving.cu ${ANYMASK_HOPPER_CODE})
-  add_kernels(hopper_passes hopper/passes.cu ${no_spills})
+  add_family(sm90 sm90 "BFloat16;Float16" ${no_spills})
+  add_kernels(sm90_forward_Float8 sm90/launch_forward.cu -DANYMASK_ELEMENT=Float8 ${no_spills})
+  add_kernels(sm90_decode_Float8 sm90/launch_float8_decode.cu ${ANYMASK_HOPPER_CODE})
+  add_kernels(sm90_passes sm90/passes.cu ${no_spills})
 endif()
 if(ANYMASK_WITH_LATER)
-  add_family(portable portable "BFloat16;Float16" ${ANYMASK_LATER_CODE} -DANYMASK_GENERATION=kLater)
+  add_family(sm80 sm80 "BFloat16;Float16" ${ANYMASK_LATER_CODE} -DANYMASK_GENERATION=kLater)
 endif()
 if(ANYMASK_WITH_TURING)
-  add_family(turing portable Float16 ${ANYMASK_TURING_CODE} -DANYMASK_GENERATION=kTuring)
+  add_family(sm75 sm80 Float16 ${ANYMASK_TURING_CODE} -DANYMASK_GENERATION=kTuring)
 endif()

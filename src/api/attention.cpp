@@ -5,7 +5,7 @@
 #include "api/dispatch.h"
 #include "api/staging.h"
 #include "api/validate.h"
-#include "backends/row_statistics.h"
+#include "attention/backward_preprocess.h"
 #include "core/check.h"
 #include "core/copy.h"
 

@@ -2,7 +2,7 @@
 
 #include "anymask/attention.h"
 #include "anymask/backend.h"
-#include "backends/backend.h"
+#include "attention/backend.h"
 
 namespace anymask::api {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "anymask/serving.h"
-#include "backends/serving/requests.h"
+#include "attention/paged_kv.h"
 #include "core/check.h"
 
 namespace anymask::api {

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "anymask/attention.h"
-#include "backends/problem.h"
+#include "attention/problem.h"
 #include "core/check.h"
 #include "core/executor.h"
-#include "plan/recipe.h"
+#include "plan/lowering.h"
 
 namespace anymask::api {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "anymask/mask.h"
+#include "mask/index_map.h"
 #include "mask/kinds.h"
-#include "mask/reindexing.h"
 
 namespace anymask::mask {
 

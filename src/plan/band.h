@@ -6,7 +6,7 @@
 #include "core/portability.h"
 #include "core/view.h"
 #include "mask/kinds.h"
-#include "plan/cell.h"
+#include "plan/mask_tile.h"
 
 namespace anymask::planning {
 

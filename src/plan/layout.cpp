@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "plan/grain.h"
+#include "plan/granularity.h"
 
 namespace anymask::planning {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "plan/lowering.h"
 #include "plan/plan_view.h"
-#include "plan/recipe.h"
 
 namespace anymask::planning {
 

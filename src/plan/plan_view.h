@@ -5,10 +5,10 @@
 #include <cstdint>
 
 #include "core/portability.h"
-#include "mask/patches.h"
+#include "mask/token_permutation.h"
 #include "plan/band.h"
-#include "plan/cell.h"
-#include "plan/formula.h"
+#include "plan/mask_program.h"
+#include "plan/mask_tile.h"
 
 namespace anymask::planning {
 

@@ -1,7 +1,7 @@
 #include "plan/planner.h"
 
 #include "core/for_each.h"
-#include "plan/grain.h"
+#include "plan/granularity.h"
 
 namespace anymask::planning {
 namespace {

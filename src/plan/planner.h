@@ -8,7 +8,7 @@
 
 #include "core/executor.h"
 #include "plan/layout.h"
-#include "plan/recipe.h"
+#include "plan/lowering.h"
 
 namespace anymask::planning {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "core/for_each.h"
-#include "plan/cell.h"
+#include "plan/mask_tile.h"
 
 namespace anymask::planning {
 namespace {

@@ -1,8 +1,8 @@
 // Real copies of each width, with and without prefetch, and with each way to treat an unwanted one.
 #include <numeric>
 
+#include "gpu/ptx/async_copy.cuh"
 #include "on_gpu.cuh"
-#include "ptx/async_copy.cuh"
 
 namespace anymask::ptx {
 namespace {

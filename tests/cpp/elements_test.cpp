@@ -4,8 +4,8 @@
 
 #include <cmath>
 
+#include "attention/dropout.h"
 #include "core/divisor.h"
-#include "score/dropout.h"
 
 namespace anymask {
 namespace {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "core/elements.h"
-#include "tile/shared_tile.h"
+#include "gpu/tile/shared_tile.h"
 
 namespace anymask::tile {
 namespace {

@@ -2,10 +2,10 @@
 #include <numeric>
 #include <utility>
 
+#include "gpu/ptx/tma.cuh"
+#include "gpu/tile/pipeline.cuh"
+#include "gpu/tile/shared_tile.h"
 #include "on_gpu.cuh"
-#include "ptx/tma.cuh"
-#include "tile/pipeline.cuh"
-#include "tile/shared_tile.h"
 
 namespace anymask::tile {
 namespace {

@@ -1,10 +1,10 @@
 // A real product in every mode: each swizzle, each operand order, and A from shared memory or from registers.
 #include <random>
 
+#include "gpu/ptx/tma.cuh"
+#include "gpu/tile/warpgroup_gemm.cuh"
 #include "on_gpu.cuh"
-#include "plan/cell.h"
-#include "ptx/tma.cuh"
-#include "tile/product.cuh"
+#include "plan/mask_tile.h"
 
 namespace anymask::tile {
 namespace {

@@ -1,0 +1,126 @@
+#include "attention/backward_preprocess.h"
+
+#include "core/check.h"
+#include "core/divisor.h"
+#include "core/for_each.h"
+
+namespace anymask {
+namespace {
+
+using planning::kCell;
+
+int64_t cells_of(const Setting& setting) {
+  return int64_t{setting.shape.batch} * setting.shape.heads * setting.plan.rows;
+}
+
+/// Rows are taken a few of each head at a time, so that neighbours in memory are read together in either layout.
+struct MeasureRow : RowMeasure {
+  using Workers = Team<8>;
+  static constexpr int kRun = kPassThreads / Workers::kGpuThreads, kRuns = kCell / kRun;
+  Setting setting;
+  Divisor runs, heads;
+  int* counters;
+  int64_t counter_count, row_count;
+
+  ANYMASK_HD void operator()(int64_t index) const {
+    const auto run = static_cast<int>(static_cast<uint64_t>(index) / kRun);
+    const int batch = run / heads / runs, head = run % heads;
+    const int place = run / heads % runs * kRun + (static_cast<int>(index) & (kRun - 1)), within = place % kCell;
+    const int cell = setting.unit(batch, head) * setting.plan.rows + place / kCell;
+    float own_lse = -kInfinity, delta = 0;
+    if (place < setting.shape.q_len) {
+      const int i = setting.plan.patches.token(place);
+      const Range live = setting.plan.extent(setting.plan.bands.of(batch), batch).queries;
+      own_lse = lse.as<float>()[lse.offset(batch, head, i)];
+      if (live.contains(place)) delta = Workers::sum(dot(batch, head, i));
+      if (d_lse) delta -= d_lse.as<float>()[d_lse.offset(batch, head, i)];
+    }
+    if (!Workers::leads()) return;
+    ANYMASK_NO_UNROLL
+    for (int64_t n = index; n < counter_count; n += row_count) counters[n] = 0;
+    const bool sees_nothing = own_lse == -kInfinity;
+    statistics[cell].lse_in_bits[within] = sees_nothing ? kInfinity : own_lse * kLog2E;
+    statistics[cell].delta[within] = sees_nothing ? 0 : delta;
+  }
+
+#ifdef __CUDA_ARCH__
+  ANYMASK_HD float dot(int batch, int head, int i) const {
+    return out.dtype == DType::kBFloat16 ? dot_of<BFloat16>(batch, head, i) : dot_of<Float16>(batch, head, i);
+  }
+
+  template <class Element>
+  ANYMASK_HD float dot_of(int batch, int head, int i) const {
+    struct alignas(16) Chunk {
+      Element at[8];
+    };
+    const auto row = [&](const View& view) {
+      return reinterpret_cast<const Chunk*>(view.as<Element>() + view.offset(batch, head, i));
+    };
+    float total = 0;
+#pragma unroll 2
+    for (int chunk = Workers::rank(); chunk < dim / 8; chunk += Workers::size()) {
+      const Chunk a = row(out)[chunk], b = row(d_out)[chunk];
+      ANYMASK_UNROLL
+      for (int n = 0; n < 8; ++n) total += static_cast<float>(a.at[n]) * static_cast<float>(b.at[n]);
+    }
+    return total;
+  }
+#else
+  float dot(int batch, int head, int i) const {
+    double total = 0;
+    for (int d = 0; d < dim; ++d) total += double{out.real(batch, head, i, d)} * d_out.real(batch, head, i, d);
+    return static_cast<float>(total);
+  }
+#endif
+};
+
+/// A sink is a key whose value is 0, so the gradient of its score is its weight times -delta.
+struct SinkGradient {
+  using Workers = Team<kPassThreads>;
+  Setting setting;
+  const RowStatistics* statistics;
+  View d_sinks;
+
+  ANYMASK_HD void operator()(int64_t index) const {
+    const auto head = static_cast<int>(index);
+    const float sink = setting.scoring.sink(head) * kLog2E;
+    double total = 0;
+    for (int batch = 0; batch < setting.shape.batch; ++batch) {
+      const RowStatistics* cells = statistics + int64_t{setting.unit(batch, head)} * setting.plan.rows;
+      for (int i = Workers::rank(); i < setting.shape.q_len; i += Workers::size()) {
+        total -= exp2f(sink - cells[i / kCell].lse_in_bits[i % kCell]) * cells[i / kCell].delta[i % kCell];
+      }
+    }
+    total = Workers::sum(total);
+    if (Workers::leads()) d_sinks.store(d_sinks.offset(head), static_cast<float>(total));
+  }
+};
+
+}  // namespace
+
+RowMeasure prepare_rows(Executor& executor, const Setting& setting, const AttentionOutputs& outputs,
+                        const AttentionOutputs& d_outputs) {
+  const int64_t cells = cells_of(setting);
+  require(cells <= INT32_MAX / MeasureRow::kRuns, "the problem has ", cells,
+          " tiles of queries, which is too many for one call");
+  return {View(outputs.out),
+          View(outputs.lse),
+          View(d_outputs.out),
+          View(d_outputs.lse),
+          static_cast<int>(outputs.out.shape[3]),
+          executor.scratch<RowStatistics>(cells)};
+}
+
+void measure_rows(const Executor& executor, const Setting& setting, const RowMeasure& rows, std::span<int> counters) {
+  const int64_t count = cells_of(setting) * kCell;
+  for_each(executor, count,
+           MeasureRow{rows, setting, setting.plan.rows * MeasureRow::kRuns, setting.shape.heads, counters.data(),
+                      std::ssize(counters), count});
+}
+
+void sink_gradients(const Executor& executor, const Setting& setting, const RowStatistics* statistics,
+                    const Tensor& d_sinks) {
+  for_each(executor, setting.shape.heads, SinkGradient{setting, statistics, View(d_sinks)});
+}
+
+}  // namespace anymask

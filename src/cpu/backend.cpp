@@ -1,0 +1,142 @@
+// Chooses the instruction set, and deals the work to threads.
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+#include <vector>
+
+#include "attention/backend.h"
+#include "attention/backward_preprocess.h"
+#include "core/check.h"
+#include "cpu/kernels.h"
+
+namespace anymask::cpu {
+namespace {
+
+/// The widest that the processor has, unless ANYMASK_CPU_ISA names another.
+const Kernels& choose_kernels() {
+  std::vector<const Kernels*> usable{&baseline::kKernels};
+#if ANYMASK_X86
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2::kKernels);
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    usable.push_back(&avx512::kKernels);
+  }
+#endif
+  const char* wanted = std::getenv("ANYMASK_CPU_ISA");
+  if (wanted == nullptr || *wanted == '\0') return *usable.back();
+  std::string names;
+  for (const Kernels* kernels : usable) {
+    if (std::string_view(kernels->instruction_set) == wanted) return *kernels;
+    names += text(" ", kernels->instruction_set);
+  }
+  throw ValueError(text("ANYMASK_CPU_ISA is ", wanted, ", but this processor runs only:", names));
+}
+
+const Kernels& kernels() {
+  static const Kernels& chosen = choose_kernels();
+  return chosen;
+}
+
+/// Runs `task(index, thread, workspace)` with a workspace for each thread.
+template <class Task>
+void run_with_workspaces(Executor& executor, int64_t count, Task task) {
+  const auto bytes = static_cast<int64_t>(round_up(kernels().workspace_bytes, 64));
+  auto* workspaces = executor.scratch<std::byte>(bytes * executor.threads());
+  executor.run_tasks(count, [&](int64_t index, int thread) { task(index, thread, workspaces + thread * bytes); });
+}
+
+void forward(Executor& executor, const ForwardProblem& problem) {
+  const planning::Shape& shape = problem.setting.shape;
+  const int tiles = problem.setting.plan.side<planning::Major::kQuery>().tiles;
+  run_with_workspaces(
+      executor, int64_t{shape.batch} * shape.heads * tiles, [&](int64_t index, int /*thread*/, void* workspace) {
+        const Index4 at(index, shape.heads, tiles);
+        kernels().forward(problem, static_cast<int>(at.a), static_cast<int>(at.b), static_cast<int>(at.c), workspace);
+      });
+}
+
+/// Adds up `shares` arrays of [key, padded dim], which lie `stride` apart, into some keys of one head.
+void write_sums(const Tensor& to, int64_t batch, int64_t head, Range keys, const float* sums, int shares,
+                int64_t stride, float factor) {
+  const View view(to);
+  const int64_t dim = to.shape[3];
+  for (int key = keys.begin; key < keys.end; ++key) {
+    for (int64_t d = 0; d < dim; ++d) {
+      float total = 0;
+      for (int share = 0; share < shares; ++share) total += sums[share * stride + key * round_up(dim, kPadding) + d];
+      view.store(view.offset(batch, head, key, d), total * factor);
+    }
+  }
+}
+
+/// A task owns a key head. Where there are too few to go round, several share its queries, each with sums of its own.
+void backward(Executor& executor, const BackwardProblem& problem) {
+  const Setting& setting = problem.setting;
+  measure_rows(executor, setting, problem.rows);
+  const planning::Shape& shape = setting.shape;
+  const int64_t heads = int64_t{shape.batch} * shape.kv_heads;
+  const auto shares = static_cast<int>(
+      std::min(ceil_div(int64_t{executor.threads()}, heads), int64_t{setting.group()} * setting.plan.rows));
+  const int64_t dk_floats = shape.kv_len * round_up(problem.k.shape[3], kPadding);
+  const int64_t floats = dk_floats + shape.kv_len * round_up(problem.v.shape[3], kPadding);
+  auto* sums = executor.scratch<float>(floats * (shares == 1 ? executor.threads() : heads * shares));
+  const auto write_head = [&](int64_t unit, Range keys, const float* own) {
+    const int64_t batch = unit / shape.kv_heads, head = unit % shape.kv_heads;
+    write_sums(problem.dk, batch, head, keys, own, shares, floats, setting.scoring.scale);
+    write_sums(problem.dv, batch, head, keys, own + dk_floats, shares, floats, 1);
+  };
+
+  run_with_workspaces(executor, heads * shares, [&](int64_t index, int thread, void* workspace) {
+    const Index4 at(index, shape.kv_heads, shares);
+    float* own = sums + floats * (shares == 1 ? thread : index);
+    std::fill_n(own, floats, 0.0F);
+    const Share share{static_cast<int>(at.a), static_cast<int>(at.b), static_cast<int>(at.c), shares};
+    kernels().backward(problem, share, {own, own + dk_floats}, workspace);
+    if (shares == 1) write_head(index, {0, shape.kv_len}, own);
+  });
+  if (shares == 1) return;
+  executor.run_tasks(heads * shares, [&](int64_t index, int /*thread*/) {
+    const int64_t unit = index / shares;
+    write_head(unit, Range{0, shape.kv_len}.part(static_cast<int>(index % shares), shares),
+               sums + floats * shares * unit);
+  });
+}
+
+/// Always batch invariant, which also keeps the result independent of the number of threads.
+void serve(Executor& executor, const serving::Problem& given) {
+  constexpr int kTasksPerThread = 8;
+  serving::Problem problem = given;
+  problem.batch_invariant = true;
+  auto schedule = serving::Schedule::make(problem, kServedRows, kTasksPerThread * executor.threads());
+  const auto results = serving::Results::make(executor, problem, schedule);
+  const std::vector<serving::Start> starts = serving::find_starts(problem.scene, schedule);
+  run_with_workspaces(executor, schedule.blocks(), [&](int64_t block, int /*thread*/, void* workspace) {
+    schedule.for_each_item(problem.scene, static_cast<int>(block), starts[block], true,
+                           [&](const serving::Item& item) { kernels().serve(problem, results, item, workspace); });
+  });
+  serving::join_parts(executor, problem.scene, schedule, results);
+}
+
+void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
+  const planning::Shape& shape = problem.setting.shape;
+  const int columns = problem.setting.plan.columns;
+  run_with_workspaces(executor, int64_t{shape.batch} * shape.heads * columns,
+                      [&](int64_t index, int /*thread*/, void* workspace) {
+                        const Index4 at(index, shape.heads, columns);
+                        kernels().key_weights(problem, static_cast<int>(at.a), static_cast<int>(at.b),
+                                              static_cast<int>(at.c), workspace);
+                      });
+}
+
+BackendStatus status(Device device) {
+  if (!device.is_cpu()) return {Backend::kCpu, false, text("the tensors are on ", device)};
+  return {Backend::kCpu, true, text(kernels().instruction_set, " instructions")};
+}
+
+void check(Device /*device*/, DType dtype, int64_t /*dim*/) { refuse_float8(dtype, Backend::kCpu); }
+
+}  // namespace
+
+const Implementation kImplementation{Backend::kCpu, status, check, forward, backward, serve, key_weights};
+
+}  // namespace anymask::cpu

@@ -1,0 +1,19 @@
+// Compiled once for each value of ANYMASK_ISA. The entry points are flattened, so that no shared inline function is
+// emitted here, where the linker might pick it for a processor that lacks the instructions.
+#include "cpu/kernels.h"
+
+#include <algorithm>
+
+#include "cpu/backward.h"
+#include "cpu/decode.h"
+#include "cpu/forward.h"
+#include "cpu/key_weights.h"
+
+namespace anymask::cpu::ANYMASK_ISA {
+
+constexpr size_t kWorkspaceBytes = std::max(
+    {sizeof(ForwardWorkspace), sizeof(BackwardWorkspace), sizeof(ServingWorkspace), sizeof(KeyWeightsWorkspace)});
+
+const Kernels kKernels{ANYMASK_ISA_NAME, kWorkspaceBytes, forward, backward, serve, key_weights};
+
+}  // namespace anymask::cpu::ANYMASK_ISA

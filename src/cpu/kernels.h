@@ -1,0 +1,51 @@
+// The CPU kernels are compiled once for each instruction set, into a namespace of that name.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/problem.h"
+#include "attention/split_kv.h"
+
+namespace anymask::cpu {
+
+/// Vector loops run over whole multiples of this many floats.
+inline constexpr int kPadding = 64;
+
+/// The rows in a tile of a serving call.
+inline constexpr int kServedRows = 64;
+
+/// One task's sums for all keys of one head, as [key, dim] with dims padded.
+struct KeyGradients {
+  float* dk;
+  float* dv;
+};
+
+/// A share of the queries that read one key head.
+struct Share {
+  int batch, kv_head, index, count;
+};
+
+struct Kernels {
+  const char* instruction_set;
+  size_t workspace_bytes;
+  /// Attends from the query tile at this rank.
+  void (*forward)(const ForwardProblem& problem, int batch, int head, int rank, void* workspace);
+  /// Writes dQ for the share, and adds what it gives to dK and dV.
+  void (*backward)(const BackwardProblem& problem, Share share, KeyGradients sums, void* workspace);
+  void (*serve)(const serving::Problem& problem, const serving::Results& results, const serving::Item& item,
+                void* workspace);
+  /// Adds up the weights of one cell of keys.
+  void (*key_weights)(const KeyWeightsProblem& problem, int batch, int head, int column, void* workspace);
+};
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace anymask::cpu

@@ -1,0 +1,106 @@
+// The float32 sums of dQ, which lie as the warps hold them: adding to them, clearing them and rounding them.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/common/backward_schedule.h"
+#include "gpu/ptx/basics.cuh"
+
+namespace anymask::gpu {
+
+/// The sums of one cell of queries, which is unit * rows + row.
+ANYMASK_DEVICE float4* dq_sums(const BackwardWork& work, int dim, int cell) {
+  return reinterpret_cast<float4*>(work.dq_sums) + int64_t{cell} * (planning::kCell * dim / 4);
+}
+
+/// Calls `put(place, a, b, c, d)` for each four of a thread's dQ, with their place in DqOrder::kByFours.
+template <int kDim, int kCount, class Put>
+ANYMASK_DEVICE void scatter_dq(float4* sums, int warp, int first_column, const float (&dq)[kCount], Put put) {
+  sums += (warp * (kDim / 8) + first_column / 8) * 32 + ptx::lane();
+#pragma unroll
+  for (int n = 0; n < kCount; n += 4) put(sums + n * 8, dq[n], dq[n + 1], dq[n + 2], dq[n + 3]);
+}
+
+/// Adds a warp's 16 queries to the sums, in DqOrder::kByFloats.
+template <int kDim, int kCount>
+ANYMASK_DEVICE void add_dq_by_floats(const BackwardWork& work, int cell, int warp, int first_column,
+                                     const float (&dq)[kCount]) {
+  float* sums = &dq_sums(work, kDim, cell)[(warp * (kDim / 8) + first_column / 8) * 32].x + ptx::lane();
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) atomicAdd(sums + 32 * n, dq[n]);
+}
+
+/// One cell of queries of one head.
+struct DqCell {
+  int index, batch, head, row;
+  /// Nothing is added to a cell outside the extent, and its sums are never looked at.
+  bool is_live;
+
+  ANYMASK_DEVICE static DqCell at(const Setting& setting, const BackwardWork& work, int index) {
+    const int unit = index / work.rows, batch = unit / work.heads, row = index % work.rows;
+    const Range live = setting.plan.extent(setting.plan.bands.of(batch), batch).queries;
+    return {index, batch, unit % work.heads, row, !(live & planning::tokens_of(row)).empty()};
+  }
+};
+
+/// A warp that scales and rounds a cell into dQ, a quarter at a time. A thread takes eight columns of two rows, which
+/// four neighbouring lanes of the kernel held.
+template <class Element, DqOrder kOrder>
+class DqRounder {
+ public:
+  ANYMASK_DEVICE DqRounder(const Setting& setting, const BackwardWork& work, const DqCell& cell, int first_quarter)
+      : setting_(setting), work_(work) {
+    const int pair = ptx::lane() % 8, group = ptx::lane() / 8;
+    const int query = cell.row * planning::kCell + 16 * first_quarter + pair;
+    const int place = (first_quarter * (work.dim / 8) + group) * 32 + (kByFours ? 4 * pair : pair);
+    from_ = dq_sums(work, work.dim, cell.index) + place;
+    to_ = work.dq.as<Element>() + work.dq.offset(cell.batch, cell.head, setting.plan.patches.token(query)) + 8 * group;
+    rows_left_ = setting.shape.q_len - query;
+    is_live_ = cell.is_live;
+  }
+
+  /// The loads of `kAtOnce` times 32 columns overlap.
+  template <int kAtOnce>
+  ANYMASK_DEVICE void round_quarter() {
+#pragma unroll 1
+    for (int column = 0; column < work_.dim; column += 32 * kAtOnce) {
+      float read[kAtOnce][4][4];
+#pragma unroll
+      for (int n = 0; n < 4 * kAtOnce; ++n) {
+        const float4 four = is_live_ ? from_[n / 4 * kStep + n % 4 * (kByFours ? 1 : 8)] : float4{};
+        float* own = read[n / 4][n % 4];
+        own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
+      }
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n, from_ += kStep) write(read[n], column + 32 * n);
+    }
+    to_ += 2 * work_.dq_eight_rows, rows_left_ -= 16;
+  }
+
+ private:
+  static constexpr bool kByFours = kOrder == DqOrder::kByFours;
+  /// The fours in 32 columns of a quarter.
+  static constexpr int kStep = 4 * 32;
+
+  ANYMASK_DEVICE void write(const float (&read)[4][4], int column) const {
+    const auto held = [&](int lane, int n) {
+      return setting_.scoring.scale * (kByFours ? read[lane][n] : read[n][lane]);
+    };
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto packed = [&](int lane) { return ptx::pack<Element>(held(lane, 2 * half), held(lane, 2 * half + 1)); };
+      const bool exists = 8 * half < rows_left_ && column + (ptx::lane() & ~7) < work_.stored_dim;
+      ptx::store_if(reinterpret_cast<uint4*>(to_ + half * work_.dq_eight_rows + column), exists,
+                    {packed(0), packed(1), packed(2), packed(3)});
+    }
+  }
+
+  const Setting& setting_;
+  const BackwardWork& work_;
+  const float4* from_;
+  Element* to_;
+  int rows_left_;
+  bool is_live_;
+};
+
+}  // namespace anymask::gpu

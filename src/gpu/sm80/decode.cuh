@@ -1,0 +1,354 @@
+// The serving kernel on cp.async and mma.sync: the portable back end's, and Hopper's for 8-bit caches.
+//
+// A block of four warps streams keys through a ring of stages, and a warp takes 16 rows by 16 keys at a time. With 64
+// rows each warp has its own. With fewer they share the rows and deal out the keys, and join their sums at the end:
+//
+//   up to 16 rows      up to 32 rows      up to 64 rows       (keys across, rows down)
+//   | 0 | 1 | 2 | 3 |  | 0 | 2 | 0 | 2 |  | 0 | 0 | 0 | 0 |
+//                      | 1 | 3 | 1 | 3 |  | 1 | 1 | 1 | 1 | ...
+//
+// Latent attention's 512 columns are too many for a warp, so two score the same keys and keep half each.
+#pragma once
+
+#include <array>
+#include <type_traits>
+
+#include "gpu/common/decode.cuh"
+#include "gpu/common/launch.cuh"
+#include "gpu/tile/float8_gemm.cuh"
+#include "gpu/tile/softmax.cuh"
+
+namespace anymask::serving {
+
+struct WarpShape {
+  int dim, value_dim;
+  int rows, stage_keys, column_shares;
+  /// The most that the registers leave room for on a multiprocessor.
+  int blocks;
+};
+
+inline constexpr std::array kWarpShapes = {
+    WarpShape{.dim = 64, .value_dim = 64, .rows = 64, .stage_keys = 64, .column_shares = 1, .blocks = 3},
+    WarpShape{.dim = 128, .value_dim = 128, .rows = 64, .stage_keys = 64, .column_shares = 1, .blocks = 2},
+    WarpShape{.dim = 256, .value_dim = 256, .rows = 64, .stage_keys = 32, .column_shares = 1, .blocks = 2},
+    WarpShape{
+        .dim = kLatentDim, .value_dim = kLatentValueDim, .rows = 16, .stage_keys = 32, .column_shares = 2, .blocks = 2},
+};
+
+struct WarpParams {
+  int stages, stage_bytes;
+  bool values_in_keys;
+  Job job;
+};
+
+/// `Stored` is the cache's type. An 8-bit one is multiplied as float16, which holds it exactly.
+template <class Stored, int kShapeIndex>
+class WarpKernel {
+  static constexpr WarpShape kShape = kWarpShapes[kShapeIndex];
+  static constexpr int kDim = kShape.dim, kKeys = kShape.stage_keys, kShares = kShape.column_shares;
+  static constexpr int kColumns = kShape.value_dim / kShares, kWorkers = kMoverWarps / kShares;
+  static constexpr int kSlice = 16, kOwnKeys = kKeys / kMoverWarps, kStagesPerCell = kCell / kKeys,
+                       kPerWord = 2 / sizeof(Stored);
+  static constexpr bool kNarrow = kPerWord == 2, kHoldsQueries = kShares == 1;
+  static constexpr auto kSwizzle = kDim / kPerWord % 64 == 0 ? ptx::Swizzle::k128 : ptx::Swizzle::k64;
+  using Element = std::conditional_t<kNarrow, Float16, Stored>;
+
+  /// The warps' results, which take the place of the stages when an item ends.
+  struct Sums {
+    float values[kMoverWarps][tile::kWarpRows][kColumns + 8];
+    RowSum rows[kMoverWarps][tile::kWarpRows];
+  };
+
+ public:
+  using KeyTile = tile::SharedTile<Element, kKeys, kDim / kPerWord, kSwizzle>;
+  using ValueTile = tile::SharedTile<Element, kKeys, kShape.value_dim / kPerWord, kSwizzle>;
+  static constexpr int kBlocks = kShape.blocks, kMostStages = 6;
+  static constexpr int kQueryBytes = kHoldsQueries ? 0 : tile::kWarpRows * kDim * 2;
+
+  static constexpr int shared_bytes(int stages, int stage_bytes) {
+    return kQueryBytes + greater<int>(stages * stage_bytes, sizeof(Sums));
+  }
+
+  ANYMASK_DEVICE WarpKernel(const WarpParams& params, std::byte* memory)
+      : params_(params), job_(params.job), scene_(params.job.scene), memory_(memory), warp_(ptx::warp()) {}
+
+  ANYMASK_DEVICE void run() {
+    ptx::let_dependents_launch();
+    auto& finder = *reinterpret_cast<StartFinder*>(memory_);
+    finder.find(job_, [] { __syncthreads(); });
+    __syncthreads();
+    const Start start = finder.start();
+    job_.schedule.for_each_item(scene_, blockIdx.x, start, threadIdx.x == 0, [&](const Item& item) {
+      const int rows = item.tile.rows.size();
+      row_warps_ = rows <= tile::kWarpRows ? 1 : rows <= 2 * tile::kWarpRows ? 2 : 4;
+      __syncthreads();
+      attend(item);
+      __syncthreads();
+      offer_sums();
+      __syncthreads();
+      for (int row = warp_; row < rows; row += kMoverWarps) write_row(item, row);
+    });
+  }
+
+ private:
+  /// Turn n fills the stage that is `ahead` of the one that it uses. Most turns have whole runs of keys and no mask or
+  /// options. They have a loop of their own, which is short enough to stay in the instruction cache.
+  ANYMASK_DEVICE void attend(const Item& item) {
+    const int ahead = params_.stages - 1, count = item.steps.size() * kStagesPerCell;
+    tile::clear(out_[0]);
+    softmax_.restart();
+    for (int n = -ahead, filled = 0, used = 0; n < count; ++n) {
+      for (const int end = n > 0 ? end_of_plain_turns(item, n, ahead) : n; n < end; ++n) {
+        wait_for_stage(ahead - 1);
+        copy_runs(n + ahead, stage(filled));
+        ptx::commit_copies();
+        use<true>(item, n, stage(used));
+      }
+      if (n >= 0) wait_for_stage(ahead - 1);
+      if ((n + ahead) % 32 == 0) look_ahead(item, n + ahead, count);
+      if (n + ahead < count) fill(item, n + ahead, stage(filled));
+      ptx::commit_copies();
+      if (n == -ahead) read_queries(item.tile);
+      if (ahead == 0) wait_for_stage(0);
+      if (n >= 0) use<false>(item, n, stage(used));
+    }
+  }
+
+  /// They end before the next `look_ahead`, and before the item does. If a cell and a later one are both full, so are
+  /// those between.
+  ANYMASK_DEVICE int end_of_plain_turns(const Item& item, int n, int ahead) const {
+    const int lane = (n + ahead) % 32;
+    const uint32_t runs = __ballot_sync(ptx::kAllLanes, next_keys_ != nullptr) >> lane;
+    const bool plain = job_.is_plain && ahead > 0 && lane > 0 && item.full.contains(cell_of(item, n));
+    return plain ? n + lowest_bit(~runs) : n;
+  }
+
+  /// Gives a stage, and moves its index on.
+  ANYMASK_DEVICE std::byte* stage(int& index) const {
+    std::byte* own = memory_ + kQueryBytes + index * params_.stage_bytes;
+    index = index + 1 == params_.stages ? 0 : index + 1;
+    return own;
+  }
+
+  ANYMASK_DEVICE void wait_for_stage(int pending) const {
+    pending >= 4   ? ptx::wait_for_copies<4>()
+    : pending >= 2 ? ptx::wait_for_copies<2>()
+    : pending == 1 ? ptx::wait_for_copies<1>()
+                   : ptx::wait_for_copies<0>();
+    // With few rows, a warp uses just the keys that it has copied itself.
+    kOwnKeys == kSlice&& row_warps_ == 1 ? __syncwarp() : ptx::sync_block();
+  }
+
+  ANYMASK_DEVICE static int cell_of(const Item& item, uint32_t n) {
+    return item.cells.at(item.steps.begin + n / kStagesPerCell);
+  }
+  ANYMASK_DEVICE static int first_key(const Item& item, uint32_t n) {
+    return cell_of(item, n) * kCell + n % kStagesPerCell * kKeys;
+  }
+
+  ANYMASK_DEVICE static KeyTile& keys(std::byte* stage) { return *reinterpret_cast<KeyTile*>(stage); }
+  ANYMASK_DEVICE ValueTile& values(std::byte* stage) const {
+    return *reinterpret_cast<ValueTile*>(stage + (params_.values_in_keys ? 0 : sizeof(KeyTile)));
+  }
+
+  /// Each lane finds this warp's keys and values for one of the next 32 stages, if they lie in one page and are all
+  /// wanted.
+  ANYMASK_DEVICE void look_ahead(const Item& item, int n, int count) {
+    n += ptx::lane();
+    const bool is_run = job_.run != 0 && n < count && item.full.contains(cell_of(item, n));
+    const Slot slot = is_run ? scene_.pages.find(item.tile.request.batch, first_key(item, n) + warp_ * kOwnKeys)
+                             : Slot{Slot::kNoPage, 0};
+    next_keys_ = job_.k.cached(slot, item.tile.kv_head), next_values_ = job_.v.cached(slot, item.tile.kv_head);
+  }
+
+  ANYMASK_DEVICE void copy_runs(int n, std::byte* stage) const {
+    job_.k.copy_run<kOwnKeys>(keys(stage), warp_ * kOwnKeys, from_lane(next_keys_, n));
+    if (!params_.values_in_keys) job_.v.copy_run<kOwnKeys>(values(stage), warp_ * kOwnKeys, from_lane(next_values_, n));
+  }
+
+  ANYMASK_DEVICE void fill(const Item& item, int n, std::byte* stage) const {
+    if (from_lane(next_keys_, n) != nullptr) return copy_runs(n, stage);
+    if (scene_.skips(item.tile, cell_of(item, n))) return;
+    const int row = warp_ * kOwnKeys;
+    const Slot slot = job_.find(item, first_key(item, n) + row + ptx::lane() % kOwnKeys);
+    job_.k.copy<kOwnKeys>(keys(stage), row, job_.k.cached(slot, item.tile.kv_head));
+    if (!params_.values_in_keys) job_.v.copy<kOwnKeys>(values(stage), row, job_.v.cached(slot, item.tile.kv_head));
+  }
+
+  ANYMASK_DEVICE int worker() const { return warp_ / kShares; }
+  ANYMASK_DEVICE int first_row(const Tile& tile) const {
+    return tile.rows.begin + (worker() & (row_warps_ - 1)) * tile::kWarpRows;
+  }
+  ANYMASK_DEVICE int key_shares() const { return kWorkers >> row_warps_ / 2; }
+
+  template <bool kPlain>
+  ANYMASK_DEVICE void use(const Item& item, int n, std::byte* stage) {
+    const Tile& tile = item.tile;
+    const int first = first_key(item, n), row = first_row(tile);
+    const bool mixed = !kPlain && !item.full.contains(cell_of(item, n));
+    if (row >= tile.rows.end) return;
+    KeyBits top = 0, bottom = 0;
+    if (mixed) {
+      if (scene_.skips(tile, first / kCell)) return;
+      const KeyBits bits =
+          scene_.bits(tile, scene_.token_of(tile, row + ptx::lane() % 16), first / kCell) >> first % kCell;
+      top = __shfl_sync(ptx::kAllLanes, bits, ptx::lane() / 4),
+      bottom = __shfl_sync(ptx::kAllLanes, bits, ptx::lane() / 4 + 8);
+    }
+    for (int key = (worker() >> row_warps_ / 2) * kSlice; key < kKeys; key += key_shares() * kSlice) {
+      tile::Accumulator<kSlice> scores[1] = {};
+      score(scores, tile::right(keys(stage), key));
+      if (!kPlain && !job_.is_plain) apply_options(scene_, tile, row, first + key, scores[0]);
+      if (mixed) hide(scores[0], top >> key, bottom >> key);
+      tile::Packed<kSlice> weights[1];
+      float factor[2] = {1, 1};
+      if (ANYMASK_RARELY(softmax_.weigh(scores[0], weights[0], factor, job_.scale())))
+        tile::scale_rows(out_[0], factor);
+      const auto own_values = tile::right<true>(values(stage), warp_ % kShares * kColumns / kPerWord, key);
+      if constexpr (kNarrow) {
+        tile::add_float8_values(out_[0], weights[0], own_values);
+      } else {
+        tile::add_product<kSlice>(out_, weights, own_values);
+      }
+    }
+  }
+
+  /// The left operand of Q Kᵀ: each thread's own fragments, in its registers or in shared memory.
+  struct Queries {
+    std::conditional_t<kHoldsQueries, uint4[kDim / 16], uint4*> held;
+
+    ANYMASK_DEVICE uint4& at(int k) { return held[kHoldsQueries ? k / 16 : 2 * k]; }
+    ANYMASK_DEVICE void load(uint32_t (&block)[4], int /*index*/, int k) const {
+      const uint4 own = held[kHoldsQueries ? k / 16 : 2 * k];
+      block[0] = own.x, block[1] = own.y, block[2] = own.z, block[3] = own.w;
+    }
+  };
+
+  template <class Keys>
+  ANYMASK_DEVICE void score(tile::Accumulator<kSlice> (&scores)[1], const Keys& own_keys) const {
+    if constexpr (kNarrow) {
+      tile::add_float8_scores<kDim>(scores[0], queries_, own_keys);
+      tile::scale_rows(scores[0], row_scale_);
+    } else {
+      tile::add_product<kDim>(scores, queries_, own_keys);
+    }
+  }
+
+  ANYMASK_DEVICE void read_queries(const Tile& tile) {
+    const int lane = ptx::lane(), row = first_row(tile) + lane / 4;
+    const std::byte* rows[2] = {job_.q.query(scene_, tile, row), job_.q.query(scene_, tile, row + 8)};
+    const auto read = [&](int k, int n) {
+      const int byte = 2 * (k + (kNarrow ? tile::float8_depth(lane, 2 * n) : planning::cell_column(lane, 2 * n)));
+      return ptx::load_if(reinterpret_cast<const uint32_t*>(rows[n % 2] + byte),
+                          rows[n % 2] != nullptr && byte < job_.q.bytes, 0U);
+    };
+    // bfloat16 has the wider range, so each row goes into float16 times a power of two.
+    const bool converts = kNarrow && job_.results.out.dtype == DType::kBFloat16;
+    float gain[2] = {1, 1};
+    if (converts) {
+      float largest[2] = {0x1p-100F, 0x1p-100F};
+#pragma unroll
+      for (int n = 0; n < kDim / 4; ++n) {
+        const float2 pair = ptx::unpack<BFloat16>(read(n / 4 * 16, n % 4));
+        largest[n % 2] = fmaxf(largest[n % 2], fmaxf(fabsf(pair.x), fabsf(pair.y)));
+      }
+      for (int half = 0; half < 2; ++half)
+        gain[half] =
+            0x1p14F / bits_as<float>(bits_as<uint32_t>(lesser(tile::row_max(largest[half]), 0x1p125F)) & 0x7f800000);
+    }
+    for (int half = 0; half < 2; ++half)
+      row_scale_[half] = kNarrow ? scene_.scales.of_products(tile.request.batch, tile.kv_head) / gain[half] : 1;
+    const auto fragment = [&](int k, int n) {
+      const uint32_t given = read(k, n);
+      const float2 pair = ptx::unpack<BFloat16>(given);
+      return converts ? ptx::pack<Float16>(pair.x * gain[n % 2], pair.y * gain[n % 2]) : given;
+    };
+    if constexpr (!kHoldsQueries) queries_.held = reinterpret_cast<uint4*>(memory_) + lane;
+#pragma unroll
+    for (int k = 0; k < kDim; k += kHoldsQueries ? 16 : 16 * kMoverWarps) {
+      const int own = kHoldsQueries ? k : k + 16 * warp_;
+      queries_.at(own) = {fragment(own, 0), fragment(own, 1), fragment(own, 2), fragment(own, 3)};
+    }
+  }
+
+  ANYMASK_DEVICE Sums& sums() const { return *reinterpret_cast<Sums*>(memory_ + kQueryBytes); }
+
+  ANYMASK_DEVICE void offer_sums() const {
+    const int lane = ptx::lane();
+#pragma unroll
+    for (int n = 0; n < kColumns / 2; ++n) {
+      sums().values[warp_][planning::cell_row(lane, n)]
+                   [kNarrow ? tile::float8_column(lane, n) : planning::cell_column(lane, n)] = out_[0][n];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowSum own = softmax_.row(half, job_.scale());
+      if (lane % 4 == 0) sums().rows[warp_][planning::cell_row(lane, 2 * half)] = own;
+    }
+  }
+
+  /// A warp joins the sums of the warps that shared a row.
+  ANYMASK_DEVICE void write_row(const Item& item, int index) const {
+    const int row = index % tile::kWarpRows, first = index / tile::kWarpRows * kShares, step = row_warps_ * kShares;
+    RowSum all{-kInfinity, 0};
+    for (int warp = first; warp < kMoverWarps; warp += step)
+      all.reference = fmaxf(all.reference, sums().rows[warp][row].reference);
+    for (int warp = first; warp < kMoverWarps; warp += step)
+      all.sum += sums().rows[warp][row].sum * sums().rows[warp][row].weight(all.reference);
+    index += item.tile.rows.begin;
+    const float factor = job_.results.end_row(scene_, item.tile, item.part, index, all, ptx::lane() == 0);
+    for (int column = 4 * ptx::lane(); column < kShape.value_dim; column += 4 * 32) {
+      Four total{};
+      for (int warp = first + column / kColumns; warp < kMoverWarps; warp += step) {
+        total.add(reinterpret_cast<const Four&>(sums().values[warp][row][column % kColumns]),
+                  sums().rows[warp][row].weight(all.reference));
+      }
+      job_.results.write(scene_, item.tile, item.part, index, column, total, factor);
+    }
+  }
+
+  const WarpParams& params_;
+  const Job& job_;
+  const Scene& scene_;
+  std::byte* memory_;
+  int warp_, row_warps_;
+  const std::byte *next_keys_, *next_values_;
+  Queries queries_;
+  float row_scale_[2];
+  tile::Softmax<Element> softmax_;
+  tile::Accumulator<kColumns> out_[1];
+};
+
+template <class Kernel>
+__global__ __launch_bounds__(kMovers, Kernel::kBlocks) void run_warps(const __grid_constant__ WarpParams params) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  Kernel(params, memory).run();
+}
+
+/// Launches the first of `kShapes` shapes that holds the problem, for a card with so much shared memory in a block. The
+/// caller joins the parts.
+template <class Stored, int kShapes = kWarpShapes.size(), int kIndex = 0>
+Job launch_warps(Executor& executor, const Problem& problem, int card_bytes) {
+  constexpr WarpShape kShape = kWarpShapes[kIndex];
+  if constexpr (kIndex + 1 < kShapes) {
+    if (problem.k.shape[3] > kShape.dim || problem.v.shape[3] > kShape.value_dim) {
+      return launch_warps<Stored, kShapes, kIndex + 1>(executor, problem, card_bytes);
+    }
+  }
+  using Kernel = WarpKernel<Stored, kIndex>;
+  const bool in_keys = problem.values_in_keys();
+  const int stage_bytes = sizeof(typename Kernel::KeyTile) + (in_keys ? 0 : sizeof(typename Kernel::ValueTile));
+  const auto blocks_with = [&](int stages) {
+    return lesser(gpu::blocks_that_fit(card_bytes, Kernel::shared_bytes(stages, stage_bytes)), Kernel::kBlocks);
+  };
+  // As many stages as cost no block, but two if they fit at all.
+  int stages = blocks_with(2) > 0 ? 2 : 1;
+  while (stages < Kernel::kMostStages && blocks_with(stages + 1) == blocks_with(stages)) ++stages;
+  const Job job = Job::make(executor, problem, kShape.rows,
+                            blocks_with(stages) * gpu::properties(executor.device()).multiprocessors);
+  gpu::launch<run_warps<Kernel>>(executor, job.schedule.blocks(), kMovers, Kernel::shared_bytes(stages, stage_bytes),
+                                 WarpParams{stages, stage_bytes, in_keys, job});
+  return job;
+}
+
+}  // namespace anymask::serving

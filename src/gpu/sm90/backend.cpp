@@ -1,0 +1,58 @@
+#include "attention/backend.h"
+#include "core/gpu.h"
+#include "gpu/common/variant.h"
+#include "gpu/sm90/passes.h"
+#include "gpu/sm90/variants.h"
+
+namespace anymask::hopper {
+namespace {
+
+BackendStatus status(Device device) {
+  const gpu::Properties& card = gpu::properties(device);
+  if (card.capability == 90) return {Backend::kHopper, true, card.name};
+  return {Backend::kHopper, false, gpu::lacks_capability(card, "9.0")};
+}
+
+void check(Device /*device*/, DType dtype, int64_t /*dim*/) { gpu::check_element_type(dtype); }
+
+/// With 8-bit inputs only Q Kᵀ is an 8-bit product. 16-bit weights and 32-bit sums keep long rows accurate.
+/// With score options, those bound the kernel, and it gains nothing from 8 bits.
+void forward_float8(Executor& executor, ForwardProblem problem) {
+  problem.v = widen(executor, problem.v, problem.scales.v, 1);
+  if (problem.setting.is_plain()) return launch_forward<Float8>(executor, problem);
+  problem.q = widen(executor, problem.q, problem.scales.q, problem.setting.group());
+  problem.k = widen(executor, problem.k, problem.scales.k, 1);
+  launch_forward<BFloat16>(executor, problem);
+}
+
+void forward(Executor& executor, const ForwardProblem& problem) {
+  if (problem.q.dtype == DType::kFloat8E4M3) return forward_float8(executor, problem);
+  gpu::with_element(problem.q.dtype, [&]<class Element>() { launch_forward<Element>(executor, problem); });
+}
+
+void backward(Executor& executor, const BackwardProblem& problem) {
+  gpu::with_element(problem.q.dtype, [&]<class Element>() { launch_backward<Element>(executor, problem); });
+}
+
+void serve(Executor& executor, const serving::Problem& problem) {
+  if (problem.k.dtype == DType::kFloat8E4M3) {
+    serving::Problem own = problem;
+    if (own.q.dtype == DType::kFloat8E4M3) own.q = widen(executor, own.q, {}, 1);
+    return launch_serving<Float8>(executor, own);
+  }
+  // Latent keys leave no room for values of their own.
+  if (problem.k.shape[3] > kMaxHeadDim && !problem.values_in_keys())
+    return portable::kImplementation.serve(executor, problem);
+  gpu::with_element(problem.q.dtype, [&]<class Element>() { launch_serving<Element>(executor, problem); });
+}
+
+void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
+  portable::kImplementation.key_weights(executor, problem);
+}
+
+}  // namespace
+
+const Implementation kImplementation{Backend::kHopper, status, check,       forward,
+                                     backward,         serve,  key_weights, planning::TokenOrder::kAny};
+
+}  // namespace anymask::hopper

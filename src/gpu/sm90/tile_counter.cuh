@@ -1,0 +1,60 @@
+// A counter from which blocks claim work. Clearing it from the host would cost as much as a launch, so the first block
+// to come does that, and then seals it with a number that is drawn for each call. The last claim breaks the seal, since
+// a CUDA graph replays the same number.
+#pragma once
+
+#include <cstdint>
+#include <cuda/atomic>
+#include <random>
+
+#include "core/executor.h"
+#include "gpu/ptx/basics.cuh"
+
+namespace anymask::hopper {
+
+class TicketCounter {
+ public:
+  /// Each block starts with the ticket of its own number.
+  TicketCounter(Executor& executor, int tickets, int blocks)
+      : state_(tickets > blocks ? executor.scratch<State>(1) : nullptr), seal_(draw_seal()), tickets_(tickets) {}
+
+  /// One thread of each block calls this before it claims.
+  ANYMASK_DEVICE void open() const {
+    if (state_ == nullptr) return;
+    const Seal seal(state_->seal);
+    const uint64_t busy = seal_ + 1;
+    for (uint64_t seen; (seen = seal.load(cuda::memory_order_acquire)) != seal_;) {
+      if (seen == busy || !seal.compare_exchange_strong(seen, busy, cuda::memory_order_relaxed)) continue;
+      state_->next = gridDim.x;
+      seal.store(seal_, cuda::memory_order_release);
+    }
+  }
+
+  /// That thread calls this until it is given a ticket past the last.
+  ANYMASK_DEVICE int claim() const { return state_ == nullptr ? tickets_ : atomicAdd(&state_->next, 1); }
+
+  /// It then passes that ticket here.
+  ANYMASK_DEVICE void close(int ticket) const {
+    if (state_ != nullptr && ticket == tickets_ + gridDim.x - 1)
+      Seal(state_->seal).store(0, cuda::memory_order_relaxed);
+  }
+
+ private:
+  using Seal = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
+
+  struct State {
+    uint64_t seal;
+    int next;
+  };
+
+  static uint64_t draw_seal() {
+    thread_local std::mt19937_64 numbers(std::random_device{}());
+    return numbers();
+  }
+
+  State* state_;
+  uint64_t seal_;
+  int tickets_;
+};
+
+}  // namespace anymask::hopper

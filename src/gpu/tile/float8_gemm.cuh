@@ -1,0 +1,58 @@
+// A warp's products with 16 keys that are stored in 8 bits. Their tile is read as if each two elements were one of 16
+// bits, and widened to float16 in registers. That shuffles the other axis, as the two functions below say.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/tile/warp_gemm.cuh"
+
+namespace anymask::tile {
+
+/// The column of Q that must be element n of a thread's left operand, among 16.
+ANYMASK_DEVICE constexpr int float8_depth(int lane, int n) { return lane % 4 * 4 + n / 4 * 2 + n % 2; }
+/// The column of O that a thread's accumulator n holds.
+ANYMASK_DEVICE constexpr int float8_column(int lane, int n) {
+  return n / 8 * 16 + lane % 4 * 4 + n % 2 * 2 + n / 4 % 2;
+}
+
+/// scores += Q Kᵀ
+template <int kDepth, class Queries, class Keys>
+ANYMASK_DEVICE void add_float8_scores(Accumulator<16>& scores, const Queries& queries, const Keys& keys) {
+  Accumulator<16> sums[2] = {};  // two chains of products, which wait less on each other
+#pragma unroll
+  for (int k = 0; k < kDepth; k += 32) {
+    uint32_t stored[4], left[4];
+    keys.load(stored, 0, k / 2);
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      queries.load(left, 0, k + 16 * step);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint2 right = ptx::widen_float8(stored[2 * half + step]);
+        ptx::mma<Float16>(sums[step] + 4 * half, left, &right.x);
+      }
+    }
+  }
+  add(scores, sums[0]), add(scores, sums[1]);
+}
+
+/// out += P V
+template <int kCount, class Values>
+ANYMASK_DEVICE void add_float8_values(float (&out)[kCount], const Packed<16>& weights, const Values& values) {
+#pragma unroll
+  for (int column = 0; column < 2 * kCount; column += 32) {
+    uint32_t stored[4];
+    values.load(stored, column / 2, 0);
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      // A register has two columns of two keys. Its bytes are sorted into the even column and the odd one.
+      const uint2 first = ptx::widen_float8(__byte_perm(stored[2 * block], 0, 0x3120));
+      const uint2 second = ptx::widen_float8(__byte_perm(stored[2 * block + 1], 0, 0x3120));
+      const uint32_t even[2] = {first.x, second.x}, odd[2] = {first.y, second.y};
+      ptx::mma<Float16>(out + column / 2 + 8 * block, weights, even);
+      ptx::mma<Float16>(out + column / 2 + 8 * block + 4, weights, odd);
+    }
+  }
+}
+
+}  // namespace anymask::tile

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/ptx/barrier.cuh"
+
+namespace anymask::tile {
+
+/// The barriers of a ring of buffers between some producer and some consumer warps. Each side counts its own turns
+/// from 0, and turn n uses buffer n % kStages.
+///
+///   producer:  acquire(n), fill the buffer, publish(n); or have copies complete on full(n)
+///   consumer:  wait(n), read the buffer, release(n)
+template <int kStages>
+class Pipeline {
+ public:
+  ANYMASK_DEVICE static constexpr uint32_t stage(uint32_t turn) { return turn % kStages; }
+
+  /// One thread calls this, before the block synchronises.
+  ANYMASK_DEVICE void init(int consumer_warps, int producer_warps = 1) {
+    for (int n = 0; n < kStages; ++n) full_[n].init(producer_warps), empty_[n].init(consumer_warps);
+  }
+
+  ANYMASK_DEVICE void acquire(uint32_t turn) { empty_[stage(turn)].wait(parity(turn) ^ 1); }
+  ANYMASK_DEVICE ptx::Barrier& full(uint32_t turn) { return full_[stage(turn)]; }
+  ANYMASK_DEVICE void publish(uint32_t turn) { full(turn).arrive_once(); }
+
+  ANYMASK_DEVICE void wait(uint32_t turn) { full(turn).wait(parity(turn)); }
+  /// If so, `wait` is not needed.
+  ANYMASK_DEVICE bool is_full(uint32_t turn) { return full(turn).test(parity(turn)); }
+  ANYMASK_DEVICE void release(uint32_t turn) { empty_[stage(turn)].arrive_once(); }
+
+ private:
+  ANYMASK_DEVICE static constexpr uint32_t parity(uint32_t turn) { return turn / kStages % 2; }
+
+  ptx::Barrier full_[kStages], empty_[kStages];
+};
+
+}  // namespace anymask::tile

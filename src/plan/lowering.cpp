@@ -1,0 +1,187 @@
+#include "plan/lowering.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "core/check.h"
+
+namespace anymask::planning {
+namespace {
+
+/// An expression with its negations pushed down to the leaves.
+struct Expression {
+  std::optional<Ingredient> leaf;
+  bool is_and = true;
+  /// The deepest first, which keeps the stack shallow.
+  std::vector<Expression> operands = {};
+  int depth = 1;
+};
+
+/// Where the walk down the tree has got to.
+struct Place {
+  int frame;
+  mask::Lengths lengths;
+  bool negated = false;
+  /// Only & lies between here and the root.
+  bool is_conjunct = true;
+  /// Some call above has tensors.
+  bool under_tensors = false;
+  /// The tree among this frame's tokens, if there is one.
+  const mask::Tree* tree = nullptr;
+};
+
+/// The tree in a mask, not counting any that is read in another sequence.
+const mask::Tree* find_tree(const Mask& mask, const mask::Tree* found = nullptr) {
+  const mask::Node* node = mask.node();
+  if (node == nullptr) return found;
+  if (const auto* negation = std::get_if<mask::Not>(&node->value)) return find_tree(negation->operand, found);
+  if (const auto* join = std::get_if<mask::Join>(&node->value)) {
+    for (const Mask& operand : join->operands) found = find_tree(operand, found);
+  }
+  const mask::Tree* own = std::get_if<mask::Tree>(std::get_if<mask::Kind>(&node->value));
+  if (own == nullptr) return found;
+  require(found == nullptr || *found == *own, "the mask has two different trees, but the keys can end in only one");
+  return own;
+}
+
+bool measures_depth(const mask::Kind& kind) {
+  const auto* window = std::get_if<mask::Window>(&kind);
+  return window != nullptr ? !window->ignores_depth() : std::holds_alternative<mask::Chunks>(kind);
+}
+
+class Lowering {
+ public:
+  Lowering(Recipe& recipe, const Shape& shape) : recipe_(recipe), shape_(shape) {}
+
+  /// Nothing is returned for what the band has taken.
+  std::optional<Expression> lower(const Mask& mask, Place place) {
+    const mask::Node* node = mask.node();
+    if (node == nullptr) return lower(mask::Kind(mask::Window{}), place);
+    for (const mask::Operand& operand : node->operands) add_operand(operand);
+    place.under_tensors |= !node->operands.empty();
+    if (node->check) node->check(place.lengths);
+    return std::visit([&](const auto& value) { return lower(value, place); }, node->value);
+  }
+
+  void add_operand(const mask::Operand& operand) {
+    add_axes(operand.name, operand.batch, operand.heads);
+    recipe_.operands.push_back(operand);
+  }
+
+ private:
+  std::optional<Expression> lower(const mask::Kind& kind, Place place) {
+    if (place.tree != nullptr && measures_depth(kind)) enter(mask::ByDepth{*place.tree}, place);
+    if (place.is_conjunct && !place.negated && absorb(kind, place)) return {};
+    if (const auto* function = std::get_if<mask::Function>(&kind)) add_axes("f", function->batch, function->heads);
+    Term term{};
+    term.negated = place.negated;
+    return Expression{Ingredient{kind, place.frame, place.lengths, term}};
+  }
+
+  std::optional<Expression> lower(const mask::Not& node, Place place) {
+    place.negated = !place.negated;
+    return lower(node.operand, place);
+  }
+
+  std::optional<Expression> lower(const mask::Reindexed& node, Place place) {
+    enter(node.how, place);
+    place.tree = find_tree(node.operand);
+    if (const auto* selection = std::get_if<mask::Selection>(&node.how)) {
+      place.lengths = {selection->length, selection->length};
+    } else {
+      place.lengths.exact = false;
+    }
+    return lower(node.operand, place);
+  }
+
+  std::optional<Expression> lower(const mask::Join& node, Place place) {
+    Expression result{{}, node.is_and != place.negated};
+    place.is_conjunct &= result.is_and || node.operands.size() == 1;
+    std::vector<Expression>& operands = result.operands;
+    for (const Mask& operand : node.operands) {
+      if (auto lowered = lower(operand, place)) operands.push_back(std::move(*lowered));
+    }
+    if (operands.empty()) return {};
+    if (operands.size() == 1) return std::move(operands[0]);
+    std::stable_sort(operands.begin(), operands.end(), [](const auto& a, const auto& b) { return a.depth > b.depth; });
+    result.depth = std::max(operands[0].depth, operands[1].depth + 1);
+    return result;
+  }
+
+  void enter(const mask::Reindexing& how, Place& place) {
+    recipe_.frames.push_back({place.frame, how});
+    place.frame = static_cast<int>(recipe_.frames.size()) - 1;
+    place.is_conjunct = false;
+  }
+
+  /// Narrows the band by this kind, if the band can say it.
+  bool absorb(const mask::Kind& kind, const Place& place) {
+    if (const auto* window = std::get_if<mask::Window>(&kind)) {
+      mask::Window& own = recipe_.bands.window;
+      if (has_window_ && own.top_left != window->top_left) return false;
+      own = {{}, std::min(own.left, window->left), std::min(own.right, window->right), window->top_left};
+      return has_window_ = true;
+    }
+    const auto* limits = std::get_if<mask::Limits>(&kind);
+    if (limits == nullptr || has_limits_) return false;
+    recipe_.bands.limits = *limits;
+    recipe_.has_lengths |= place.under_tensors;
+    return has_limits_ = true;
+  }
+
+  void add_axes(std::string_view name, int64_t batch, int64_t heads) {
+    require(batch == 1 || batch == shape_.batch, "the mask's ", name, " has batch size ", batch,
+            ", but must have 1 or ", shape_.batch);
+    require(heads == 1 || heads == shape_.heads || heads == shape_.kv_heads, "the mask's ", name, " has ", heads,
+            " heads, but must have 1, the keys' ", shape_.kv_heads, " or the queries' ", shape_.heads);
+    if (batch != 1) recipe_.batch = shape_.batch;
+    recipe_.heads = std::max(recipe_.heads, static_cast<int>(heads));
+    if (heads == 0) recipe_.batch = 0;
+  }
+
+  Recipe& recipe_;
+  const Shape& shape_;
+  bool has_window_ = false, has_limits_ = false;
+};
+
+void write_postfix(Expression& expression, std::vector<Ingredient>& list) {
+  if (expression.leaf) list.push_back(std::move(*expression.leaf));
+  for (size_t n = 0; n < expression.operands.size(); ++n) {
+    write_postfix(expression.operands[n], list);
+    if (n == 0) continue;
+    Term& last = list.back().term;
+    last.ands |= (expression.is_and ? 1 : 0) << last.joins++;
+  }
+}
+
+}  // namespace
+
+Recipe make_recipe(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths) {
+  Recipe recipe{{shape.q_len, shape.kv_len}};
+  Lowering lowering(recipe, shape);
+  if (kv_lengths) {
+    const Argument argument{"kv_lengths", *kv_lengths};
+    const Tensor lengths = argument.is_index().broadcast_to({shape.batch}, "[batch]");
+    argument.has_values_in(0, shape.kv_len);
+    lowering.add_operand({"kv_lengths", lengths, lengths.shape[0]});
+    recipe.bands.kv_lengths = View(lengths);
+    recipe.has_lengths = true;
+  }
+  if (mask.node() == nullptr) return recipe;
+  const Place root{.frame = Frame::kOutermost, .lengths = {shape.q_len, shape.kv_len}, .tree = find_tree(mask)};
+  if (auto expression = lowering.lower(mask, root)) {
+    require(expression->depth <= kFormulaDepth, "the mask nests & and | in a balanced tree of more than ",
+            kFormulaDepth - 1, " levels; write a part of it as a chain, or as a dense mask");
+    write_postfix(*expression, recipe.ingredients);
+  }
+  return recipe;
+}
+
+void check_device(const Recipe& recipe, Device device) {
+  for (const mask::Operand& operand : recipe.operands) {
+    Argument{"the mask's " + operand.name, operand.tensor}.is_on(device);
+  }
+}
+
+}  // namespace anymask::planning
