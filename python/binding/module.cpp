@@ -77,25 +77,25 @@ void bind_masks(nb::module_& module) {
 
 /// Python owns a plan's storage, so that PyTorch can trace, move and free it. Planning is therefore in two steps.
 void bind_plans(nb::module_& module) {
-  const auto recipe_of = [](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q,
-                            const Tensor& k) {
-    return planning::make_recipe(mask.value_or(Mask()), api::check_queries_and_keys(q, k), kv_lengths);
+  const auto lowered_of = [](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q,
+                             const Tensor& k) {
+    return planning::lower_mask(mask.value_or(Mask()), api::check_queries_and_keys(q, k), kv_lengths);
   };
   nb::class_<planning::Layout>(module, "Layout").def_ro("bytes", &planning::Layout::bytes);
   module.def("lay_out",
              [=](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q, const Tensor& k) {
-               return std::make_shared<planning::Layout>(planning::make_layout(recipe_of(mask, kv_lengths, q, k)));
+               return std::make_shared<planning::Layout>(planning::make_layout(lowered_of(mask, kv_lengths, q, k)));
              });
   module.def(
       "fill_plan",
       [=](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q, const Tensor& k,
           const Tensor& storage, const Context& context) {
-        const planning::Recipe recipe = recipe_of(mask, kv_lengths, q, k);
-        const planning::Layout layout = planning::make_layout(recipe);
-        planning::check_device(recipe, storage.device);
+        const planning::LoweredMask lowered = lowered_of(mask, kv_lengths, q, k);
+        const planning::Layout layout = planning::make_layout(lowered);
+        planning::check_device(lowered, storage.device);
         Argument{"the plan's storage", storage}.has_shape({static_cast<int64_t>(layout.bytes)});
         Executor executor(storage.device, context);
-        planning::build(executor, recipe, layout, storage.data);
+        planning::build(executor, lowered, layout, storage.data);
       },
       WithoutGil());
   module.def("density", density, WithoutGil());

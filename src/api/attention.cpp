@@ -14,12 +14,11 @@ namespace {
 
 /// Whether the call is better served with its heads folded into rows and its keys split. If it is batch invariant, the
 /// answer must not depend on the room that the batch has for keys.
-bool has_few_queries(const Setting& setting, bool batch_invariant) {
+bool has_few_queries(const AttentionParams& attn, bool batch_invariant) {
   constexpr int kManyKeys = 512;
-  const planning::Shape& shape = setting.shape;
-  return shape.q_len <= planning::kCell && (shape.kv_len >= kManyKeys || batch_invariant) && !setting.dropout &&
-         setting.plan.heads <= shape.kv_heads &&
-         int64_t{shape.heads} * greater(shape.q_len, shape.batch) <= serving::kMostRows;
+  const planning::Shape& shape = attn.shape;
+  return shape.q_len <= kMaskTile && (shape.kv_len >= kManyKeys || batch_invariant) && !attn.dropout &&
+         attn.plan.heads <= shape.kv_heads && int64_t{shape.heads} * max(shape.q_len, shape.batch) <= decode::kMaxRows;
 }
 
 /// Where kernels add the gradient of each score. For repeatable sums, every score gets a place of its own.
@@ -61,21 +60,26 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   const auto& [q, k, v] = inputs;
   const planning::Shape shape = api::check_inputs(inputs);
   api::check_results(inputs, outputs);
-  const Scales scales = api::check_scales(inputs, shape, options);
+  const Descales descales = api::check_descales(inputs, shape, options);
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const Setting setting = api::make_setting(executor, shape, q, options, backend.token_order);
+  const AttentionParams attn = api::make_params(executor, shape, q, options, backend.token_order);
   if (q.elements() == 0 || k.elements() == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
   api::Staging staging(executor);
-  const ForwardProblem problem{
-      setting,           staging.input(q), staging.input(k),       staging.input(v), staging.output(outputs.out),
-      View(outputs.lse), scales,           options.batch_invariant};
-  if (has_few_queries(setting, options.batch_invariant)) {
-    const serving::Scene scene{
-        setting, setting.group(), {shape.batch, setting.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, scales, {}};
-    backend.serve(executor,
-                  {scene, problem.q, problem.k, problem.v, problem.out, problem.lse, options.batch_invariant});
+  const ForwardProblem problem{attn,
+                               staging.input(q),
+                               staging.input(k),
+                               staging.input(v),
+                               staging.output(outputs.out),
+                               View(outputs.lse),
+                               descales,
+                               options.batch_invariant};
+  if (has_few_queries(attn, options.batch_invariant)) {
+    const decode::DecodeParams call{
+        attn, attn.group(), {shape.batch, attn.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, descales, {}};
+    backend.decode(executor,
+                   {call, problem.q, problem.k, problem.v, problem.out, problem.lse, options.batch_invariant});
   } else {
     backend.forward(executor, problem);
   }
@@ -91,25 +95,25 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   api::check_outputs(inputs, outputs, "");
   api::check_outputs(inputs, d_outputs, "d_");
   api::check_gradients(inputs, gradients, options);
-  api::check_scales(inputs, shape, options);
+  api::check_descales(inputs, shape, options);
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const Setting setting = api::make_setting(executor, shape, q, options, backend.token_order);
+  const AttentionParams attn = api::make_params(executor, shape, q, options, backend.token_order);
   api::Staging staging(executor);
   const Tensor d_out = staging.input(d_outputs.out);
-  const RowMeasure rows =
-      prepare_rows(executor, setting, {staging.input(outputs.out), outputs.lse}, {d_out, d_outputs.lse});
+  const BackwardPreprocess rows =
+      make_preprocess(executor, attn, {staging.input(outputs.out), outputs.lse}, {d_out, d_outputs.lse});
   const BiasGradient d_bias(executor, gradients.bias, shape, options.deterministic);
   if (q.elements() == 0 || k.elements() == 0) {
-    measure_rows(executor, setting, rows);
+    preprocess_backward(executor, attn, rows);
     for (const Tensor& gradient : {gradients.q, gradients.k, gradients.v}) fill(executor, gradient, 0);
   } else {
-    backend.backward(executor, {setting, staging.input(q), staging.input(k), staging.input(v), d_out,
+    backend.backward(executor, {attn, staging.input(q), staging.input(k), staging.input(v), d_out,
                                 staging.output(gradients.q), staging.output(gradients.k), staging.output(gradients.v),
                                 rows, d_bias.target(), options.deterministic});
   }
-  if (gradients.sinks) sink_gradients(executor, setting, rows.statistics, *gradients.sinks);
+  if (gradients.sinks) sink_gradients(executor, attn, rows.statistics, *gradients.sinks);
   staging.finish();
   d_bias.finish();
 }
@@ -118,7 +122,7 @@ void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tens
                  const AttentionOptions& options, const Context& context) {
   const AttentionInputs inputs{Argument{"q", q}.is_real().tensor, k, k};
   const planning::Shape shape = api::check_inputs(inputs);
-  api::check_scales(inputs, shape, options);
+  api::check_descales(inputs, shape, options);
   Argument{"lse", lse}.has_type(DType::kFloat32).is_on(q.device).has_shape(q.sizes().first(3));
   Argument{"totals", totals}
       .has_type(DType::kFloat32)
@@ -129,10 +133,10 @@ void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tens
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const Setting setting = api::make_setting(executor, shape, q, options);
+  const AttentionParams attn = api::make_params(executor, shape, q, options);
   if (q.elements() == 0 || k.elements() == 0) return fill(executor, totals.unsqueeze(3), 0);
   api::Staging staging(executor);
-  backend.key_weights(executor, {setting, staging.input(q), staging.input(k), View(lse), View(totals)});
+  backend.key_weights(executor, {attn, staging.input(q), staging.input(k), View(lse), View(totals)});
 }
 
 }  // namespace anymask

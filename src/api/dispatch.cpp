@@ -19,12 +19,12 @@ struct Entry {
 /// The fastest first.
 constexpr std::array kEntries = {
 #if ANYMASK_WITH_HOPPER
-    Entry{Backend::kHopper, "hopper", &hopper::kImplementation},
+    Entry{Backend::kHopper, "hopper", &sm90::kImplementation},
 #else
     Entry{Backend::kHopper, "hopper", nullptr},
 #endif
 #if ANYMASK_WITH_CUDA
-    Entry{Backend::kPortable, "portable", &portable::kImplementation},
+    Entry{Backend::kPortable, "portable", &sm80::kImplementation},
 #else
     Entry{Backend::kPortable, "portable", nullptr},
 #endif

@@ -18,23 +18,23 @@ void check_kinds(const Mask& mask) {
                                                       "chunked(", "prefix(",         "tree("};
   mask::any_node(mask, [&](const mask::Node& node) {
     const auto made_by = [&](std::string_view call) { return node.call.starts_with(call); };
-    const auto* reindexed = std::get_if<mask::Reindexed>(&node.value);
-    require((node.call.empty() || std::ranges::any_of(kCalls, made_by)) && reindexed == nullptr, "mask is ", mask,
+    const auto* mapped = std::get_if<mask::Mapped>(&node.value);
+    require((node.call.empty() || std::ranges::any_of(kCalls, made_by)) && mapped == nullptr, "mask is ", mask,
             ", but paged_attention takes only causal, the windows, chunked, prefix and tree, and their combinations");
     return false;
   });
 }
 
-planning::Shape check_queries(const Tensor& q, const PagedCache& cache, const serving::Requests& requests) {
+planning::Shape check_queries(const Tensor& q, const PagedCache& cache, const decode::Requests& requests) {
   const auto& [k, v, table, lengths, offsets] = cache;
   api::check_types(q, {"k_cache", k}, {"v_cache", v}, true);
   require(k.shape[3] == q.shape[3], "k_cache has head dim ", k.shape[3], ", but must have q's, ", q.shape[3]);
-  if (q.shape[3] != serving::kLatentDim || v.shape[3] != serving::kLatentValueDim) {
+  if (q.shape[3] != decode::kMlaDim || v.shape[3] != decode::kMlaValueDim) {
     constexpr std::string_view kHint = "latent attention has 576 with 512";
     api::check_head_dim({"q", q}, kHint), api::check_head_dim({"v_cache", v}, kHint);
   }
   const int64_t heads = q.shape[1], kv_heads = k.shape[1];
-  require(heads * std::max<int64_t>(q.shape[2], requests.batch) <= serving::kMostRows, "q has ", heads, " heads for ",
+  require(heads * std::max<int64_t>(q.shape[2], requests.batch) <= decode::kMaxRows, "q has ", heads, " heads for ",
           q.shape[2], " tokens and ", requests.batch, " requests, which is too many for one call");
   return {requests.batch, static_cast<int>(heads), static_cast<int>(kv_heads), requests.bands.q_len,
           requests.bands.kv_len};
@@ -42,7 +42,7 @@ planning::Shape check_queries(const Tensor& q, const PagedCache& cache, const se
 
 }  // namespace
 
-serving::Requests api::check_requests(const Argument& tokens, const PagedCache& cache) {
+decode::Requests api::check_requests(const Argument& tokens, const PagedCache& cache) {
   const auto& [k, v, table, lengths, offsets] = cache;
   const Tensor& q = tokens.has_rank(4, "[batch, heads, length, dim]").is_on(tokens.tensor.device).tensor;
   Argument{"k_cache", k}.has_rank(4, kCacheAxes).is_on(q.device);
@@ -73,13 +73,13 @@ serving::Requests api::check_requests(const Argument& tokens, const PagedCache& 
           View(offsets)};
 }
 
-serving::Pages api::pages_of(const PagedCache& cache) {
+decode::PageTable api::page_table_of(const PagedCache& cache) {
   return {View(cache.page_table), static_cast<int>(cache.k.shape[0]), static_cast<int>(cache.k.shape[2])};
 }
 
 void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOutputs& outputs,
                      const AttentionOptions& options, const Context& context) {
-  serving::Requests requests = api::check_requests({"q", q}, cache);
+  decode::Requests requests = api::check_requests({"q", q}, cache);
   const planning::Shape shape = check_queries(q, cache, requests);
   const AttentionInputs inputs{q, cache.k, cache.v};
   api::check_results(inputs, outputs);
@@ -88,23 +88,23 @@ void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOu
   const auto* mask = std::get_if<Mask>(&options.mask);
   require(mask != nullptr, "mask is a plan, which is for one pair of lengths; give paged_attention the mask itself");
   check_kinds(*mask);
-  const planning::Recipe recipe = planning::make_recipe(*mask, shape, cache.kv_lengths);
-  planning::check_device(recipe, q.device);
-  requests.bands = recipe.bands;
-  const serving::Scene scene{api::make_unmasked_setting(shape, q, options),
-                             shape.heads / std::max(shape.kv_heads, 1),
-                             requests,
-                             api::pages_of(cache),
-                             api::check_scales(inputs, shape, options),
-                             serving::Rules(recipe)};
+  const planning::LoweredMask lowered = planning::lower_mask(*mask, shape, cache.kv_lengths);
+  planning::check_device(lowered, q.device);
+  requests.bands = lowered.bands;
+  const decode::DecodeParams call{api::make_unmasked_params(shape, q, options),
+                                  shape.heads / std::max(shape.kv_heads, 1),
+                                  requests,
+                                  api::page_table_of(cache),
+                                  api::check_descales(inputs, shape, options),
+                                  decode::DirectMask(lowered)};
   const Implementation& backend = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
   if (q.elements() == 0 || shape.batch == 0 || shape.kv_len == 0)
     return api::attend_to_nothing(executor, outputs, options.sinks);
   api::Staging staging(executor);
-  backend.serve(executor, {scene, staging.input(q), staging.input(cache.k), staging.input(cache.v),
-                           staging.output(outputs.out), View(outputs.lse), options.batch_invariant});
+  backend.decode(executor, {call, staging.input(q), staging.input(cache.k), staging.input(cache.v),
+                            staging.output(outputs.out), View(outputs.lse), options.batch_invariant});
   staging.finish();
 }
 

@@ -8,7 +8,7 @@
 namespace anymask::api {
 
 /// `tokens` is q, or the new keys. The requests' band has their lengths and no mask.
-serving::Requests check_requests(const Argument& tokens, const PagedCache& cache);
-serving::Pages pages_of(const PagedCache& cache);
+decode::Requests check_requests(const Argument& tokens, const PagedCache& cache);
+decode::PageTable page_table_of(const PagedCache& cache);
 
 }  // namespace anymask::api

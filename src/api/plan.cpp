@@ -13,12 +13,12 @@ int Plan::batch() const { return layout_->batch; }
 
 Plan plan(const Mask& mask, const Tensor& q, const Tensor& k, const OptionalTensor& kv_lengths,
           const Context& context) {
-  const planning::Recipe recipe = planning::make_recipe(mask, api::check_queries_and_keys(q, k), kv_lengths);
-  planning::check_device(recipe, q.device);
-  auto layout = std::make_shared<const planning::Layout>(planning::make_layout(recipe));
+  const planning::LoweredMask lowered = planning::lower_mask(mask, api::check_queries_and_keys(q, k), kv_lengths);
+  planning::check_device(lowered, q.device);
+  auto layout = std::make_shared<const planning::Layout>(planning::make_layout(lowered));
   Executor executor(q.device, context);
   std::shared_ptr<void> storage = executor.allocate(layout->bytes);
-  planning::build(executor, recipe, *layout, storage.get());
+  planning::build(executor, lowered, *layout, storage.get());
   return {std::move(layout), std::move(storage), q.device};
 }
 
@@ -33,10 +33,10 @@ void to_dense(const Mask& mask, const Tensor& visible, const Context& context) {
     }
     return false;
   });
-  const planning::Recipe recipe = planning::make_recipe(mask, shape, {});
-  planning::check_device(recipe, visible.device);
+  const planning::LoweredMask lowered = planning::lower_mask(mask, shape, {});
+  planning::check_device(lowered, visible.device);
   Executor executor(visible.device, context);
-  planning::expand(executor, planning::plan_for_call(executor, recipe), visible);
+  planning::expand(executor, planning::plan_for_call(executor, lowered), visible);
 }
 
 }  // namespace anymask

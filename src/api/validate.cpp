@@ -12,36 +12,37 @@ constexpr std::string_view kAxes = "[batch, heads, length, dim]";
 
 bool is_float8(const Tensor& tensor) { return tensor.dtype == DType::kFloat8E4M3; }
 
-score::Scoring make_scoring(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options) {
+ScoreOptions make_score_options(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options) {
   const Device device = q.device;
-  score::Scoring scoring{};
+  ScoreOptions score_options{};
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q.shape[3])));
-  scoring.scale = static_cast<float>(scale);
-  require(std::isfinite(scoring.scale), "scale is ", scale, ", but must be finite in float32");
+  score_options.scale = static_cast<float>(scale);
+  require(std::isfinite(score_options.scale), "scale is ", scale, ", but must be finite in float32");
   if (options.softcap) {
-    scoring.softcap = static_cast<float>(*options.softcap);
-    require(std::isnormal(scoring.softcap) && scoring.softcap > 0, "softcap is ", *options.softcap,
+    score_options.softcap = static_cast<float>(*options.softcap);
+    require(std::isnormal(score_options.softcap) && score_options.softcap > 0, "softcap is ", *options.softcap,
             ", but must be positive and finite; leave it out for no cap");
-    scoring.scale_before_cap = static_cast<float>(scale / *options.softcap);
+    score_options.scale_before_cap = static_cast<float>(scale / *options.softcap);
   }
   if (options.bias) {
     const Argument bias{"bias", *options.bias};
-    scoring.bias = View(bias.is_real().is_on(device).broadcast_to({q.shape[0], shape.heads, shape.q_len, shape.kv_len},
-                                                                  "[batch, heads, queries, keys]"));
-    scoring.lowest_bias = lowest_value(options.bias->dtype);
+    score_options.bias = View(bias.is_real().is_on(device).broadcast_to(
+        {q.shape[0], shape.heads, shape.q_len, shape.kv_len}, "[batch, heads, queries, keys]"));
+    score_options.lowest_bias = lowest_value(options.bias->dtype);
   }
   if (options.alibi_slopes) {
     const Argument slopes{"alibi_slopes", *options.alibi_slopes};
-    scoring.alibi_slopes =
+    score_options.alibi_slopes =
         View(slopes.is_real().is_on(device).broadcast_to({shape.batch, shape.heads}, "[batch, heads]"));
   }
   if (options.sinks) {
-    scoring.sinks = View(Argument{"sinks", *options.sinks}.is_real().is_on(device).has_shape({shape.heads}).tensor);
+    score_options.sinks =
+        View(Argument{"sinks", *options.sinks}.is_real().is_on(device).has_shape({shape.heads}).tensor);
   }
-  return scoring;
+  return score_options;
 }
 
-score::Dropout make_dropout(const AttentionOptions& options, Device device) {
+Dropout make_dropout(const AttentionOptions& options, Device device) {
   const double p = options.dropout_p;
   require(0 <= p && p <= 1, "dropout_p is ", p, ", but must be from 0 to 1");
   if (p == 0) return {nullptr, 0, 1};
@@ -100,9 +101,9 @@ planning::Shape check_inputs(const AttentionInputs& inputs) {
   return shape;
 }
 
-void check_types(const Tensor& q, const Argument& k, const Argument& v, bool narrow_cache) {
+void check_types(const Tensor& q, const Argument& k, const Argument& v, bool float8_cache) {
   if (!is_float8(q)) Argument{"q", q}.is_real();
-  const DType dtype = narrow_cache && is_float8(k.tensor) && size_of(q.dtype) == 2 ? k.tensor.dtype : q.dtype;
+  const DType dtype = float8_cache && is_float8(k.tensor) && size_of(q.dtype) == 2 ? k.tensor.dtype : q.dtype;
   k.has_type(dtype), v.has_type(dtype);
 }
 
@@ -112,7 +113,7 @@ void check_head_dim(const Argument& input, std::string_view hint) {
           "; ", hint);
 }
 
-View check_scale(std::string_view name, const OptionalTensor& scale, int64_t batch, int64_t kv_heads, Device device) {
+View check_descale(std::string_view name, const OptionalTensor& scale, int64_t batch, int64_t kv_heads, Device device) {
   if (!scale) return {};
   return View(Argument{name, *scale}
                   .has_type(DType::kFloat32)
@@ -120,10 +121,10 @@ View check_scale(std::string_view name, const OptionalTensor& scale, int64_t bat
                   .broadcast_to({batch, kv_heads}, "[batch, key heads]"));
 }
 
-Scales check_scales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options) {
+Descales check_descales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options) {
   const auto check = [&](std::string_view name, const OptionalTensor& scale, const Tensor& input) {
     require(!scale || is_float8(input), name, " is for an 8-bit input, but that has type ", input.dtype, "; use scale");
-    return check_scale(name, scale, shape.batch, shape.kv_heads, input.device);
+    return check_descale(name, scale, shape.batch, shape.kv_heads, input.device);
   };
   return {check("q_scale", options.q_scale, inputs.q), check("k_scale", options.k_scale, inputs.k),
           check("v_scale", options.v_scale, inputs.v)};
@@ -167,24 +168,24 @@ void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gr
   check_option("d_sinks", gradients.sinks, options.sinks);
 }
 
-Setting make_unmasked_setting(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options) {
-  return {shape, {}, make_scoring(shape, q, options), make_dropout(options, q.device)};
+AttentionParams make_unmasked_params(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options) {
+  return {shape, {}, make_score_options(shape, q, options), make_dropout(options, q.device)};
 }
 
-Setting make_setting(Executor& executor, const planning::Shape& shape, const Tensor& q, const AttentionOptions& options,
-                     planning::TokenOrder order) {
+AttentionParams make_params(Executor& executor, const planning::Shape& shape, const Tensor& q,
+                            const AttentionOptions& options, planning::TokenOrder order) {
   const Device device = executor.device();
-  Setting setting = make_unmasked_setting(shape, q, options);
-  if (setting.scoring.bias || setting.scoring.alibi_slopes || setting.dropout) order = planning::TokenOrder::kGiven;
+  AttentionParams attn = make_unmasked_params(shape, q, options);
+  if (attn.score_options.bias || attn.score_options.alibi_slopes || attn.dropout) order = planning::TokenOrder::kGiven;
   if (const auto* plan = std::get_if<Plan>(&options.mask)) {
     require(!options.kv_lengths, "kv_lengths cannot be given with a plan, which is a snapshot; give it to plan()");
-    setting.plan = view_of_plan(*plan, shape, device, order);
+    attn.plan = view_of_plan(*plan, shape, device, order);
   } else {
-    const planning::Recipe recipe = planning::make_recipe(std::get<Mask>(options.mask), shape, options.kv_lengths);
-    planning::check_device(recipe, device);
-    setting.plan = planning::plan_for_call(executor, recipe, order);
+    const planning::LoweredMask lowered = planning::lower_mask(std::get<Mask>(options.mask), shape, options.kv_lengths);
+    planning::check_device(lowered, device);
+    attn.plan = planning::plan_for_call(executor, lowered, order);
   }
-  return setting;
+  return attn;
 }
 
 }  // namespace anymask::api

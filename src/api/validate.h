@@ -14,11 +14,11 @@ planning::Shape check_queries_and_keys(const Tensor& q, const Tensor& k);
 planning::Shape check_inputs(const AttentionInputs& inputs);
 
 /// All three have one type; or, if `narrow_cache` allows it, `k` and `v` have 8 bits under a `q` of 16.
-void check_types(const Tensor& q, const Argument& k, const Argument& v, bool narrow_cache);
+void check_types(const Tensor& q, const Argument& k, const Argument& v, bool float8_cache);
 void check_head_dim(const Argument& input, std::string_view hint);
 
-View check_scale(std::string_view name, const OptionalTensor& scale, int64_t batch, int64_t kv_heads, Device device);
-Scales check_scales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options);
+View check_descale(std::string_view name, const OptionalTensor& scale, int64_t batch, int64_t kv_heads, Device device);
+Descales check_descales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options);
 
 /// `prefix` is "" for results and "d_" for their gradients.
 void check_outputs(const AttentionInputs& inputs, const AttentionOutputs& outputs, std::string_view prefix);
@@ -28,11 +28,11 @@ void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gr
                      const AttentionOptions& options);
 
 /// Checks the options but for the mask, and gives a setting that has no plan.
-Setting make_unmasked_setting(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options);
+AttentionParams make_unmasked_params(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options);
 /// Checks the options, and only then plans the mask, if it is not yet a plan. Options that depend on positions keep the
 /// tokens in their given order.
-Setting make_setting(Executor& executor, const planning::Shape& shape, const Tensor& q, const AttentionOptions& options,
-                     planning::TokenOrder order = planning::TokenOrder::kGiven);
+AttentionParams make_params(Executor& executor, const planning::Shape& shape, const Tensor& q,
+                            const AttentionOptions& options, planning::TokenOrder order = planning::TokenOrder::kGiven);
 
 /// Writes the results of a problem that has no pairs.
 void attend_to_nothing(const Executor& executor, const AttentionOutputs& outputs, const OptionalTensor& sinks);

@@ -17,7 +17,7 @@ struct Implementation {
   void (*check)(Device device, DType dtype, int64_t dim);
   void (*forward)(Executor& executor, const ForwardProblem& problem);
   void (*backward)(Executor& executor, const BackwardProblem& problem);
-  void (*serve)(Executor& executor, const serving::Problem& problem);
+  void (*decode)(Executor& executor, const decode::Problem& problem);
   void (*key_weights)(Executor& executor, const KeyWeightsProblem& problem);
   /// What `forward` and `backward` can read.
   planning::TokenOrder token_order = planning::TokenOrder::kGiven;
@@ -32,11 +32,11 @@ namespace cpu {
 extern const Implementation kImplementation;
 }
 
-namespace portable {
+namespace sm80 {
 extern const Implementation kImplementation;
 }
 
-namespace hopper {
+namespace sm90 {
 extern const Implementation kImplementation;
 }
 

@@ -7,17 +7,15 @@
 namespace anymask {
 namespace {
 
-using planning::kCell;
-
-int64_t cells_of(const Setting& setting) {
-  return int64_t{setting.shape.batch} * setting.shape.heads * setting.plan.rows;
+int64_t tile_count(const AttentionParams& attn) {
+  return int64_t{attn.shape.batch} * attn.shape.heads * attn.plan.rows;
 }
 
 /// Rows are taken a few of each head at a time, so that neighbours in memory are read together in either layout.
-struct MeasureRow : RowMeasure {
+struct PreprocessRow : BackwardPreprocess {
   using Workers = Team<8>;
-  static constexpr int kRun = kPassThreads / Workers::kGpuThreads, kRuns = kCell / kRun;
-  Setting setting;
+  static constexpr int kRun = kPassThreads / Workers::kGpuThreads, kRuns = kMaskTile / kRun;
+  AttentionParams attn;
   Divisor runs, heads;
   int* counters;
   int64_t counter_count, row_count;
@@ -25,22 +23,22 @@ struct MeasureRow : RowMeasure {
   ANYMASK_HD void operator()(int64_t index) const {
     const auto run = static_cast<int>(static_cast<uint64_t>(index) / kRun);
     const int batch = run / heads / runs, head = run % heads;
-    const int place = run / heads % runs * kRun + (static_cast<int>(index) & (kRun - 1)), within = place % kCell;
-    const int cell = setting.unit(batch, head) * setting.plan.rows + place / kCell;
+    const int place = run / heads % runs * kRun + (static_cast<int>(index) & (kRun - 1)), within = place % kMaskTile;
+    const int tile = attn.batch_head(batch, head) * attn.plan.rows + place / kMaskTile;
     float own_lse = -kInfinity, delta = 0;
-    if (place < setting.shape.q_len) {
-      const int i = setting.plan.patches.token(place);
-      const Range live = setting.plan.extent(setting.plan.bands.of(batch), batch).queries;
+    if (place < attn.shape.q_len) {
+      const int i = attn.plan.permutation.token(place);
+      const Range valid = attn.plan.valid_ranges(attn.plan.bands.of(batch), batch).queries;
       own_lse = lse.as<float>()[lse.offset(batch, head, i)];
-      if (live.contains(place)) delta = Workers::sum(dot(batch, head, i));
+      if (valid.contains(place)) delta = Workers::sum(dot(batch, head, i));
       if (d_lse) delta -= d_lse.as<float>()[d_lse.offset(batch, head, i)];
     }
     if (!Workers::leads()) return;
     ANYMASK_NO_UNROLL
     for (int64_t n = index; n < counter_count; n += row_count) counters[n] = 0;
     const bool sees_nothing = own_lse == -kInfinity;
-    statistics[cell].lse_in_bits[within] = sees_nothing ? kInfinity : own_lse * kLog2E;
-    statistics[cell].delta[within] = sees_nothing ? 0 : delta;
+    statistics[tile].lse_log2[within] = sees_nothing ? kInfinity : own_lse * kLog2E;
+    statistics[tile].delta[within] = sees_nothing ? 0 : delta;
   }
 
 #ifdef __CUDA_ARCH__
@@ -77,18 +75,18 @@ struct MeasureRow : RowMeasure {
 /// A sink is a key whose value is 0, so the gradient of its score is its weight times -delta.
 struct SinkGradient {
   using Workers = Team<kPassThreads>;
-  Setting setting;
+  AttentionParams attn;
   const RowStatistics* statistics;
   View d_sinks;
 
   ANYMASK_HD void operator()(int64_t index) const {
     const auto head = static_cast<int>(index);
-    const float sink = setting.scoring.sink(head) * kLog2E;
+    const float sink = attn.score_options.sink(head) * kLog2E;
     double total = 0;
-    for (int batch = 0; batch < setting.shape.batch; ++batch) {
-      const RowStatistics* cells = statistics + int64_t{setting.unit(batch, head)} * setting.plan.rows;
-      for (int i = Workers::rank(); i < setting.shape.q_len; i += Workers::size()) {
-        total -= exp2f(sink - cells[i / kCell].lse_in_bits[i % kCell]) * cells[i / kCell].delta[i % kCell];
+    for (int batch = 0; batch < attn.shape.batch; ++batch) {
+      const RowStatistics* tiles = statistics + int64_t{attn.batch_head(batch, head)} * attn.plan.rows;
+      for (int i = Workers::rank(); i < attn.shape.q_len; i += Workers::size()) {
+        total -= exp2f(sink - tiles[i / kMaskTile].lse_log2[i % kMaskTile]) * tiles[i / kMaskTile].delta[i % kMaskTile];
       }
     }
     total = Workers::sum(total);
@@ -98,29 +96,30 @@ struct SinkGradient {
 
 }  // namespace
 
-RowMeasure prepare_rows(Executor& executor, const Setting& setting, const AttentionOutputs& outputs,
-                        const AttentionOutputs& d_outputs) {
-  const int64_t cells = cells_of(setting);
-  require(cells <= INT32_MAX / MeasureRow::kRuns, "the problem has ", cells,
+BackwardPreprocess make_preprocess(Executor& executor, const AttentionParams& attn, const AttentionOutputs& outputs,
+                                   const AttentionOutputs& d_outputs) {
+  const int64_t tiles = tile_count(attn);
+  require(tiles <= INT32_MAX / PreprocessRow::kRuns, "the problem has ", tiles,
           " tiles of queries, which is too many for one call");
   return {View(outputs.out),
           View(outputs.lse),
           View(d_outputs.out),
           View(d_outputs.lse),
           static_cast<int>(outputs.out.shape[3]),
-          executor.scratch<RowStatistics>(cells)};
+          executor.scratch<RowStatistics>(tiles)};
 }
 
-void measure_rows(const Executor& executor, const Setting& setting, const RowMeasure& rows, std::span<int> counters) {
-  const int64_t count = cells_of(setting) * kCell;
+void preprocess_backward(const Executor& executor, const AttentionParams& attn, const BackwardPreprocess& rows,
+                         std::span<int> counters) {
+  const int64_t count = tile_count(attn) * kMaskTile;
   for_each(executor, count,
-           MeasureRow{rows, setting, setting.plan.rows * MeasureRow::kRuns, setting.shape.heads, counters.data(),
-                      std::ssize(counters), count});
+           PreprocessRow{rows, attn, attn.plan.rows * PreprocessRow::kRuns, attn.shape.heads, counters.data(),
+                         std::ssize(counters), count});
 }
 
-void sink_gradients(const Executor& executor, const Setting& setting, const RowStatistics* statistics,
+void sink_gradients(const Executor& executor, const AttentionParams& attn, const RowStatistics* statistics,
                     const Tensor& d_sinks) {
-  for_each(executor, setting.shape.heads, SinkGradient{setting, statistics, View(d_sinks)});
+  for_each(executor, attn.shape.heads, SinkGradient{attn, statistics, View(d_sinks)});
 }
 
 }  // namespace anymask

@@ -10,14 +10,14 @@
 namespace anymask {
 
 /// On a GPU, the rows of both `out` tensors must be contiguous and 16-byte aligned, and padded to that with zeros.
-RowMeasure prepare_rows(Executor& executor, const Setting& setting, const AttentionOutputs& outputs,
-                        const AttentionOutputs& d_outputs);
+BackwardPreprocess make_preprocess(Executor& executor, const AttentionParams& attn, const AttentionOutputs& outputs,
+                                   const AttentionOutputs& d_outputs);
 
 /// It also clears `counters`, which saves a GPU back end a launch.
-void measure_rows(const Executor& executor, const Setting& setting, const RowMeasure& rows,
-                  std::span<int> counters = {});
+void preprocess_backward(const Executor& executor, const AttentionParams& attn, const BackwardPreprocess& rows,
+                         std::span<int> counters = {});
 
-void sink_gradients(const Executor& executor, const Setting& setting, const RowStatistics* statistics,
+void sink_gradients(const Executor& executor, const AttentionParams& attn, const RowStatistics* statistics,
                     const Tensor& d_sinks);
 
 }  // namespace anymask

@@ -9,22 +9,22 @@
 #include "attention/problem.h"
 #include "plan/direct_mask.h"
 
-namespace anymask::serving {
+namespace anymask::decode {
 
 /// Latent attention's head dims, which are the largest.
-inline constexpr int kLatentDim = 576, kLatentValueDim = 512;
+inline constexpr int kMlaDim = 576, kMlaValueDim = 512;
 
 /// The most heads times tokens, or heads times requests, so that rows and parts can be counted in an int.
-inline constexpr int kMostRows = 1 << 27;
+inline constexpr int kMaxRows = 1 << 27;
 
 /// Some rows of one request and key head.
-struct Tile {
+struct QTile {
   Request request;
   int kv_head;
   Range rows;
 };
 
-struct Row {
+struct PackedRow {
   /// Within the request.
   int token;
   int head;
@@ -32,88 +32,93 @@ struct Row {
 
 /// A step of decoding is so short that its jumps over unused code show, since each misses the instruction cache. So a
 /// kernel may be built apart for the usual call (Job::is_usual), whose mask is all band.
-enum class Call { kUsual, kAny };
+enum class Path { kFast, kGeneral };
 
 /// The part of a problem that kernels take by value. The mask is the band, with the plan's cells or the rules.
-struct Scene {
-  Setting setting;
+struct DecodeParams {
+  AttentionParams attn;
   /// Query heads for each key head.
   Divisor group;
   Requests requests;
-  Pages pages;
-  Scales scales;
-  Rules rules;
+  PageTable page_table;
+  Descales descales;
+  DirectMask direct_mask;
 
-  ANYMASK_HD Row row(const Tile& tile, int index) const {
+  ANYMASK_HD PackedRow row(const QTile& tile, int index) const {
     return {index / group, tile.kv_head * group + index % group};
   }
 
-  ANYMASK_HD Range tokens(const Tile& tile) const { return {tile.rows.begin / group, (tile.rows.end - 1) / group + 1}; }
+  ANYMASK_HD Range tokens(const QTile& tile) const {
+    return {tile.rows.begin / group, (tile.rows.end - 1) / group + 1};
+  }
 
   /// An element's offset in q, `out` or `lse`.
-  ANYMASK_HD static int64_t offset(const View& view, const Tile& tile, Row row) {
+  ANYMASK_HD static int64_t offset(const View& view, const QTile& tile, PackedRow row) {
     return view.offset(tile.request.entry, row.head, tile.request.origin + row.token);
   }
 
   /// A key past the request's last has the last one's.
-  ANYMASK_HD float bias(const Tile& tile, Row row, int key) const {
+  ANYMASK_HD float bias(const QTile& tile, PackedRow row, int key) const {
     const Request& request = tile.request;
-    return setting.scoring.bias.real(request.entry, row.head, request.origin + row.token,
-                                     lesser(key, request.kv_len - 1));
+    return attn.score_options.bias.real(request.entry, row.head, request.origin + row.token,
+                                        min(key, request.kv_len - 1));
   }
 
-  template <Call kCall = Call::kAny>
-  ANYMASK_HD Reach reach(const Tile& tile) const {
+  template <Path kPath = Path::kGeneral>
+  ANYMASK_HD KeyBounds bounds(const QTile& tile) const {
     const planning::Band band = requests.band(tile.request);
     const int first = tokens(tile).begin, last = tokens(tile).end - 1;
-    Reach reach{band.seen_by({first, last + 1}), {}, band.seen_by({first, first + 1}) & band.seen_by({last, last + 1})};
-    if (kCall == Call::kUsual) return reach;
-    if (setting.plan.has_cells()) return {reach.hull & setting.plan.extent(band, tile.request.batch).keys, {}, {}};
-    return ANYMASK_RARELY(!rules.empty()) ? reach & rules.reach(token(tile, first), token(tile, last)) : reach;
+    KeyBounds bounds{
+        band.seen_by({first, last + 1}), {}, band.seen_by({first, first + 1}) & band.seen_by({last, last + 1})};
+    if (kPath == Path::kFast) return bounds;
+    if (attn.plan.is_planned()) return {bounds.outer & attn.plan.valid_ranges(band, tile.request.batch).keys, {}, {}};
+    return ANYMASK_RARELY(!direct_mask.empty()) ? bounds & direct_mask.bounds(token(tile, first), token(tile, last))
+                                                : bounds;
   }
 
   /// Whether a plan hides a cell that lies within the reach.
-  template <Call kCall = Call::kAny>
-  ANYMASK_HD bool skips(const Tile& tile, int cell) const {
-    return kCall == Call::kAny && setting.plan.has_cells() && slot(tile, cell) == planning::kEmptySlot;
+  template <Path kPath = Path::kGeneral>
+  ANYMASK_HD bool skips(const QTile& tile, int kv_tile) const {
+    return kPath == Path::kGeneral && attn.plan.is_planned() && mask_ref(tile, kv_tile) == kEmptyRef;
   }
 
   /// The token of a row. A row past the tile's end stands for its last, which keeps softmax on its usual path.
-  ANYMASK_HD int token_of(const Tile& tile, int index) const { return lesser(index, tile.rows.end - 1) / group; }
+  ANYMASK_HD int token_of(const QTile& tile, int index) const { return min(index, tile.rows.end - 1) / group; }
 
   /// What one of the tile's tokens sees of a cell.
-  template <Call kCall = Call::kAny>
-  ANYMASK_HD KeyBits bits(const Tile& tile, int own, int cell) const {
-    if (kCall == Call::kAny && setting.plan.has_cells()) return setting.plan.row_bits(slot(tile, cell), own);
-    const KeyBits in_band = bits_of(requests.band(tile.request).seen_by({own, own + 1}), cell);
-    return kCall == Call::kAny && ANYMASK_RARELY(!rules.empty()) ? in_band & rules.bits(token(tile, own), cell)
-                                                                 : in_band;
+  template <Path kPath = Path::kGeneral>
+  ANYMASK_HD KeyBits bits(const QTile& tile, int own, int kv_tile) const {
+    if (kPath == Path::kGeneral && attn.plan.is_planned()) return attn.plan.row_bits(mask_ref(tile, kv_tile), own);
+    const KeyBits in_band = bits_of(requests.band(tile.request).seen_by({own, own + 1}), kv_tile);
+    return kPath == Path::kGeneral && ANYMASK_RARELY(!direct_mask.empty())
+               ? in_band & direct_mask.bits(token(tile, own), kv_tile)
+               : in_band;
   }
 
  private:
-  ANYMASK_HD static mask::Token token(const Tile& tile, int index) {
+  ANYMASK_HD static mask::Token token(const QTile& tile, int index) {
     return {tile.request.batch, 0, 1, index, tile.request.q_len, tile.request.kv_len};
   }
 
   /// A plan serves only if it has one row of cells, which its pool always holds.
-  ANYMASK_HD int slot(const Tile& tile, int cell) const {
-    const planning::PlanView& plan = setting.plan;
-    return plan.listed_slot(plan.plane(tile.request.batch, tile.kv_head, setting.shape.kv_heads), 0, cell);
+  ANYMASK_HD int mask_ref(const QTile& tile, int kv_tile) const {
+    const planning::PlanView& plan = attn.plan;
+    return plan.planned_ref(plan.mask_head(tile.request.batch, tile.kv_head, attn.shape.kv_heads), 0, kv_tile);
   }
 };
 
 struct Problem {
-  Scene scene;
+  DecodeParams call;
   /// `k` and `v` are [pages, Hkv, page size, dim].
   Tensor q, k, v, out;
   View lse;
   bool batch_invariant;
 
   /// Whether the values are the keys' first columns.
-  bool values_in_keys() const {
+  bool v_aliases_k() const {
     return v.data == k.data && v.shape[3] <= k.shape[3] &&
            std::equal(k.strides.begin(), k.strides.begin() + 4, v.strides.begin());
   }
 };
 
-}  // namespace anymask::serving
+}  // namespace anymask::decode

@@ -8,7 +8,7 @@
 #include "core/portability.h"
 #include "plan/mask_tile.h"
 
-namespace anymask::score {
+namespace anymask {
 
 struct Dropout {
   /// Null if there is no dropout.
@@ -21,9 +21,9 @@ struct Dropout {
   ANYMASK_HD explicit operator bool() const { return seed != nullptr; }
 
   /// One byte of a cell's word, with a bit set for each pair that is kept. `unit` is batch * heads + head.
-  ANYMASK_HD uint32_t kept_byte(int unit, int row, int column, int thread, int byte) const {
+  ANYMASK_HD uint32_t kept_byte(int batch_head, int row, int column, int thread, int byte) const {
     uint32_t random[4] = {static_cast<uint32_t>(4 * thread + byte), static_cast<uint32_t>(column),
-                          static_cast<uint32_t>(row), static_cast<uint32_t>(unit)};
+                          static_cast<uint32_t>(row), static_cast<uint32_t>(batch_head)};
     philox(random, static_cast<uint64_t>(*seed));
     uint32_t kept = 0;
     ANYMASK_UNROLL
@@ -31,12 +31,12 @@ struct Dropout {
     return kept;
   }
 
-  ANYMASK_HD uint32_t kept_word(int unit, int row, int column, int thread) const {
+  ANYMASK_HD uint32_t kept_word(int batch_head, int row, int column, int thread) const {
     uint32_t kept = 0;
     ANYMASK_NO_UNROLL
-    for (int byte = 0; byte < 4; ++byte) kept |= kept_byte(unit, row, column, thread, byte) << 8 * byte;
+    for (int byte = 0; byte < 4; ++byte) kept |= kept_byte(batch_head, row, column, thread, byte) << 8 * byte;
     return kept;
   }
 };
 
-}  // namespace anymask::score
+}  // namespace anymask

@@ -2,11 +2,11 @@
 
 #include "core/check.h"
 
-namespace anymask::serving {
+namespace anymask::decode {
 
-void Pages::refuse(int batch, int key) const {
+void PageTable::refuse(int batch, int key) const {
   throw ValueError(text("page_table holds ", table.index(batch, key / size), " for key ", key, " of request ", batch,
                         ", but the cache has ", count, " pages"));
 }
 
-}  // namespace anymask::serving
+}  // namespace anymask::decode

@@ -8,7 +8,7 @@
 #include "core/view.h"
 #include "plan/band.h"
 
-namespace anymask::serving {
+namespace anymask::decode {
 
 struct Request {
   /// Its place in the tensors that have an entry for each request.
@@ -28,10 +28,10 @@ struct Requests {
   ANYMASK_HD int count() const { return q_offsets ? batch + 2 : batch; }
 
   ANYMASK_HD Request at(int n) const {
-    if (!q_offsets) return {n, n, 0, bands.q_len, bands.filled(n)};
-    const auto offset = [&](int at) { return static_cast<int>(clamped<int64_t>(q_offsets.index(at), 0, bands.q_len)); };
+    if (!q_offsets) return {n, n, 0, bands.q_len, bands.seqlen_k(n)};
+    const auto offset = [&](int at) { return static_cast<int>(clamp<int64_t>(q_offsets.index(at), 0, bands.q_len)); };
     const Range rows{n <= batch ? offset(n) : 0, n < batch ? offset(n + 1) : n == batch ? bands.q_len : offset(0)};
-    return {n < batch ? n : 0, 0, rows.begin, rows.size(), n < batch ? bands.filled(n) : 0};
+    return {n < batch ? n : 0, 0, rows.begin, rows.size(), n < batch ? bands.seqlen_k(n) : 0};
   }
 
   ANYMASK_HD planning::Band band(const Request& request) const {
@@ -47,7 +47,7 @@ struct Slot {
   ANYMASK_HD bool exists() const { return page != kNoPage; }
 };
 
-struct Pages {
+struct PageTable {
   /// Without a table, each batch entry is one page.
   View table;
   int count;
@@ -63,4 +63,4 @@ struct Pages {
   [[noreturn]] void refuse(int batch, int key) const;
 };
 
-}  // namespace anymask::serving
+}  // namespace anymask::decode

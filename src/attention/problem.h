@@ -15,61 +15,61 @@ namespace anymask {
 inline constexpr int kMaxHeadDim = 256;
 
 /// The part of a problem that kernels take by value.
-struct Setting {
+struct AttentionParams {
   planning::Shape shape;
   planning::PlanView plan;
-  score::Scoring scoring;
-  score::Dropout dropout;
-  Divisor heads_in_group = shape.heads / greater(shape.kv_heads, 1);
+  ScoreOptions score_options;
+  Dropout dropout;
+  Divisor heads_in_group = shape.heads / max(shape.kv_heads, 1);
 
   ANYMASK_HD int group() const { return heads_in_group; }
   ANYMASK_HD int kv_head(int head) const { return head / heads_in_group; }
-  ANYMASK_HD int unit(int batch, int head) const { return batch * shape.heads + head; }
-  bool is_plain() const { return scoring.is_plain() && !dropout; }
+  ANYMASK_HD int batch_head(int batch, int head) const { return batch * shape.heads + head; }
+  bool is_plain() const { return score_options.is_plain() && !dropout; }
 };
 
 /// What turns 8-bit elements into real ones, each float32 [B, Hkv]. An absent one is 1.
-struct Scales {
+struct Descales {
   View q, k, v;
 
-  ANYMASK_HD static float of(const View& scales, int batch, int kv_head) {
-    return scales ? scales.as<float>()[scales.offset(batch, kv_head)] : 1;
+  ANYMASK_HD static float of(const View& descales, int batch, int kv_head) {
+    return descales ? descales.as<float>()[descales.offset(batch, kv_head)] : 1;
   }
-  ANYMASK_HD float of_products(int batch, int kv_head) const { return of(q, batch, kv_head) * of(k, batch, kv_head); }
-  ANYMASK_HD float of_values(int batch, int kv_head) const { return of(v, batch, kv_head); }
+  ANYMASK_HD float of_qk(int batch, int kv_head) const { return of(q, batch, kv_head) * of(k, batch, kv_head); }
+  ANYMASK_HD float of_v(int batch, int kv_head) const { return of(v, batch, kv_head); }
 };
 
 struct ForwardProblem {
-  Setting setting;
+  AttentionParams attn;
   Tensor q, k, v, out;
   View lse;
-  Scales scales;
+  Descales descales;
   /// The choice of kernel, which shows in the last bits, must not depend on the room that the batch has for keys.
   bool batch_invariant;
 };
 
 struct KeyWeightsProblem {
-  Setting setting;
+  AttentionParams attn;
   Tensor q, k;
   View lse, totals;
 };
 
 /// A row's `lse`; or, if it sees nothing or is past the end, plus infinity, which makes its weights 0.
-ANYMASK_HD float lse_or_infinity(const Setting& setting, const View& lse, int batch, int head, int query) {
-  const float own = query < setting.shape.q_len ? lse.as<float>()[lse.offset(batch, head, query)] : -kInfinity;
+ANYMASK_HD float lse_or_infinity(const AttentionParams& attn, const View& lse, int batch, int head, int query) {
+  const float own = query < attn.shape.q_len ? lse.as<float>()[lse.offset(batch, head, query)] : -kInfinity;
   return own == -kInfinity ? kInfinity : own;
 }
 
 /// What the backward pass needs of one cell's queries. A row that sees nothing has an `lse` of plus infinity here,
 /// which makes its weights 0.
 struct alignas(16) RowStatistics {
-  float lse_in_bits[planning::kCell];
+  float lse_log2[kMaskTile];
   /// d_out·out - d_lse
-  float delta[planning::kCell];
+  float delta[kMaskTile];
 };
 
 /// What the statistics are made from, and where they go. A back end calls `measure_rows` before it reads them.
-struct RowMeasure {
+struct BackwardPreprocess {
   View out, lse, d_out, d_lse;
   int dim;
   /// [B, H, rows of cells]
@@ -77,9 +77,9 @@ struct RowMeasure {
 };
 
 struct BackwardProblem {
-  Setting setting;
+  AttentionParams attn;
   Tensor q, k, v, d_out, dq, dk, dv;
-  RowMeasure rows;
+  BackwardPreprocess preprocess;
   /// float32 zeros, to which the gradient of each score is added. Where it broadcasts, the order of sums varies.
   View d_bias;
   bool deterministic;

@@ -11,9 +11,9 @@
 #include "core/portability.h"
 #include "core/view.h"
 
-namespace anymask::score {
+namespace anymask {
 
-struct Scoring {
+struct ScoreOptions {
   float scale;
   /// 0 if there is none.
   float softcap;
@@ -32,8 +32,8 @@ struct Scoring {
 
   /// The score up to the cap, and its derivative with respect to scale * q·k.
   template <class Value, class Tanh>
-  ANYMASK_HD Value capped(Value product, Value& derivative, Tanh tanh) const {
-    const Value squashed = tanh(product * scale_before_cap);
+  ANYMASK_HD Value capped(Value qk, Value& derivative, Tanh tanh) const {
+    const Value squashed = tanh(qk * scale_before_cap);
     derivative = 1.0F - squashed * squashed;
     return squashed * softcap;
   }
@@ -54,25 +54,25 @@ struct Scoring {
 
 /// A row's weights were taken against the score `reference`, and add up to `sum`. The two are kept apart because a
 /// huge score would swallow the logarithm of the sum.
-struct alignas(8) RowSum {
-  float reference, sum;
+struct alignas(8) SoftmaxState {
+  float max, sum;
 
   /// What brings the row's sums to the reference `top`.
-  ANYMASK_HD float weight(float top) const { return reference == top ? 1 : expf(reference - top); }
+  ANYMASK_HD float rescale(float top) const { return max == top ? 1 : expf(max - top); }
 };
 
 /// What a row's weighted sum of values is multiplied by, and its log-sum-exp.
-struct RowTotal {
-  float factor, lse;
+struct RowResult {
+  float normaliser, lse;
 };
 
-ANYMASK_HD RowTotal finish_row(RowSum row) { return {row.sum == 0 ? 0 : 1 / row.sum, row.reference + logf(row.sum)}; }
+ANYMASK_HD RowResult finish_row(SoftmaxState row) { return {row.sum == 0 ? 0 : 1 / row.sum, row.max + logf(row.sum)}; }
 
-ANYMASK_HD RowTotal finish_row(RowSum row, float sink) {
-  const float top = fmaxf(row.reference, sink), own = row.weight(top), of_sink = expf(sink - top);
+ANYMASK_HD RowResult finish_row(SoftmaxState row, float sink) {
+  const float top = fmaxf(row.max, sink), own = row.rescale(top), of_sink = expf(sink - top);
   const float total = row.sum * own + (sink == -kInfinity ? 0 : of_sink);
   const float factor = own / total, lse = top + logf(total);
   return {row.sum == 0 ? 0 : factor, row.sum == 0 ? sink : lse};
 }
 
-}  // namespace anymask::score
+}  // namespace anymask

@@ -14,9 +14,7 @@
 #include "gpu/ptx/basics.cuh"
 #endif
 
-namespace anymask::serving {
-
-using score::RowSum;
+namespace anymask::decode {
 
 struct alignas(16) Four {
   float at[4];
@@ -26,45 +24,46 @@ struct alignas(16) Four {
   }
 };
 
-struct Results {
+struct Outputs {
   View out, lse;
   /// The columns of `out`; and of a part's rows, which are a multiple of 8.
-  int dim, part_dim;
-  int part_rows;
-  RowSum* sums;   // [part, row]
-  float* values;  // [part, row, column]
+  int dim, partial_dim;
+  int partial_rows;
+  SoftmaxState* sums;  // [part, row]
+  float* values;       // [part, row, column]
 
   /// Also gives the schedule the memory for its cuts.
-  static Results make(Executor& executor, const Problem& problem, Schedule& schedule);
+  static Outputs make(Executor& executor, const Problem& problem, StreamK& schedule);
 
   /// Ends a row of a tile, and gives what its sum of values must be multiplied by. One thread `leads`, and writes.
-  ANYMASK_HD float end_row(const Scene& scene, const Tile& tile, int part, int index, RowSum own, bool leads) const {
-    if (part != Item::kWhole) {
-      if (leads) sums[place(tile, part, index)] = own;
+  ANYMASK_HD float finish_row(const DecodeParams& call, const QTile& tile, int split, int index, SoftmaxState own,
+                              bool leads) const {
+    if (split != WorkTile::kUnsplit) {
+      if (leads) sums[place(tile, split, index)] = own;
       return 1;
     }
-    const Row row = scene.row(tile, index);
-    const score::RowTotal total = score::finish_row(own, scene.setting.scoring.sink(row.head));
-    if (leads && lse) lse.as<float>()[Scene::offset(lse, tile, row)] = total.lse;
-    return total.factor * scene.scales.of_values(tile.request.batch, tile.kv_head);
+    const PackedRow row = call.row(tile, index);
+    const RowResult total = anymask::finish_row(own, call.attn.score_options.sink(row.head));
+    if (leads && lse) lse.as<float>()[DecodeParams::offset(lse, tile, row)] = total.lse;
+    return total.normaliser * call.descales.of_v(tile.request.batch, tile.kv_head);
   }
 
-  ANYMASK_HD int64_t place(const Tile& tile, int part, int index) const {
-    return int64_t{part} * part_rows + index - tile.rows.begin;
+  ANYMASK_HD int64_t place(const QTile& tile, int split, int index) const {
+    return int64_t{split} * partial_rows + index - tile.rows.begin;
   }
-  ANYMASK_HD float* part_row(const Tile& tile, int part, int index) const {
-    return values + place(tile, part, index) * part_dim;
+  ANYMASK_HD float* partial_row(const QTile& tile, int split, int index) const {
+    return values + place(tile, split, index) * partial_dim;
   }
 
   /// Writes four columns of a row.
-  ANYMASK_HD void write(const Scene& scene, const Tile& tile, int part, int index, int column, Four four,
+  ANYMASK_HD void write(const DecodeParams& call, const QTile& tile, int split, int index, int column, Four four,
                         float factor) const {
     if (column >= dim) return;
-    if (part != Item::kWhole) {
-      *reinterpret_cast<Four*>(part_row(tile, part, index) + column) = four;
+    if (split != WorkTile::kUnsplit) {
+      *reinterpret_cast<Four*>(partial_row(tile, split, index) + column) = four;
       return;
     }
-    const int64_t first = Scene::offset(out, tile, scene.row(tile, index));
+    const int64_t first = DecodeParams::offset(out, tile, call.row(tile, index));
 #ifdef __CUDA_ARCH__
     const auto pair = [&](int n) {
       const float low = four.at[n] * factor, high = four.at[n + 1] * factor;
@@ -72,7 +71,7 @@ struct Results {
     };
     *reinterpret_cast<uint2*>(out.as<uint16_t>() + first + column) = {pair(0), pair(2)};
 #else
-    for (int n = 0; n < lesser(4, dim - column); ++n)
+    for (int n = 0; n < min(4, dim - column); ++n)
       out.store(first + out.offset(0, 0, 0, column + n), four.at[n] * factor);
 #endif
   }
@@ -80,54 +79,57 @@ struct Results {
 
 /// Joins four columns of one row of a cut tile.
 template <int kTeam>
-struct JoinParts {
+struct CombineSplits {
   using Workers = Team<kTeam>;
-  const Cut* cuts;
+  const SplitTile* split_tiles;
   Divisor rows, fours;
-  Results results;
-  Scene scene;
+  Outputs outputs;
+  DecodeParams call;
 
   ANYMASK_HD void operator()(int64_t flat) const {
     const int place = static_cast<int>(flat) / fours, column = static_cast<int>(flat) % fours * 4;
-    const Cut cut = cuts[place / rows];
-    const int index = cut.tile.rows.begin + place % rows;
-    if (cut.parts.empty() || index >= cut.tile.rows.end) return;
+    const SplitTile split_tile = split_tiles[place / rows];
+    const int index = split_tile.tile.rows.begin + place % rows;
+    if (split_tile.splits.empty() || index >= split_tile.tile.rows.end) return;
     Four total{};
-    RowSum all{-kInfinity, 0};
+    SoftmaxState all{-kInfinity, 0};
     const auto move_to = [&](float top) {
-      const float shrink = all.weight(top);
+      const float shrink = all.rescale(top);
       all = {top, all.sum * shrink};
       for (float& value : total.at) value *= shrink;
     };
     ANYMASK_NO_UNROLL
-    for (int part = cut.parts.begin + Workers::rank(); part < cut.parts.end; part += Workers::size()) {
-      const RowSum own = results.sums[results.place(cut.tile, part, index)];
-      const Four values = *reinterpret_cast<const Four*>(results.part_row(cut.tile, part, index) + column);
-      move_to(fmaxf(all.reference, own.reference));
-      all.sum += own.sum * own.weight(all.reference);
-      total.add(values, own.weight(all.reference));
+    for (int split = split_tile.splits.begin + Workers::rank(); split < split_tile.splits.end;
+         split += Workers::size()) {
+      const SoftmaxState own = outputs.sums[outputs.place(split_tile.tile, split, index)];
+      const Four values = *reinterpret_cast<const Four*>(outputs.partial_row(split_tile.tile, split, index) + column);
+      move_to(fmaxf(all.max, own.max));
+      all.sum += own.sum * own.rescale(all.max);
+      total.add(values, own.rescale(all.max));
     }
-    move_to(Workers::most(all.reference));
+    move_to(Workers::max(all.max));
     all.sum = Workers::sum(all.sum);
     for (float& value : total.at) value = Workers::sum(value);
     if (!Workers::leads()) return;
-    const float factor = results.end_row(scene, cut.tile, Item::kWhole, index, all, column == 0);
-    results.write(scene, cut.tile, Item::kWhole, index, column, total, factor);
+    const float factor = outputs.finish_row(call, split_tile.tile, WorkTile::kUnsplit, index, all, column == 0);
+    outputs.write(call, split_tile.tile, WorkTile::kUnsplit, index, column, total, factor);
   }
 };
 
 /// Calls `run(count, pass)` with the pass that joins a call's parts. Only where tiles are few has each many parts.
 template <class Run>
-void with_join_pass(const Scene& scene, const Schedule& schedule, const Results& results, Run run) {
-  const int rows = results.part_rows, fours = ceil_div(results.dim, 4);
-  const int64_t count = int64_t{schedule.cut_count(scene)} * rows * fours;
+void with_combine_pass(const DecodeParams& call, const StreamK& schedule, const Outputs& outputs, Run run) {
+  const int rows = outputs.partial_rows, fours = ceil_div(outputs.dim, 4);
+  const int64_t count = int64_t{schedule.split_tile_count(call)} * rows * fours;
   require(count <= INT32_MAX, "the call has too many requests to be batch invariant; split it");
-  const bool many_parts =
-      schedule.most_fixed_parts == 0 && 2 * scene.requests.batch * scene.setting.shape.kv_heads < schedule.blocks();
-  many_parts&& rows <= Schedule::kFixedRows ? run(count, JoinParts<16>{schedule.cuts, rows, fours, results, scene})
-                                            : run(count, JoinParts<1>{schedule.cuts, rows, fours, results, scene});
+  const bool many_splits =
+      schedule.max_fixed_splits == 0 && 2 * call.requests.batch * call.attn.shape.kv_heads < schedule.ctas();
+  many_splits&& rows <= StreamK::kFixedRows
+      ? run(count, CombineSplits<16>{schedule.split_tiles, rows, fours, outputs, call})
+      : run(count, CombineSplits<1>{schedule.split_tiles, rows, fours, outputs, call});
 }
 
-void join_parts(const Executor& executor, const Scene& scene, const Schedule& schedule, const Results& results);
+void combine_splits(const Executor& executor, const DecodeParams& call, const StreamK& schedule,
+                    const Outputs& outputs);
 
-}  // namespace anymask::serving
+}  // namespace anymask::decode

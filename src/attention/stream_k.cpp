@@ -3,37 +3,43 @@
 #include <algorithm>
 #include <bit>
 
-namespace anymask::serving {
+namespace anymask::decode {
 
-Schedule Schedule::make(const Problem& problem, int tile_rows, int blocks, int hands) {
-  constexpr int kLargestGang = 8;
-  const Scene& scene = problem.scene;
-  const planning::Shape& shape = scene.setting.shape;
+StreamK StreamK::make(const Problem& problem, int tile_rows, int ctas, int splits_per_cta) {
+  constexpr int kLargestCtaGroup = 8;
+  const DecodeParams& call = problem.call;
+  const planning::Shape& shape = call.attn.shape;
   // The size of a gang must divide every request's number of tiles, and should leave no block out.
-  const int tiles = shape.kv_heads * (scene.requests.q_offsets ? 1 : ceil_div(shape.q_len * scene.group, tile_rows));
-  int gang_size = kLargestGang;
-  while (tiles % gang_size != 0 || blocks % gang_size != 0) --gang_size;
-  const int most_parts = std::clamp(ceil_div(shape.kv_len, kCell) / kFixedCells, 1, kFixedParts);
-  const int64_t rows = problem.q.shape[0] * shape.q_len * scene.group;
-  const int64_t most_tiles = (rows / tile_rows + scene.requests.count()) * shape.kv_heads;
+  const int tiles = shape.kv_heads * (call.requests.q_offsets ? 1 : ceil_div(shape.q_len * call.group, tile_rows));
+  int ctas_per_group = kLargestCtaGroup;
+  while (tiles % ctas_per_group != 0 || ctas % ctas_per_group != 0) --ctas_per_group;
+  const int max_splits = std::clamp(ceil_div(shape.kv_len, kMaskTile) / kFixedTiles, 1, kFixedSplits);
+  const int64_t rows = problem.q.shape[0] * shape.q_len * call.group;
+  const int64_t most_tiles = (rows / tile_rows + call.requests.count()) * shape.kv_heads;
   const int coarseness =
-      static_cast<int>(std::bit_width(static_cast<uint64_t>(most_tiles * ceil_div(shape.kv_len, kCell)) >> 29));
-  return {tile_rows, blocks / gang_size, gang_size, coarseness, problem.batch_invariant ? most_parts : 0, hands,
+      static_cast<int>(std::bit_width(static_cast<uint64_t>(most_tiles * ceil_div(shape.kv_len, kMaskTile)) >> 29));
+  return {tile_rows,
+          ctas / ctas_per_group,
+          ctas_per_group,
+          coarseness,
+          problem.batch_invariant ? max_splits : 0,
+          splits_per_cta,
           nullptr};
 }
 
-std::vector<Start> find_starts(const Scene& scene, const Schedule& schedule) {
-  const int count = scene.requests.count();
+std::vector<Start> find_starts(const DecodeParams& call, const StreamK& schedule) {
+  const int count = call.requests.count();
   std::vector<int> ends(count + 1);
   for (int request = 0; request < count; ++request)
-    ends[request + 1] = Schedule::sum(ends[request], Schedule::length(schedule.strands_of(scene, request)));
-  std::vector<Start> starts(schedule.blocks());
-  for (int block = 0; block < schedule.blocks(); ++block) {
-    const auto before = std::upper_bound(ends.begin(), ends.end(), schedule.stretch(block, ends.back()).begin) - 1;
+    ends[request + 1] = StreamK::sum(ends[request], StreamK::length(schedule.tile_sets_of(call, request)));
+  std::vector<Start> starts(schedule.ctas());
+  for (int cta = 0; cta < schedule.ctas(); ++cta) {
+    const auto before =
+        std::upper_bound(ends.begin(), ends.end(), schedule.iteration_range(cta, ends.back()).begin) - 1;
     const auto index = static_cast<int>(before - ends.begin());
-    if (index < count) starts[block] = {index, *before, ends.back(), schedule.strands_of(scene, index)};
+    if (index < count) starts[cta] = {index, *before, ends.back(), schedule.tile_sets_of(call, index)};
   }
   return starts;
 }
 
-}  // namespace anymask::serving
+}  // namespace anymask::decode

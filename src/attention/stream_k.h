@@ -17,131 +17,133 @@
 
 #include "attention/decode_problem.h"
 
-namespace anymask::serving {
+namespace anymask::decode {
 
-ANYMASK_HD Range cells_within(Range keys) {
-  return keys.empty() ? Range{} : Range{ceil_div(keys.begin, kCell), keys.end / kCell};
+ANYMASK_HD Range mask_tiles_within(Range keys) {
+  return keys.empty() ? Range{} : Range{ceil_div(keys.begin, kMaskTile), keys.end / kMaskTile};
 }
 
 /// The cells that a reach touches.
-struct Cells {
-  Range hull, gap;
+struct KvTiles {
+  Range outer, hidden;
 
-  ANYMASK_HD static Cells of(const Reach& reach) {
-    const Range hull = planning::cells_of(reach.hull);
-    return {hull, cells_within(reach.gap) & hull};
+  ANYMASK_HD static KvTiles of(const KeyBounds& bounds) {
+    const Range outer = mask_tiles_of(bounds.outer);
+    return {outer, mask_tiles_within(bounds.hidden) & outer};
   }
 
-  ANYMASK_HD int count() const { return hull.size() - gap.size(); }
-  ANYMASK_HD int at(int n) const { return hull.begin + n < gap.begin ? hull.begin + n : hull.begin + n + gap.size(); }
+  ANYMASK_HD int count() const { return outer.size() - hidden.size(); }
+  ANYMASK_HD int at(int n) const {
+    return outer.begin + n < hidden.begin ? outer.begin + n : outer.begin + n + hidden.size();
+  }
 };
 
 /// A block's work on one tile.
-struct Item {
-  static constexpr int kWhole = -1;
-  Tile tile;
-  Reach reach;
-  Cells cells;
+struct WorkTile {
+  static constexpr int kUnsplit = -1;
+  QTile tile;
+  KeyBounds bounds;
+  KvTiles kv_tiles;
   /// The cells that every row is known to see all of.
   Range full;
   /// Which of the cells are this item's.
-  Range steps;
+  Range iterations;
   /// Where its result goes, if that is only a part of the tile's.
-  int part;
+  int split;
 };
 
 /// A tile that was cut, and where its parts are.
-struct Cut {
-  Tile tile;
-  Range parts;
+struct SplitTile {
+  QTile tile;
+  Range splits;
 };
 
 /// A request's strands, which all count as being as long as its middle tile.
-struct Strands {
+struct TileSets {
   Request request;
   int tiles, count, length;
   /// Of the middle tile.
-  Reach reach;
+  KeyBounds bounds;
 };
 
 /// A request that begins no later than a block's stretch, where it begins, and the length of all strands.
 struct Start {
   int index, position, total;
-  Strands strands;
+  TileSets sets;
 };
 
-struct Schedule {
+struct StreamK {
   /// What it costs to start and end a strand, in cells.
-  static constexpr int kOverhead = 1, kShortestStretch = 4, kLongest = (1 << 30) - 1;
+  static constexpr int kOverhead = 1, kShortestRange = 4, kLongest = (1 << 30) - 1;
   /// A batch-invariant call cuts only tiles of so few rows, into so many parts of at least so many cells.
-  static constexpr int kFixedRows = 16, kFixedParts = 8, kFixedCells = 16;
+  static constexpr int kFixedRows = 16, kFixedSplits = 8, kFixedTiles = 16;
 
-  Divisor tile_rows, gangs, gang_size;
+  Divisor tile_rows, cta_groups, ctas_per_group;
   /// Lengths count cells, shifted down by this if their sum could otherwise overflow.
   int coarseness;
   /// 0 unless the call is batch invariant.
-  int most_fixed_parts;
+  int max_fixed_splits;
   /// How many parts a block makes of its piece of a cut tile. They follow `Item::part`.
-  int hands;
-  Cut* cuts;
+  int splits_per_cta;
+  SplitTile* split_tiles;
 
   /// `blocks` is the most that run at once.
-  static Schedule make(const Problem& problem, int tile_rows, int blocks, int hands = 1);
+  static StreamK make(const Problem& problem, int tile_rows, int ctas, int splits_per_cta = 1);
 
-  ANYMASK_HD int blocks() const { return gangs * gang_size; }
-  int cut_count(const Scene& scene) const {
-    return most_fixed_parts == 0   ? blocks()
-           : most_fixed_parts == 1 ? 0
-                                   : scene.requests.batch * scene.setting.shape.kv_heads;
+  ANYMASK_HD int ctas() const { return cta_groups * ctas_per_group; }
+  int split_tile_count(const DecodeParams& call) const {
+    return max_fixed_splits == 0 ? ctas() : max_fixed_splits == 1 ? 0 : call.requests.batch * call.attn.shape.kv_heads;
   }
-  int parts_per_cut() const { return most_fixed_parts == 0 ? 2 * hands : most_fixed_parts; }
+  int partials_per_tile() const { return max_fixed_splits == 0 ? 2 * splits_per_cta : max_fixed_splits; }
 
-  template <Call kCall = Call::kAny>
-  ANYMASK_HD Strands strands_of(const Scene& scene, int index) const {
-    const Request request = scene.requests.at(index);
-    const int tiles = ceil_div(request.q_len * scene.group, tile_rows);
+  template <Path kPath = Path::kGeneral>
+  ANYMASK_HD TileSets tile_sets_of(const DecodeParams& call, int index) const {
+    const Request request = call.requests.at(index);
+    const int tiles = ceil_div(request.q_len * call.group, tile_rows);
     if (tiles == 0) return {request, 0, 0, kOverhead, {}};
-    const Reach reach = scene.reach<kCall>({request, 0, rows_of(scene, request, tiles / 2)});
-    return {request, tiles, tiles * scene.setting.shape.kv_heads / gang_size,
-            (Cells::of(reach).count() >> coarseness) + kOverhead, reach};
+    const KeyBounds bounds = call.bounds<kPath>({request, 0, rows_of(call, request, tiles / 2)});
+    return {request, tiles, tiles * call.attn.shape.kv_heads / ctas_per_group,
+            (KvTiles::of(bounds).count() >> coarseness) + kOverhead, bounds};
   }
 
-  ANYMASK_HD static int length(const Strands& strands) {
-    return static_cast<int>(lesser<int64_t>(int64_t{strands.count} * strands.length, kLongest));
+  ANYMASK_HD static int length(const TileSets& sets) {
+    return static_cast<int>(min<int64_t>(int64_t{sets.count} * sets.length, kLongest));
   }
 
   /// Only offsets that fall, and so give rows to several requests, can reach the limit. What is past it is left out.
-  ANYMASK_HD static int sum(int a, int b) { return lesser(a + b, kLongest); }
+  ANYMASK_HD static int sum(int a, int b) { return min(a + b, kLongest); }
 
-  ANYMASK_HD Range stretch(int block, int total) const {
-    const int size = greater(ceil_div(total, gangs), kShortestStretch);
-    return Range{0, size} + block / gang_size * size;
+  ANYMASK_HD Range iteration_range(int cta, int total) const {
+    const int size = max(ceil_div(total, cta_groups), kShortestRange);
+    return Range{0, size} + cta / ctas_per_group * size;
   }
 
   /// Calls `visit` with each of a block's items. One of its threads `leads`, and writes down the cuts.
-  template <Call kCall = Call::kAny, class Visit>
-  ANYMASK_HD void for_each_item(const Scene& scene, int block, const Start& start, bool leads, Visit visit) const {
-    const Range own = stretch(block, start.total);
-    const int end = lesser(own.end, start.total);
-    const bool fixed = kCall == Call::kAny && most_fixed_parts != 0;
-    if (leads && !fixed) cuts[block].parts = {};
-    Strands strands = start.strands;
+  template <Path kPath = Path::kGeneral, class Visit>
+  ANYMASK_HD void for_each_work_tile(const DecodeParams& call, int cta, const Start& start, bool leads,
+                                     Visit visit) const {
+    const Range own = iteration_range(cta, start.total);
+    const int end = min(own.end, start.total);
+    const bool fixed = kPath == Path::kGeneral && max_fixed_splits != 0;
+    if (leads && !fixed) split_tiles[cta].splits = {};
+    TileSets sets = start.sets;
     for (int n = start.index, position = start.position; position < end; ++n) {
-      if (n != start.index) strands = strands_of<kCall>(scene, n);
-      int strand = position < own.begin ? lesser((own.begin - position) / strands.length, strands.count) : 0;
-      for (position += strand * strands.length; strand < strands.count && position < end;
-           ++strand, position += strands.length) {
-        Item item = item_of<kCall>(scene, strands, strand, block % gang_size);
+      if (n != start.index) sets = tile_sets_of<kPath>(call, n);
+      int set = position < own.begin ? min((own.begin - position) / sets.length, sets.count) : 0;
+      for (position += set * sets.length; set < sets.count && position < end; ++set, position += sets.length) {
+        WorkTile work = work_tile_of<kPath>(call, sets, set, cta % ctas_per_group);
         const Range share = own - position;
-        const Pieces pieces =
-            ANYMASK_RARELY(fixed) ? fixed_pieces(scene, item, share, strands) : even_piece(block, item, share, strands);
-        if (leads && pieces.cut >= 0)
-          cuts[pieces.cut] = {item.tile, {pieces.all.begin * hands, pieces.all.end * hands}};
-        for (int part = pieces.own.begin; part < pieces.own.end; ++part) {
-          const int count = item.cells.count();
-          item.steps = fixed ? Range{0, count}.part(part - pieces.all.begin, pieces.all.size()) : pieces.steps;
-          item.part = pieces.all.size() > 1 ? part * hands : Item::kWhole;
-          visit(item);
+        const Splits splits =
+            ANYMASK_RARELY(fixed) ? fixed_splits(call, work, share, sets) : even_split(cta, work, share, sets);
+        if (leads && splits.split_tile >= 0)
+          split_tiles[splits.split_tile] = {work.tile,
+                                            {splits.all.begin * splits_per_cta, splits.all.end * splits_per_cta}};
+        for (int split = splits.own.begin; split < splits.own.end; ++split) {
+          const int count = work.kv_tiles.count();
+          work.iterations =
+              fixed ? Range{0, count}.split(split - splits.all.begin, splits.all.size()) : splits.iterations;
+          work.split = splits.all.size() > 1 ? split * splits_per_cta : WorkTile::kUnsplit;
+          visit(work);
         }
       }
     }
@@ -149,61 +151,60 @@ struct Schedule {
 
  private:
   /// A tile's parts, and which of them are this block's.
-  struct Pieces {
+  struct Splits {
     Range all, own;
     /// Where this block writes down the cut, or -1.
-    int cut;
-    Range steps = {};
+    int split_tile;
+    Range iterations = {};
   };
 
-  ANYMASK_HD Range rows_of(const Scene& scene, const Request& request, int tile) const {
-    return Range{tile * tile_rows, lesser((tile + 1) * tile_rows, request.q_len * scene.group)};
+  ANYMASK_HD Range rows_of(const DecodeParams& call, const Request& request, int tile) const {
+    return Range{tile * tile_rows, min((tile + 1) * tile_rows, request.q_len * call.group)};
   }
 
   /// Strands are taken from both ends in turn, so that under a causal mask each pair is as long as two middle ones.
-  template <Call kCall>
-  ANYMASK_HD Item item_of(const Scene& scene, const Strands& strands, int strand, int member) const {
-    const int index = (strand % 2 == 0 ? strand / 2 : strands.count - 1 - strand / 2) * gang_size + member;
-    Tile tile{strands.request, index, rows_of(scene, strands.request, 0)};
-    Reach reach = strands.reach;
-    if (strands.tiles > 1) {
-      tile = {strands.request, index / strands.tiles, rows_of(scene, strands.request, index % strands.tiles)};
-      reach = scene.reach<kCall>(tile);
+  template <Path kPath>
+  ANYMASK_HD WorkTile work_tile_of(const DecodeParams& call, const TileSets& sets, int set, int member) const {
+    const int index = (set % 2 == 0 ? set / 2 : sets.count - 1 - set / 2) * ctas_per_group + member;
+    QTile tile{sets.request, index, rows_of(call, sets.request, 0)};
+    KeyBounds bounds = sets.bounds;
+    if (sets.tiles > 1) {
+      tile = {sets.request, index / sets.tiles, rows_of(call, sets.request, index % sets.tiles)};
+      bounds = call.bounds<kPath>(tile);
     }
-    return {tile, reach, Cells::of(reach), cells_within(reach.common), {}, Item::kWhole};
+    return {tile, bounds, KvTiles::of(bounds), mask_tiles_within(bounds.fully_visible), {}, WorkTile::kUnsplit};
   }
 
   /// `share` is the block's stretch, counted from the start of the strand. A tile that starts in gang a has the part
   /// a + b in gang b, which no other tile has.
-  ANYMASK_HD Pieces even_piece(int block, const Item& item, Range share, const Strands& strands) const {
-    const int count = item.cells.count(), gang = block / gang_size;
-    if (share.begin <= 0 && share.end >= strands.length) return {{0, 1}, {0, 1}, -1, {0, count}};
+  ANYMASK_HD Splits even_split(int cta, const WorkTile& work, Range share, const TileSets& sets) const {
+    const int count = work.kv_tiles.count(), cta_group = cta / ctas_per_group;
+    if (share.begin <= 0 && share.end >= sets.length) return {{0, 1}, {0, 1}, -1, {0, count}};
     const auto step = [&](int place) {
-      return place >= strands.length ? count : lesser(greater(place - kOverhead, 0) << coarseness, count);
+      return place >= sets.length ? count : min(max(place - kOverhead, 0) << coarseness, count);
     };
-    const int first = gang - ceil_div(greater(share.begin, 0), share.size());
-    const int last = lesser(gang + ceil_div(greater(strands.length - share.end, 0), share.size()), gangs - 1);
-    const int base = block % gang_size * 2 * gangs + first;
+    const int first = cta_group - ceil_div(max(share.begin, 0), share.size());
+    const int last = min(cta_group + ceil_div(max(sets.length - share.end, 0), share.size()), cta_groups - 1);
+    const int base = cta % ctas_per_group * 2 * cta_groups + first;
     return {Range{first, last + 1} + base,
-            Range{gang, gang + 1} + base,
-            gang == first ? block : -1,
+            Range{cta_group, cta_group + 1} + base,
+            cta_group == first ? cta : -1,
             {step(share.begin), step(share.end)}};
   }
 
-  ANYMASK_HD Pieces fixed_pieces(const Scene& scene, const Item& item, Range share, const Strands& strands) const {
-    const bool few_rows = strands.tiles == 1 && item.tile.rows.size() <= kFixedRows;
-    const int parts = few_rows ? clamped(item.cells.count() / kFixedCells, 1, most_fixed_parts) : 1;
-    const auto first_from = [&](int place) {
-      return ceil_div(clamped(place, 0, strands.length) * parts, strands.length);
-    };
-    const int cut = item.tile.request.batch * scene.setting.shape.kv_heads + item.tile.kv_head,
-              base = cut * most_fixed_parts;
-    return {Range{0, parts} + base, Range{first_from(share.begin), first_from(share.end)} + base,
-            parts > 1 && share.begin <= 0 ? cut : -1};
+  ANYMASK_HD Splits fixed_splits(const DecodeParams& call, const WorkTile& work, Range share,
+                                 const TileSets& sets) const {
+    const bool few_rows = sets.tiles == 1 && work.tile.rows.size() <= kFixedRows;
+    const int splits = few_rows ? clamp(work.kv_tiles.count() / kFixedTiles, 1, max_fixed_splits) : 1;
+    const auto first_from = [&](int place) { return ceil_div(clamp(place, 0, sets.length) * splits, sets.length); };
+    const int split_tile = work.tile.request.batch * call.attn.shape.kv_heads + work.tile.kv_head,
+              base = split_tile * max_fixed_splits;
+    return {Range{0, splits} + base, Range{first_from(share.begin), first_from(share.end)} + base,
+            splits > 1 && share.begin <= 0 ? split_tile : -1};
   }
 };
 
 /// Each block's start, worked out on the host.
-std::vector<Start> find_starts(const Scene& scene, const Schedule& schedule);
+std::vector<Start> find_starts(const DecodeParams& call, const StreamK& schedule);
 
-}  // namespace anymask::serving
+}  // namespace anymask::decode

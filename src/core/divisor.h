@@ -13,8 +13,8 @@ class Divisor {
  public:
   Divisor(int value = 1)  // NOLINT: it stands in for the number
       : value_(value),
-        shift_(31 + static_cast<int>(std::bit_width(static_cast<uint32_t>(greater(value, 1) - 1)))),
-        factor_(static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, greater(value, 1)))) {}
+        shift_(31 + static_cast<int>(std::bit_width(static_cast<uint32_t>(max(value, 1) - 1)))),
+        factor_(static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, max(value, 1)))) {}
 
   ANYMASK_HD operator int() const { return value_; }  // NOLINT: likewise
 

@@ -35,7 +35,7 @@ struct Team {
   /// Every thread gets the result, which does not vary from run to run.
   template <class T, class Join>
   ANYMASK_HD static T reduce(T value, Join join) {
-    constexpr int kLanes = lesser(Size, kWarp);
+    constexpr int kLanes = anymask::min(Size, kWarp);
     const uint32_t lanes = low_bits(kLanes) << (threadIdx.x % kWarp / kLanes * kLanes);
     for (int step = kLanes / 2; step > 0; step /= 2) value = join(value, __shfl_xor_sync(lanes, value, step));
     if constexpr (Size > kWarp) {
@@ -78,12 +78,12 @@ struct Team {
     return reduce(value, [](T a, T b) { return a + b; });
   }
   template <class T>
-  ANYMASK_HD static T least(T value) {
-    return reduce(value, [](T a, T b) { return lesser(a, b); });
+  ANYMASK_HD static T min(T value) {
+    return reduce(value, [](T a, T b) { return anymask::min(a, b); });
   }
   template <class T>
-  ANYMASK_HD static T most(T value) {
-    return reduce(value, [](T a, T b) { return greater(a, b); });
+  ANYMASK_HD static T max(T value) {
+    return reduce(value, [](T a, T b) { return anymask::max(a, b); });
   }
   template <class T>
   ANYMASK_HD static T bit_or(T value) {
@@ -120,8 +120,8 @@ ANYMASK_HD void atomic_max(int* most, int value) {
 
 #ifdef __CUDACC__
 template <class Pass>
-int blocks_for(int64_t count) {
-  return static_cast<int>(lesser<int64_t>(ceil_div(count, kPassThreads / Pass::Workers::kGpuThreads), 1 << 16));
+int ctas_for(int64_t count) {
+  return static_cast<int>(min<int64_t>(ceil_div(count, kPassThreads / Pass::Workers::kGpuThreads), 1 << 16));
 }
 
 template <class Pass>
@@ -145,13 +145,13 @@ void for_each(const Executor& executor, int64_t count, const Pass& pass) {
   if (executor.device().is_cpu()) {
     constexpr int64_t kPerTask = kSize == kPassThreads ? 1 : 2048 / kSize;
     executor.run_tasks(ceil_div(count, kPerTask), [&](int64_t task, int /*thread*/) {
-      const int64_t end = lesser(count, (task + 1) * kPerTask);
+      const int64_t end = min(count, (task + 1) * kPerTask);
       for (int64_t index = task * kPerTask; index < end; ++index) pass(index);
     });
     return;
   }
 #ifdef __CUDACC__
-  run_pass<<<blocks_for<Pass>(count), kPassThreads, 0, executor.stream()>>>(count, pass);
+  run_pass<<<ctas_for<Pass>(count), kPassThreads, 0, executor.stream()>>>(count, pass);
   gpu::check(cudaGetLastError(), "launching a kernel");
 #endif
 }

@@ -14,7 +14,7 @@ namespace anymask::gpu {
 struct Properties {
   std::string name;
   int capability;  // 90 for 9.0
-  int multiprocessors;
+  int sm_count;
   int shared_bytes;  // the most that a block may ask for
   int l2_bytes;
 };

@@ -30,18 +30,18 @@ inline constexpr float kLn2 = 0.6931471805599453F;
 
 // By value, unlike the standard ones, so that device code may pass them constants.
 template <class T>
-ANYMASK_HD constexpr T lesser(T a, T b) {
+ANYMASK_HD constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-ANYMASK_HD constexpr T greater(T a, T b) {
+ANYMASK_HD constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T>
-ANYMASK_HD constexpr T clamped(T value, T low, T high) {
-  return lesser(greater(value, low), high);
+ANYMASK_HD constexpr T clamp(T value, T low, T high) {
+  return min(max(value, low), high);
 }
 
 template <class T, class U>
@@ -102,15 +102,15 @@ struct Range {
   ANYMASK_HD bool empty() const { return end <= begin; }
   ANYMASK_HD int size() const { return empty() ? 0 : end - begin; }
   ANYMASK_HD bool contains(int index) const { return begin <= index && index < end; }
-  ANYMASK_HD Range operator&(Range other) const { return {greater(begin, other.begin), lesser(end, other.end)}; }
+  ANYMASK_HD Range operator&(Range other) const { return {max(begin, other.begin), min(end, other.end)}; }
   ANYMASK_HD Range operator+(int origin) const { return {begin + origin, end + origin}; }
   ANYMASK_HD Range operator-(int origin) const { return {begin - origin, end - origin}; }
 
   /// One of `parts` nearly equal pieces.
-  ANYMASK_HD Range part(int index, int parts) const {
-    if (parts == 1) return *this;
-    const int each = size() / parts, longer = size() % parts;
-    return {begin + index * each + lesser(index, longer), begin + (index + 1) * each + lesser(index + 1, longer)};
+  ANYMASK_HD Range split(int index, int splits) const {
+    if (splits == 1) return *this;
+    const int each = size() / splits, longer = size() % splits;
+    return {begin + index * each + min(index, longer), begin + (index + 1) * each + min(index + 1, longer)};
   }
 };
 

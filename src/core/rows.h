@@ -40,8 +40,8 @@ __device__ void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes) 
   constexpr int kInFlight = 4;
   const auto skew = static_cast<int>((bits_as<uintptr_t>(from) - bits_as<uintptr_t>(to)) % 16);
   const int margin = from != nullptr && skew % 4 != 0 ? 16 : 0;
-  const int64_t head = lesser<int64_t>((0 - bits_as<uintptr_t>(to)) % 16 + margin, bytes);
-  const int64_t chunks = greater<int64_t>(bytes - head - margin, 0) / 16;
+  const int64_t head = min<int64_t>((0 - bits_as<uintptr_t>(to)) % 16 + margin, bytes);
+  const int64_t chunks = max<int64_t>(bytes - head - margin, 0) / 16;
   const auto read = [&](int64_t chunk) -> uint4 {
     if (from == nullptr) return {};
     const std::byte* at = from + head + 16 * chunk;

@@ -46,8 +46,8 @@ void run_with_workspaces(Executor& executor, int64_t count, Task task) {
 }
 
 void forward(Executor& executor, const ForwardProblem& problem) {
-  const planning::Shape& shape = problem.setting.shape;
-  const int tiles = problem.setting.plan.side<planning::Major::kQuery>().tiles;
+  const planning::Shape& shape = problem.attn.shape;
+  const int tiles = problem.attn.plan.tile_index<Major::kQuery>().tiles;
   run_with_workspaces(
       executor, int64_t{shape.batch} * shape.heads * tiles, [&](int64_t index, int /*thread*/, void* workspace) {
         const Index4 at(index, shape.heads, tiles);
@@ -71,18 +71,18 @@ void write_sums(const Tensor& to, int64_t batch, int64_t head, Range keys, const
 
 /// A task owns a key head. Where there are too few to go round, several share its queries, each with sums of its own.
 void backward(Executor& executor, const BackwardProblem& problem) {
-  const Setting& setting = problem.setting;
-  measure_rows(executor, setting, problem.rows);
-  const planning::Shape& shape = setting.shape;
+  const AttentionParams& attn = problem.attn;
+  preprocess_backward(executor, attn, problem.preprocess);
+  const planning::Shape& shape = attn.shape;
   const int64_t heads = int64_t{shape.batch} * shape.kv_heads;
-  const auto shares = static_cast<int>(
-      std::min(ceil_div(int64_t{executor.threads()}, heads), int64_t{setting.group()} * setting.plan.rows));
+  const auto shares =
+      static_cast<int>(std::min(ceil_div(int64_t{executor.threads()}, heads), int64_t{attn.group()} * attn.plan.rows));
   const int64_t dk_floats = shape.kv_len * round_up(problem.k.shape[3], kPadding);
   const int64_t floats = dk_floats + shape.kv_len * round_up(problem.v.shape[3], kPadding);
   auto* sums = executor.scratch<float>(floats * (shares == 1 ? executor.threads() : heads * shares));
-  const auto write_head = [&](int64_t unit, Range keys, const float* own) {
-    const int64_t batch = unit / shape.kv_heads, head = unit % shape.kv_heads;
-    write_sums(problem.dk, batch, head, keys, own, shares, floats, setting.scoring.scale);
+  const auto write_head = [&](int64_t batch_head, Range keys, const float* own) {
+    const int64_t batch = batch_head / shape.kv_heads, head = batch_head % shape.kv_heads;
+    write_sums(problem.dk, batch, head, keys, own, shares, floats, attn.score_options.scale);
     write_sums(problem.dv, batch, head, keys, own + dk_floats, shares, floats, 1);
   };
 
@@ -96,30 +96,31 @@ void backward(Executor& executor, const BackwardProblem& problem) {
   });
   if (shares == 1) return;
   executor.run_tasks(heads * shares, [&](int64_t index, int /*thread*/) {
-    const int64_t unit = index / shares;
-    write_head(unit, Range{0, shape.kv_len}.part(static_cast<int>(index % shares), shares),
-               sums + floats * shares * unit);
+    const int64_t batch_head = index / shares;
+    write_head(batch_head, Range{0, shape.kv_len}.split(static_cast<int>(index % shares), shares),
+               sums + floats * shares * batch_head);
   });
 }
 
 /// Always batch invariant, which also keeps the result independent of the number of threads.
-void serve(Executor& executor, const serving::Problem& given) {
+void decode(Executor& executor, const decode::Problem& given) {
   constexpr int kTasksPerThread = 8;
-  serving::Problem problem = given;
+  decode::Problem problem = given;
   problem.batch_invariant = true;
-  auto schedule = serving::Schedule::make(problem, kServedRows, kTasksPerThread * executor.threads());
-  const auto results = serving::Results::make(executor, problem, schedule);
-  const std::vector<serving::Start> starts = serving::find_starts(problem.scene, schedule);
-  run_with_workspaces(executor, schedule.blocks(), [&](int64_t block, int /*thread*/, void* workspace) {
-    schedule.for_each_item(problem.scene, static_cast<int>(block), starts[block], true,
-                           [&](const serving::Item& item) { kernels().serve(problem, results, item, workspace); });
+  auto schedule = decode::StreamK::make(problem, kDecodeRows, kTasksPerThread * executor.threads());
+  const auto results = decode::Outputs::make(executor, problem, schedule);
+  const std::vector<decode::Start> starts = decode::find_starts(problem.call, schedule);
+  run_with_workspaces(executor, schedule.ctas(), [&](int64_t cta, int /*thread*/, void* workspace) {
+    schedule.for_each_work_tile(
+        problem.call, static_cast<int>(cta), starts[cta], true,
+        [&](const decode::WorkTile& work) { kernels().decode(problem, results, work, workspace); });
   });
-  serving::join_parts(executor, problem.scene, schedule, results);
+  decode::combine_splits(executor, problem.call, schedule, results);
 }
 
 void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
-  const planning::Shape& shape = problem.setting.shape;
-  const int columns = problem.setting.plan.columns;
+  const planning::Shape& shape = problem.attn.shape;
+  const int columns = problem.attn.plan.columns;
   run_with_workspaces(executor, int64_t{shape.batch} * shape.heads * columns,
                       [&](int64_t index, int /*thread*/, void* workspace) {
                         const Index4 at(index, shape.heads, columns);
@@ -137,6 +138,6 @@ void check(Device /*device*/, DType dtype, int64_t /*dim*/) { refuse_float8(dtyp
 
 }  // namespace
 
-const Implementation kImplementation{Backend::kCpu, status, check, forward, backward, serve, key_weights};
+const Implementation kImplementation{Backend::kCpu, status, check, forward, backward, decode, key_weights};
 
 }  // namespace anymask::cpu

@@ -12,8 +12,8 @@
 namespace anymask::cpu::ANYMASK_ISA {
 
 constexpr size_t kWorkspaceBytes = std::max(
-    {sizeof(ForwardWorkspace), sizeof(BackwardWorkspace), sizeof(ServingWorkspace), sizeof(KeyWeightsWorkspace)});
+    {sizeof(ForwardWorkspace), sizeof(BackwardWorkspace), sizeof(DecodeWorkspace), sizeof(KeyWeightsWorkspace)});
 
-const Kernels kKernels{ANYMASK_ISA_NAME, kWorkspaceBytes, forward, backward, serve, key_weights};
+const Kernels kKernels{ANYMASK_ISA_NAME, kWorkspaceBytes, forward, backward, decode, key_weights};
 
 }  // namespace anymask::cpu::ANYMASK_ISA

@@ -12,7 +12,7 @@ namespace anymask::cpu {
 inline constexpr int kPadding = 64;
 
 /// The rows in a tile of a serving call.
-inline constexpr int kServedRows = 64;
+inline constexpr int kDecodeRows = 64;
 
 /// One task's sums for all keys of one head, as [key, dim] with dims padded.
 struct KeyGradients {
@@ -32,8 +32,8 @@ struct Kernels {
   void (*forward)(const ForwardProblem& problem, int batch, int head, int rank, void* workspace);
   /// Writes dQ for the share, and adds what it gives to dK and dV.
   void (*backward)(const BackwardProblem& problem, Share share, KeyGradients sums, void* workspace);
-  void (*serve)(const serving::Problem& problem, const serving::Results& results, const serving::Item& item,
-                void* workspace);
+  void (*decode)(const decode::Problem& problem, const decode::Outputs& results, const decode::WorkTile& work,
+                 void* workspace);
   /// Adds up the weights of one cell of keys.
   void (*key_weights)(const KeyWeightsProblem& problem, int batch, int head, int column, void* workspace);
 };

@@ -6,39 +6,39 @@
 namespace anymask::cpu::ANYMASK_ISA {
 
 struct KeyWeightsWorkspace {
-  Buffer<kMaxHeadDim, kCell> queries;
-  Buffer<kCell, kMaxHeadDim> keys;
-  CellScores cell;
+  Buffer<kMaxHeadDim, kMaskTile> queries;
+  Buffer<kMaskTile, kMaxHeadDim> keys;
+  TileScores tile_scores;
 };
 
 [[gnu::flatten]] inline void key_weights(const KeyWeightsProblem& problem, int batch, int head, int column,
                                          void* workspace) {
-  auto& [query_buffer, key_buffer, cell] = *static_cast<KeyWeightsWorkspace*>(workspace);
-  const Setting& setting = problem.setting;
-  const HeadPlan plan{setting, batch, head};
-  const Head q(problem.q, batch, head), k(problem.k, batch, setting.kv_head(head));
+  auto& [query_buffer, key_buffer, tile_scores] = *static_cast<KeyWeightsWorkspace*>(workspace);
+  const AttentionParams& attn = problem.attn;
+  const HeadPlan plan{attn, batch, head};
+  const Head q(problem.q, batch, head), k(problem.k, batch, attn.kv_head(head));
   const Matrix queries = query_buffer.whole(), keys = key_buffer.with_columns(k.dim());
-  const Range live = plan.live_keys(column);
-  k.read(keys, live, live.begin);
+  const Range valid = plan.valid_keys(column);
+  k.read(keys, valid, valid.begin);
 
-  Floats totals[kCell] = {};
-  const Range rows = planning::cells_of(plan.band.seen_from<planning::Major::kKey>().seen_by(live));
+  Floats totals[kMaskTile] = {};
+  const Range rows = mask_tiles_of(plan.band.seen_from<Major::kKey>().seen_by(valid));
   for (int row = rows.begin; row < rows.end; ++row) {
-    const int slot = plan.slot(row, column);
-    if (slot == planning::kEmptySlot) continue;
+    const int ref = plan.mask_ref(row, column);
+    if (ref == kEmptyRef) continue;
     plan.read_transposed(q, queries, row);
-    cell.compute(plan, row, column, slot, keys, queries, q.dim());
-    float lse[kCell];
-    for (int n = 0; n < kCell; ++n) lse[n] = lse_or_infinity(setting, problem.lse, batch, head, row * kCell + n);
-    cell.update([&](Floats score, int key, int query) {
+    tile_scores.compute(plan, row, column, ref, keys, queries, q.dim());
+    float lse[kMaskTile];
+    for (int n = 0; n < kMaskTile; ++n) lse[n] = lse_or_infinity(attn, problem.lse, batch, head, row * kMaskTile + n);
+    tile_scores.update([&](Floats score, int key, int query) {
       const Floats exponent = (score - load(lse + query)) * kLog2E;
-      totals[(live.begin + key) % kCell] += exp2(exponent > 0.0F ? Floats{} : exponent);
+      totals[(valid.begin + key) % kMaskTile] += exp2(exponent > 0.0F ? Floats{} : exponent);
       return score;
     });
   }
-  const Range own = planning::tokens_of(column) & Range{0, setting.shape.kv_len};
+  const Range own = tokens_of(column) & Range{0, attn.shape.kv_len};
   for (int j = own.begin; j < own.end; ++j)
-    problem.totals.store(problem.totals.offset(batch, head, j), sum_of_lanes(totals[j % kCell]));
+    problem.totals.store(problem.totals.offset(batch, head, j), sum_of_lanes(totals[j % kMaskTile]));
 }
 
 }  // namespace anymask::cpu::ANYMASK_ISA

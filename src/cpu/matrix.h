@@ -34,14 +34,14 @@ struct alignas(64) Buffer {
   Matrix whole() { return with_columns(kColumns); }
 };
 
-struct ProductShape {
+struct GemmShape {
   int rows, columns, depth;
 };
 
 enum class Into { kOverwrite, kAdd };
 
 template <int kRows>
-void multiply_block(Matrix c, Matrix a, Matrix b, int column, int depth, Into into) {
+void gemm_block(Matrix c, Matrix a, Matrix b, int column, int depth, Into into) {
   Floats sums[kRows][kPanelVectors] = {};
   for (int k = 0; k < depth; ++k) {
     Floats right[kPanelVectors];
@@ -62,12 +62,12 @@ void multiply_block(Matrix c, Matrix a, Matrix b, int column, int depth, Into in
 
 /// c = a b, or c += a b. Elements of `a` are read one by one, so it may have any strides. The rows of `b` and `c` are
 /// contiguous, and are read and written up to a whole panel.
-[[gnu::noinline, gnu::flatten]] inline void multiply(Matrix c, Matrix a, Matrix b, ProductShape shape, Into into) {
+[[gnu::noinline, gnu::flatten]] inline void gemm(Matrix c, Matrix a, Matrix b, GemmShape shape, Into into) {
   for (int column = 0; column < shape.columns; column += kPanel) {
     int row = 0;
     const auto blocks_of = [&]<int kRows>() {
       for (; row + kRows <= shape.rows; row += kRows) {
-        multiply_block<kRows>(c.from_row(row), a.from_row(row), b, column, shape.depth, into);
+        gemm_block<kRows>(c.from_row(row), a.from_row(row), b, column, shape.depth, into);
       }
     };
     blocks_of.template operator()<6>();

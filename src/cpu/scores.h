@@ -9,64 +9,62 @@
 
 namespace anymask::cpu::ANYMASK_ISA {
 
-using planning::kCell;
-
 /// A cell's 128 words, spread out so that one load gives the bits of neighbouring queries.
 class LaneBits {
  public:
   template <class Word>
   void assign(Word word) {
-    for (int thread = 0; thread < planning::kCellWords; ++thread) {
+    for (int thread = 0; thread < kMaskTileWords; ++thread) {
       const uint32_t bits = word(thread);
-      for (const int n : {0, 2}) by_query_[thread % 4][planning::cell_row(thread, n)] = bits >> n;
+      for (const int n : {0, 2}) by_query_[thread % 4][fragment_row(thread, n)] = bits >> n;
     }
   }
 
   /// Keeps the lanes whose bit is set, for the key at `column` of the cell.
   Floats select(int column, int query, Floats value, float otherwise) const {
-    const auto words = load<Ints>(&by_query_[planning::word_of(0, column)][query]);
-    return (words & (1 << planning::bit_of(0, column))) != 0 ? value : splat(otherwise);
+    const auto words = load<Ints>(&by_query_[word_of(0, column)][query]);
+    return (words & (1 << bit_of(0, column))) != 0 ? value : splat(otherwise);
   }
 
  private:
-  uint32_t by_query_[4][kCell];
+  uint32_t by_query_[4][kMaskTile];
 };
 
 /// One head's view of the plan.
 struct HeadPlan {
-  const Setting& setting;
+  const AttentionParams& attn;
   int batch, head;
-  int plane = setting.plan.plane(batch, head, setting.shape.heads);
-  planning::Band band = setting.plan.bands.of(batch);
-  planning::Extent live = setting.plan.extent(band, batch);
+  int mask_head = attn.plan.mask_head(batch, head, attn.shape.heads);
+  planning::Band band = attn.plan.bands.of(batch);
+  planning::ValidRanges valid = attn.plan.valid_ranges(band, batch);
 
-  int slot(int row, int column) const { return setting.plan.slot(band, plane, row, column); }
-  Range queries(int row) const { return planning::tokens_of(row) & Range{0, setting.shape.q_len}; }
-  Range live_keys(int column) const { return planning::tokens_of(column) & live.keys; }
+  int mask_ref(int row, int column) const { return attn.plan.mask_ref(band, mask_head, row, column); }
+  Range queries(int row) const { return tokens_of(row) & Range{0, attn.shape.q_len}; }
+  Range valid_keys(int column) const { return tokens_of(column) & valid.keys; }
 
   /// Reads a cell's rows of a tensor that is indexed by queries, with 0 for those that are not live.
   void read_transposed(const Head& from, Matrix to, int row) const {
-    clear(to, from.dim(), kCell);
-    from.read(to.transposed(), planning::tokens_of(row) & live.queries, row * kCell);
+    clear(to, from.dim(), kMaskTile);
+    from.read(to.transposed(), tokens_of(row) & valid.queries, row * kMaskTile);
   }
 };
 
-class CellScores {
+class TileScores {
  public:
   /// Row n of `keys`, and of the scores, is the cell's nth live key. `queries` is [dim, query].
-  void compute(const HeadPlan& plan, int row, int column, int slot, Matrix keys, Matrix queries, int dim) {
-    const Setting& setting = plan.setting;
-    keys_ = plan.live_keys(column);
+  void compute(const HeadPlan& plan, int row, int column, int ref, Matrix keys, Matrix queries, int dim) {
+    const AttentionParams& attn = plan.attn;
+    keys_ = plan.valid_keys(column);
     queries_ = plan.queries(row);
-    multiply(values(), keys, queries, {keys_.size(), queries_.size(), dim}, Into::kOverwrite);
+    gemm(values(), keys, queries, {keys_.size(), queries_.size(), dim}, Into::kOverwrite);
     apply_options(plan);
-    if (slot != planning::kFullSlot) {
-      bits_.assign([&](int thread) { return setting.plan.word(plan.band, plan.plane, row, column, slot, thread); });
-      update([&](Floats score, int key, int query) { return bits_.select(in_cell(key), query, score, -kInfinity); });
+    if (ref != kFullRef) {
+      bits_.assign([&](int thread) { return attn.plan.word(plan.band, plan.mask_head, row, column, ref, thread); });
+      update([&](Floats score, int key, int query) { return bits_.select(in_tile(key), query, score, -kInfinity); });
     }
-    if (setting.dropout) {
-      const int unit = setting.unit(plan.batch, plan.head);
-      kept_.assign([&](int thread) { return setting.dropout.kept_word(unit, row, column, thread); });
+    if (attn.dropout) {
+      const int batch_head = attn.batch_head(plan.batch, plan.head);
+      kept_.assign([&](int thread) { return attn.dropout.kept_word(batch_head, row, column, thread); });
     }
   }
 
@@ -78,7 +76,7 @@ class CellScores {
   /// The queries, rounded up to what products touch.
   int width() const { return round_up(queries_.size(), kPanel); }
 
-  Floats after_dropout(Floats value, int key, int query) const { return kept_.select(in_cell(key), query, value, 0); }
+  Floats after_dropout(Floats value, int key, int query) const { return kept_.select(in_tile(key), query, value, 0); }
 
   /// Replaces each vector of scores by `change(scores, key, first query)`.
   template <class Change>
@@ -92,41 +90,41 @@ class CellScores {
   }
 
  private:
-  int in_cell(int key) const { return (keys_.begin + key) % kCell; }
+  int in_tile(int key) const { return (keys_.begin + key) % kMaskTile; }
 
   void apply_options(const HeadPlan& plan) {
-    const score::Scoring scoring = plan.setting.scoring;
-    if (scoring.softcap == 0) {
-      update([&](Floats product, int /*key*/, int /*query*/) { return product * scoring.scale; });
+    const ScoreOptions score_options = plan.attn.score_options;
+    if (score_options.softcap == 0) {
+      update([&](Floats product, int /*key*/, int /*query*/) { return product * score_options.scale; });
     } else {
       update([&](Floats product, int key, int query) {
         Floats derivative;
-        const Floats score = scoring.capped(product, derivative, [](Floats x) { return tanh(x); });
+        const Floats score = score_options.capped(product, derivative, [](Floats x) { return tanh(x); });
         store(derivatives()[key] + query, derivative);
         return score;
       });
     }
-    if (scoring.bias) {
+    if (score_options.bias) {
       update([&](Floats score, int key, int query) {
         float bias[kLanes];
         for (int lane = 0; lane < kLanes; ++lane) {
-          const int i = lesser(queries_.begin + query + lane, queries_.end - 1);
-          bias[lane] = scoring.bias.real(plan.batch, plan.head, i, keys_.begin + key);
+          const int i = min(queries_.begin + query + lane, queries_.end - 1);
+          bias[lane] = score_options.bias.real(plan.batch, plan.head, i, keys_.begin + key);
         }
-        return scoring.biased(score, load(bias));
+        return score_options.biased(score, load(bias));
       });
     }
-    if (scoring.alibi_slopes) {
-      const float slope = scoring.alibi_slopes.real(plan.batch, plan.head);
-      const int shift = plan.setting.plan.bands.filled(plan.batch) - plan.setting.shape.q_len;
+    if (score_options.alibi_slopes) {
+      const float slope = score_options.alibi_slopes.real(plan.batch, plan.head);
+      const int shift = plan.attn.plan.bands.seqlen_k(plan.batch) - plan.attn.shape.q_len;
       const Ints corner = lane_numbers() + (queries_.begin + shift - keys_.begin);
       update([&](Floats score, int key, int query) {
-        return score::Scoring::with_alibi(score, slope, __builtin_convertvector(corner + (query - key), Floats));
+        return ScoreOptions::with_alibi(score, slope, __builtin_convertvector(corner + (query - key), Floats));
       });
     }
   }
 
-  Buffer<kCell, kCell> values_, derivatives_;
+  Buffer<kMaskTile, kMaskTile> values_, derivatives_;
   LaneBits bits_, kept_;
   Range keys_, queries_;
 };

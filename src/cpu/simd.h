@@ -43,7 +43,7 @@ inline float sum_of_lanes(Floats vector) {
 
 inline float greatest_lane(Floats vector) {
   float top = vector[0];
-  for (int lane = 1; lane < kLanes; ++lane) top = greater(top, float{vector[lane]});
+  for (int lane = 1; lane < kLanes; ++lane) top = max(top, float{vector[lane]});
   return top;
 }
 

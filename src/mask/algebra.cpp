@@ -56,7 +56,7 @@ bool any_node(const Mask& mask, const std::function<bool(const Node&)>& test) {
   const Overloaded children{
       [](const Kind&) { return false; },
       [&](const Not& node) { return below(node.operand); },
-      [&](const Reindexed& node) { return below(node.operand); },
+      [&](const Mapped& node) { return below(node.operand); },
       [&](const Join& node) { return std::any_of(node.operands.begin(), node.operands.end(), below); },
   };
   return test(*mask.node()) || std::visit(children, mask.node()->value);
@@ -85,7 +85,7 @@ Mask Mask::select(const Tensor& kept, int64_t length, const OptionalTensor& kv_k
   const auto negates = [](const mask::Node& node) { return std::holds_alternative<mask::Not>(node.value); };
   const Mask inner = mask::any_node(*this, negates) ? *this & mask::make_mask({mask::Window{}}) : *this;
   return mask::named(
-      mask::make_mask({mask::Reindexed{mask::Selection{View(rows), View(columns), static_cast<int>(length)}, inner}}),
+      mask::make_mask({mask::Mapped{mask::Selection{View(rows), View(columns), static_cast<int>(length)}, inner}}),
       text(mask::bracketed(*this), ".select(", kept, ", ", length, kv_kept ? text(", ", *kv_kept) : "", ")"),
       {{"kept", rows, rows.shape[0]}, {kv_name, columns, columns.shape[0]}}, check);
 }

@@ -158,8 +158,7 @@ Mask ragged(const Tensor& q_offsets, const OptionalTensor& kv_offsets, const Mas
 
   const mask::Segments segments{{}, View(rows.tensor), View(columns.tensor), static_cast<int>(count - 1)};
   Mask result = of_kind(segments);
-  if (each.node() != nullptr)
-    result = result & mask::make_mask({mask::Reindexed{mask::WithinSegments{segments}, each}});
+  if (each.node() != nullptr) result = result & mask::make_mask({mask::Mapped{mask::WithinSegments{segments}, each}});
   const auto check = [=](const Lengths& lengths) {
     Argument{"the mask's " + rows.name, rows.tensor}.holds_offsets(lengths.queries);
     Argument{"the mask's " + columns.name, columns.tensor}.holds_offsets(lengths.keys);

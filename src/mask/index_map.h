@@ -71,13 +71,13 @@ struct ByDepth {
 };
 
 /// A grid, patch by patch.
-struct InPatches {
-  Patches patches;
+struct Permuted {
+  TokenPermutation permutation;
 
-  ANYMASK_HD Token query(Token token) const { return token.moved_to(patches.token(token.index)); }
+  ANYMASK_HD Token query(Token token) const { return token.moved_to(permutation.token(token.index)); }
   ANYMASK_HD Token key(Token token) const { return query(token); }
 };
 
-using Reindexing = std::variant<Selection, WithinSegments, ByDepth, InPatches>;
+using IndexMap = std::variant<Selection, WithinSegments, ByDepth, Permuted>;
 
 }  // namespace anymask::mask

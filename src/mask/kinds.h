@@ -29,8 +29,8 @@ struct Span {
 
   /// The coordinates from `begin` up to `end`, which may be any numbers.
   ANYMASK_HD static Span between(int64_t begin, int64_t end) {
-    begin = clamped<int64_t>(begin, 0, kNowhere);
-    return {static_cast<uint32_t>(begin), static_cast<uint32_t>(clamped<int64_t>(end, begin, kNowhere) - begin)};
+    begin = clamp<int64_t>(begin, 0, kNowhere);
+    return {static_cast<uint32_t>(begin), static_cast<uint32_t>(clamp<int64_t>(end, begin, kNowhere) - begin)};
   }
 
   ANYMASK_HD bool contains(uint32_t coordinate) const { return coordinate - first < count; }
@@ -64,8 +64,8 @@ struct Window : KeysByIndex {
   /// The values of j - i that are visible.
   ANYMASK_HD Range diagonals(int q_len, int kv_len) const {
     const int64_t centre = top_left ? 0 : kv_len - q_len;
-    return {static_cast<int>(greater<int64_t>(centre - left, -q_len)),
-            static_cast<int>(lesser<int64_t>(centre + right, kv_len)) + 1};
+    return {static_cast<int>(max<int64_t>(centre - left, -q_len)),
+            static_cast<int>(min<int64_t>(centre + right, kv_len)) + 1};
   }
 
   ANYMASK_HD Span span(Token query) const {
@@ -90,15 +90,15 @@ struct Limits : KeysByIndex {
   View keys_by_entry, queries_by_entry;
 
   ANYMASK_HD int key_limit(int batch, int kv_len) const {
-    return static_cast<int>(clamped<int64_t>(keys_by_entry.index_or(batch, keys), 0, kv_len));
+    return static_cast<int>(clamp<int64_t>(keys_by_entry.index_or(batch, keys), 0, kv_len));
   }
   ANYMASK_HD int query_limit(int batch, int q_len) const {
-    return static_cast<int>(clamped<int64_t>(queries_by_entry.index_or(batch, q_len), 0, q_len));
+    return static_cast<int>(clamp<int64_t>(queries_by_entry.index_or(batch, q_len), 0, q_len));
   }
 
   ANYMASK_HD Span span(Token query) const {
-    const bool live = query.index < query_limit(query.batch, query.q_len);
-    return Span::between(0, live ? key_limit(query.batch, query.kv_len) : 0);
+    const bool valid = query.index < query_limit(query.batch, query.q_len);
+    return Span::between(0, valid ? key_limit(query.batch, query.kv_len) : 0);
   }
 };
 
@@ -141,8 +141,8 @@ struct Segments : KeysByIndex {
   }
 
   ANYMASK_HD static Range tokens(const View& offsets, int batch, int segment, int length) {
-    const auto begin = static_cast<int>(clamped<int64_t>(offsets.index(batch, segment), 0, length));
-    return {begin, static_cast<int>(clamped<int64_t>(offsets.index(batch, segment + 1), begin, length))};
+    const auto begin = static_cast<int>(clamp<int64_t>(offsets.index(batch, segment), 0, length));
+    return {begin, static_cast<int>(clamp<int64_t>(offsets.index(batch, segment + 1), begin, length))};
   }
 
   ANYMASK_HD Span span(Token query) const {

@@ -22,8 +22,8 @@ struct Join {
   std::vector<Mask> operands;
 };
 
-struct Reindexed {
-  Reindexing how;
+struct Mapped {
+  IndexMap how;
   Mask operand;
 };
 
@@ -41,7 +41,7 @@ struct Lengths {
 };
 
 struct Node {
-  std::variant<Kind, Not, Join, Reindexed> value;
+  std::variant<Kind, Not, Join, Mapped> value;
   /// The call that made this node. Nodes made by operators have none.
   std::string call = {};
   std::vector<Operand> operands = {};

@@ -46,7 +46,7 @@ Mask packed_without_waiting(const Tensor& words, const formats::Packing& packing
   require(words.shape[0] <= 1 || words.strides[0] == 1, "words must be contiguous");
   const int64_t words_per_side = int64_t{2} * layout.warps_n * layout.batch;
   if (layout.is_square() && layout.batch > 0) {
-    layout.side = static_cast<int>(lesser(words.shape[0] / words_per_side, kMaxLength));
+    layout.side = static_cast<int>(min(words.shape[0] / words_per_side, kMaxLength));
   }
   const auto check = [=](const Lengths& lengths) {
     require(!layout.is_square() || layout.batch == 0 || (lengths.queries == layout.side && lengths.keys == layout.side),

@@ -29,12 +29,12 @@ struct PackedLayout {
   View q_lengths, kv_lengths;
 
   /// The most keys, chosen so that a key's part fits 32 bits.
-  static constexpr int kMostKeys = 1 << 25;
+  static constexpr int kMaxKeys = 1 << 25;
 
   ANYMASK_HD bool is_square() const { return format == Format::kFmhaV1 || format == Format::kFmhaV1Volta; }
 
   ANYMASK_HD int length(const View& lengths, int entry) const {
-    return static_cast<int>(clamped<int64_t>(lengths.index(entry), 0, is_square() ? side : kMostKeys));
+    return static_cast<int>(clamp<int64_t>(lengths.index(entry), 0, is_square() ? side : kMaxKeys));
   }
 
   /// An entry but for its first bit, given the longest of all entries' keys.

@@ -7,7 +7,7 @@ namespace anymask::mask {
 
 /// An order for the tokens of a row-major grid in which each run of 64 is a square of 8 x 8. A neighbourhood touches
 /// far fewer of those than it does runs of a row.
-class Patches {
+class TokenPermutation {
  public:
   static constexpr int kSide = 8;
 
@@ -16,8 +16,8 @@ class Patches {
   };
 
   /// A width of 0 stands for the tokens' own order: patches of 1 x 64, in one endless row.
-  Patches() = default;
-  explicit Patches(int width) {
+  TokenPermutation() = default;
+  explicit TokenPermutation(int width) {
     if (width > 0) width_ = width, side_bits_ = 3, per_row_ = width / kSide;
   }
 

@@ -44,7 +44,7 @@ struct Tree {
   bool operator==(const Tree&) const = default;
 
   ANYMASK_HD int size(int entry) const {
-    return sizes ? static_cast<int>(clamped<int64_t>(sizes.index(entry), 0, nodes)) : nodes;
+    return sizes ? static_cast<int>(clamp<int64_t>(sizes.index(entry), 0, nodes)) : nodes;
   }
 
   ANYMASK_HD Nodes of(int entry, int kv_len) const { return {parents, entry, {kv_len - size(entry), kv_len}}; }

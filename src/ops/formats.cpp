@@ -31,11 +31,10 @@ struct MeasureLengths {
     for (int n = Workers::rank(); n < layout.batch; n += Workers::size()) {
       const int64_t queries = layout.q_lengths.index(n), keys = layout.kv_lengths.index(n);
       own = {own.words + layout.bits(entries[n]) / (layout.format == mask::Format::kFlashInfer ? 8 : 32),
-             lesser(own.shortest, lesser(queries, keys)), greater(own.most_queries, queries),
-             greater(own.most_keys, keys)};
+             min(own.shortest, min(queries, keys)), max(own.most_queries, queries), max(own.most_keys, keys)};
     }
-    own = {Workers::sum(own.words), Workers::least(own.shortest), Workers::most(own.most_queries),
-           Workers::most(own.most_keys)};
+    own = {Workers::sum(own.words), Workers::min(own.shortest), Workers::max(own.most_queries),
+           Workers::max(own.most_keys)};
     if (Workers::leads()) *measure = own;
   }
 };
@@ -48,8 +47,8 @@ Measure measure_lengths(Executor& executor, const PackedLayout& layout, const Pa
   Measure measure{};
   executor.download(&measure, on_device, sizeof(measure));
   require(measure.shortest >= 0, "q_lengths or kv_lengths holds ", measure.shortest, ", which is negative");
-  require(std::max(measure.most_queries, measure.most_keys) <= PackedLayout::kMostKeys,
-          "q_lengths or kv_lengths is over ", PackedLayout::kMostKeys, ", the most for a packed mask");
+  require(std::max(measure.most_queries, measure.most_keys) <= PackedLayout::kMaxKeys,
+          "q_lengths or kv_lengths is over ", PackedLayout::kMaxKeys, ", the most for a packed mask");
   return measure;
 }
 

@@ -25,7 +25,7 @@ struct Kept {
 
   ANYMASK_HD int last_place(int64_t batch, int64_t token) const {
     int last = kNone;
-    for (int place = any_place(batch, token); place != kNone; place = after(batch, place)) last = greater(last, place);
+    for (int place = any_place(batch, token); place != kNone; place = after(batch, place)) last = max(last, place);
     return last;
   }
 };

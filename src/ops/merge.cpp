@@ -44,7 +44,7 @@ struct MergeRow {
       }
       merged.out.store(merged.out.offset(at.a, at.b, at.c, d), sum == 0 ? 0 : total / sum);
     }
-    const float lse = Workers::most(top) + logf(sum);  // also waits until all have read, should this be in place
+    const float lse = Workers::max(top) + logf(sum);  // also waits until all have read, should this be in place
     if (merged.lse && Workers::leads()) merged.lse.store(merged.lse.offset(at.a, at.b, at.c), lse);
   }
 };

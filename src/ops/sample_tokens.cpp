@@ -20,7 +20,7 @@ struct SampleRow {
   /// token itself, so that no two are equal.
   template <class Use>
   ANYMASK_HD void each_below(int64_t row, uint64_t threshold, Use use) const {
-    const Range fours = Range{0, ceil_div(length, 4)}.part(Workers::rank(), Workers::size());
+    const Range fours = Range{0, ceil_div(length, 4)}.split(Workers::rank(), Workers::size());
     for (int four = fours.begin; four < fours.end; ++four) {
       uint32_t random[4] = {static_cast<uint32_t>(four), static_cast<uint32_t>(row), static_cast<uint32_t>(row >> 32),
                             0};
@@ -40,7 +40,7 @@ struct SampleRow {
       // Ranks are uniform, so the search may interpolate.
       const double share = (keep - below_low + 0.5) / (below_high - below_low + 1);
       threshold = keep == length ? high : low + static_cast<uint64_t>(share * static_cast<double>(high - low));
-      threshold = greater(threshold, low + 1);
+      threshold = max(threshold, low + 1);
       own = 0;
       each_below(row, threshold, [&](int /*token*/) { ++own; });
       below = Workers::sum(own);

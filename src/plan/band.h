@@ -28,34 +28,36 @@ struct Band {
     return Range{some.begin + diagonals.begin, some.end - 1 + diagonals.end} & Range{0, columns};
   }
 
-  ANYMASK_HD Cover cover(int row, int column) const { return within(row, column).cover(); }
+  ANYMASK_HD TileState state(int row, int column) const { return within(row, column).state(); }
 
   /// The part of the band that lies in one cell, counted from the cell's corner.
   ANYMASK_HD Band within(int row, int column) const {
-    const Range own = diagonals - (column - row) * kCell;
-    return {{clamped(own.begin, 1 - kCell, kCell), clamped(own.end, 1 - kCell, kCell)},
-            clamped(rows - row * kCell, 0, kCell),
-            clamped(columns - column * kCell, 0, kCell)};
+    const Range own = diagonals - (column - row) * kMaskTile;
+    return {{clamp(own.begin, 1 - kMaskTile, kMaskTile), clamp(own.end, 1 - kMaskTile, kMaskTile)},
+            clamp(rows - row * kMaskTile, 0, kMaskTile),
+            clamp(columns - column * kMaskTile, 0, kMaskTile)};
   }
 
   // The rest is for a band within one cell.
 
-  ANYMASK_HD Cover cover() const {
-    const bool some = lesser(rows, columns) > 0 && !(diagonals & Range{1 - rows, columns}).empty();
-    return as_slot() == Band{{1 - kCell, kCell}, kCell, kCell}.as_slot() ? kAll : some ? kSome : kNone;
+  ANYMASK_HD TileState state() const {
+    const bool some = min(rows, columns) > 0 && !(diagonals & Range{1 - rows, columns}).empty();
+    return as_ref() == Band{{1 - kMaskTile, kMaskTile}, kMaskTile, kMaskTile}.as_ref() ? kFull
+           : some                                                                      ? kPartial
+                                                                                       : kEmpty;
   }
 
   /// It fits in a slot, a byte for each number.
-  ANYMASK_HD int as_slot() const {
-    return INT32_MIN + (rows << 24 | columns << 16 | (diagonals.end + kCell) << 8 | (diagonals.begin + kCell));
+  ANYMASK_HD int as_ref() const {
+    return INT32_MIN + (rows << 24 | columns << 16 | (diagonals.end + kMaskTile) << 8 | (diagonals.begin + kMaskTile));
   }
 
-  ANYMASK_HD static Band of_slot(int slot) {
-    return {{(slot & 0xff) - kCell, (slot >> 8 & 0xff) - kCell}, slot >> 24 & 0x7f, slot >> 16 & 0xff};
+  ANYMASK_HD static Band of_ref(int ref) {
+    return {{(ref & 0xff) - kMaskTile, (ref >> 8 & 0xff) - kMaskTile}, ref >> 24 & 0x7f, ref >> 16 & 0xff};
   }
 
   ANYMASK_HD uint32_t word(int thread) const {
-    const int row = cell_row(thread, 0), column = cell_column(thread, 0);
+    const int row = fragment_row(thread, 0), column = fragment_column(thread, 0);
     const uint32_t in_rows = row + 8 < rows ? kAllVisible : row < rows ? kFirstRowBits : 0;
     const uint32_t in_columns = (first_bits(bits_before(columns - column)) & kFirstRowBits) * 5;
     return below(diagonals.end + row - column) & ~below(diagonals.begin + row - column) & in_rows & in_columns;
@@ -63,7 +65,7 @@ struct Band {
 
  private:
   /// How many bits of a word come before that of its first row which is `distance` columns from the first.
-  ANYMASK_HD static int bits_before(int distance) { return (distance >> 3) * 4 + lesser(distance & 7, 2); }
+  ANYMASK_HD static int bits_before(int distance) { return (distance >> 3) * 4 + min(distance & 7, 2); }
 
   /// The bits that lie less than `distance` diagonals from a word's first. The second row reaches 8 columns further.
   ANYMASK_HD static uint32_t below(int distance) {
@@ -73,9 +75,9 @@ struct Band {
 
   ANYMASK_HD static uint32_t first_bits(int count) {
 #ifdef __CUDA_ARCH__
-    return __funnelshift_lc(kAllVisible, 0, greater(count, 0));
+    return __funnelshift_lc(kAllVisible, 0, max(count, 0));
 #else
-    return low_bits(clamped(count, 0, kWordBits));
+    return low_bits(clamp(count, 0, kWordBits));
 #endif
   }
 };
@@ -88,11 +90,11 @@ struct Bands {
   mask::Limits limits = {{}, INT32_MAX, {}, {}};
 
   /// The entry's own Lk.
-  ANYMASK_HD int filled(int batch) const {
-    return static_cast<int>(clamped<int64_t>(kv_lengths.index_or(batch, kv_len), 0, kv_len));
+  ANYMASK_HD int seqlen_k(int batch) const {
+    return static_cast<int>(clamp<int64_t>(kv_lengths.index_or(batch, kv_len), 0, kv_len));
   }
 
-  ANYMASK_HD Band of(int batch) const { return of(batch, q_len, filled(batch)); }
+  ANYMASK_HD Band of(int batch) const { return of(batch, q_len, seqlen_k(batch)); }
 
   ANYMASK_HD Band of(int batch, int queries, int keys) const {
     return {window.diagonals(queries, keys), limits.query_limit(batch, queries), limits.key_limit(batch, keys)};

@@ -2,25 +2,26 @@
 
 #include "core/check.h"
 
-namespace anymask::serving {
+namespace anymask::decode {
 
-Rules::Rules(const planning::Recipe& recipe) {
-  require(recipe.ingredients.size() <= kMostRules, "the mask has ", recipe.ingredients.size(),
-          " terms, but paged_attention takes at most ", kMostRules);
-  for (const planning::Ingredient& ingredient : recipe.ingredients) {
-    const planning::Term& term = ingredient.term;
-    Rule& rule = rules_[count_++];
-    rule = {Rule::Kind::kTree, ingredient.frame != planning::Frame::kOutermost, term.negated, term.joins, term.ands};
-    if (const auto* window = std::get_if<mask::Window>(&ingredient.kind)) {
-      rule.kind = Rule::Kind::kWindow, rule.window = *window;
-    } else if (const auto* chunks = std::get_if<mask::Chunks>(&ingredient.kind)) {
-      rule.kind = Rule::Kind::kChunks, rule.chunks = *chunks;
-    } else if (const auto* prefix = std::get_if<mask::Limits>(&ingredient.kind)) {
-      rule.kind = Rule::Kind::kPrefix, rule.prefix = *prefix;
+DirectMask::DirectMask(const planning::LoweredMask& lowered) {
+  require(lowered.terms.size() <= kMaxTerms, "the mask has ", lowered.terms.size(),
+          " terms, but paged_attention takes at most ", kMaxTerms);
+  for (const planning::LoweredTerm& leaf : lowered.terms) {
+    const planning::Term& term = leaf.term;
+    DirectTerm& direct = terms_[count_++];
+    direct = {DirectTerm::Kind::kTree, leaf.space != planning::IndexSpace::kOutermost, term.negated, term.joins,
+              term.ands};
+    if (const auto* window = std::get_if<mask::Window>(&leaf.kind)) {
+      direct.kind = DirectTerm::Kind::kWindow, direct.window = *window;
+    } else if (const auto* chunks = std::get_if<mask::Chunks>(&leaf.kind)) {
+      direct.kind = DirectTerm::Kind::kChunks, direct.chunks = *chunks;
+    } else if (const auto* prefix = std::get_if<mask::Limits>(&leaf.kind)) {
+      direct.kind = DirectTerm::Kind::kPrefix, direct.prefix = *prefix;
     } else {
-      tree_ = std::get<mask::Tree>(ingredient.kind);
+      tree_ = std::get<mask::Tree>(leaf.kind);
     }
   }
 }
 
-}  // namespace anymask::serving
+}  // namespace anymask::decode

@@ -9,49 +9,48 @@
 #include "plan/lowering.h"
 #include "plan/mask_tile.h"
 
-namespace anymask::serving {
-
-using planning::kCell;
+namespace anymask::decode {
 
 /// One bit for each key of a cell.
 using KeyBits = uint64_t;
 
-ANYMASK_HD KeyBits bits_of(Range keys, int cell) {
-  const Range own = (keys - cell * kCell) & Range{0, kCell};
-  return own.empty() ? 0 : ~KeyBits{0} >> (kCell - own.size()) << own.begin;
+ANYMASK_HD KeyBits bits_of(Range keys, int kv_tile) {
+  const Range own = (keys - kv_tile * kMaskTile) & Range{0, kMaskTile};
+  return own.empty() ? 0 : ~KeyBits{0} >> (kMaskTile - own.size()) << own.begin;
 }
 
 /// Bounds on what some queries see: nothing outside `hull` or inside `gap`, and each of them all of `common`.
-struct Reach {
-  Range hull, gap, common;
+struct KeyBounds {
+  Range outer, hidden, fully_visible;
 
-  ANYMASK_HD bool contains(int key) const { return hull.contains(key) && !gap.contains(key); }
+  ANYMASK_HD bool contains(int key) const { return outer.contains(key) && !hidden.contains(key); }
 
-  ANYMASK_HD KeyBits bits(int cell) const { return bits_of(hull, cell) & ~bits_of(gap, cell); }
+  ANYMASK_HD KeyBits bits(int kv_tile) const { return bits_of(outer, kv_tile) & ~bits_of(hidden, kv_tile); }
 
-  ANYMASK_HD Reach operator~() const {
+  ANYMASK_HD KeyBounds operator~() const {
     const Range everything{0, INT32_MAX};
-    return {everything, common, outside(everything, hull)};
+    return {everything, fully_visible, outside(everything, outer)};
   }
 
-  ANYMASK_HD Reach operator&(const Reach& other) const {
-    const Range both = hull & other.hull;
-    return {both, longer(gap & both, other.gap & both), common & other.common};
+  ANYMASK_HD KeyBounds operator&(const KeyBounds& other) const {
+    const Range both = outer & other.outer;
+    return {both, longer(hidden & both, other.hidden & both), fully_visible & other.fully_visible};
   }
 
-  ANYMASK_HD Reach operator|(const Reach& other) const {
-    if (hull.empty()) return other;
-    if (other.hull.empty()) return *this;
-    const Range kept = longer(outside(gap, other.hull), outside(other.gap, hull));
-    const bool touch = !common.empty() && !other.common.empty() && between(common, other.common).empty();
-    return {around(hull, other.hull), longer(between(hull, other.hull), kept),
-            touch ? around(common, other.common) : longer(common, other.common)};
+  ANYMASK_HD KeyBounds operator|(const KeyBounds& other) const {
+    if (outer.empty()) return other;
+    if (other.outer.empty()) return *this;
+    const Range kept = longer(outside(hidden, other.outer), outside(other.hidden, outer));
+    const bool touch =
+        !fully_visible.empty() && !other.fully_visible.empty() && between(fully_visible, other.fully_visible).empty();
+    return {around(outer, other.outer), longer(between(outer, other.outer), kept),
+            touch ? around(fully_visible, other.fully_visible) : longer(fully_visible, other.fully_visible)};
   }
 
  private:
   ANYMASK_HD static Range longer(Range a, Range b) { return a.size() < b.size() ? b : a; }
-  ANYMASK_HD static Range around(Range a, Range b) { return {lesser(a.begin, b.begin), greater(a.end, b.end)}; }
-  ANYMASK_HD static Range between(Range a, Range b) { return {lesser(a.end, b.end), greater(a.begin, b.begin)}; }
+  ANYMASK_HD static Range around(Range a, Range b) { return {min(a.begin, b.begin), max(a.end, b.end)}; }
+  ANYMASK_HD static Range between(Range a, Range b) { return {min(a.end, b.end), max(a.begin, b.begin)}; }
   /// The longer side of a range that a hole leaves.
   ANYMASK_HD static Range outside(Range range, Range hole) {
     return hole.empty() ? range : longer(range & Range{0, hole.begin}, range & Range{hole.end, INT32_MAX});
@@ -59,7 +58,7 @@ struct Reach {
 };
 
 /// One term of the formula, which is in postfix order as a plan's is.
-struct Rule {
+struct DirectTerm {
   enum class Kind : uint8_t { kWindow, kChunks, kPrefix, kTree };
   Kind kind;
   bool by_depth, negated;
@@ -72,60 +71,61 @@ struct Rule {
     const mask::Span span = kind == Kind::kWindow   ? window.span(query)
                             : kind == Kind::kChunks ? chunks.span(query)
                                                     : prefix.span(query);
-    const auto within = [&](uint32_t key) { return static_cast<int>(lesser<uint32_t>(key, query.kv_len)); };
+    const auto within = [&](uint32_t key) { return static_cast<int>(min<uint32_t>(key, query.kv_len)); };
     return {within(span.first), within(span.first + span.count)};
   }
 };
 
 /// What is left of a mask when the band has taken its share.
-class Rules {
+class DirectMask {
  public:
-  Rules() = default;
+  DirectMask() = default;
   /// The recipe must hold only the kinds that `Rule` names.
-  explicit Rules(const planning::Recipe& recipe);
+  explicit DirectMask(const planning::LoweredMask& lowered);
 
   ANYMASK_HD bool empty() const { return count_ == 0; }
 
   /// Of the queries from `first` to `last`.
-  ANYMASK_HD Reach reach(const mask::Token& first, const mask::Token& last) const {
+  ANYMASK_HD KeyBounds bounds(const mask::Token& first, const mask::Token& last) const {
     const mask::Nodes nodes = tree_.of(first.batch, first.kv_len);
     const Range all{0, first.kv_len}, before_tree{0, nodes.keys.begin};
-    return fold<Reach>([&](const Rule& rule) -> Reach {
-      if (rule.kind == Rule::Kind::kTree) return {all, {}, before_tree};
-      const bool at_nodes = rule.by_depth && !nodes.keys.empty() && last.position() >= nodes.keys.begin;
+    return fold<KeyBounds>([&](const DirectTerm& term) -> KeyBounds {
+      if (term.kind == DirectTerm::Kind::kTree) return {all, {}, before_tree};
+      const bool at_nodes = term.by_depth && !nodes.keys.empty() && last.position() >= nodes.keys.begin;
       // A node is measured as if it lay anywhere from the start of the tree up to its own place.
-      const Range low = rule.keys(at_nodes ? first.moved_to(lesser(first.position(), nodes.keys.begin)) : first);
-      const Range high = rule.keys(last);
-      Reach own{{low.begin, high.end}, {}, {high.begin, low.end}};
-      if (rule.by_depth && own.hull.end > nodes.keys.begin)
-        own.hull.end = all.end, own.common = own.common & before_tree;
+      const Range low = term.keys(at_nodes ? first.moved_to(min(first.position(), nodes.keys.begin)) : first);
+      const Range high = term.keys(last);
+      KeyBounds own{{low.begin, high.end}, {}, {high.begin, low.end}};
+      if (term.by_depth && own.outer.end > nodes.keys.begin)
+        own.outer.end = all.end, own.fully_visible = own.fully_visible & before_tree;
       return own;
     });
   }
 
-  ANYMASK_HD KeyBits bits(const mask::Token& query, int cell) const {
+  ANYMASK_HD KeyBits bits(const mask::Token& query, int kv_tile) const {
     const mask::Nodes nodes = tree_.of(query.batch, query.kv_len);
-    const KeyBits in_tree = bits_of(nodes.keys, cell);
-    return fold<KeyBits>([&](const Rule& rule) {
-      if (rule.kind == Rule::Kind::kTree) return in_tree == 0 ? ~KeyBits{0} : ~in_tree | ancestors(nodes, query, cell);
-      const Range seen = rule.keys(rule.by_depth ? query.moved_to(nodes.position(query.position())) : query);
-      if (!rule.by_depth) return bits_of(seen, cell);
-      KeyBits own = bits_of(seen, cell) & ~in_tree;
-      const Range keys = planning::tokens_of(cell) & nodes.keys;
+    const KeyBits in_tree = bits_of(nodes.keys, kv_tile);
+    return fold<KeyBits>([&](const DirectTerm& term) {
+      if (term.kind == DirectTerm::Kind::kTree)
+        return in_tree == 0 ? ~KeyBits{0} : ~in_tree | ancestors(nodes, query, kv_tile);
+      const Range seen = term.keys(term.by_depth ? query.moved_to(nodes.position(query.position())) : query);
+      if (!term.by_depth) return bits_of(seen, kv_tile);
+      KeyBits own = bits_of(seen, kv_tile) & ~in_tree;
+      const Range keys = tokens_of(kv_tile) & nodes.keys;
       for (int key = keys.begin; key < keys.end; ++key)
-        own |= KeyBits{seen.contains(nodes.position(key))} << key % kCell;
+        own |= KeyBits{seen.contains(nodes.position(key))} << key % kMaskTile;
       return own;
     });
   }
 
  private:
-  static constexpr int kMostRules = 16, kDepth = 5;
+  static constexpr int kMaxTerms = 16, kDepth = 5;
 
   /// A query that is not a node is left to `causal`.
-  ANYMASK_HD static KeyBits ancestors(const mask::Nodes& nodes, const mask::Token& query, int cell) {
+  ANYMASK_HD static KeyBits ancestors(const mask::Nodes& nodes, const mask::Token& query, int kv_tile) {
     if (!nodes.keys.contains(query.position())) return ~KeyBits{0};
     KeyBits found = 0;
-    nodes.climb(query.position(), [&](int key) { found |= bits_of({key, key + 1}, cell); });
+    nodes.climb(query.position(), [&](int key) { found |= bits_of({key, key + 1}, kv_tile); });
     return found;
   }
 
@@ -135,13 +135,13 @@ class Rules {
     int top = 0;
     ANYMASK_NO_UNROLL
     for (int n = 0; n < count_; ++n) {
-      const Rule& rule = rules_[n];
-      Value value = value_of(rule);
-      if (rule.negated) value = ~value;
+      const DirectTerm& term = terms_[n];
+      Value value = value_of(term);
+      if (term.negated) value = ~value;
       ANYMASK_NO_UNROLL
-      for (int join = 0; join < rule.joins; ++join) {
+      for (int join = 0; join < term.joins; ++join) {
         const Value other = stack[--top];
-        value = (rule.ands >> join & 1) != 0 ? value & other : value | other;
+        value = (term.ands >> join & 1) != 0 ? value & other : value | other;
       }
       stack[top++] = value;
     }
@@ -151,7 +151,7 @@ class Rules {
   int count_ = 0;
   /// With no nodes, if the mask has no tree.
   mask::Tree tree_{};
-  Rule rules_[kMostRules]{};
+  DirectTerm terms_[kMaxTerms]{};
 };
 
-}  // namespace anymask::serving
+}  // namespace anymask::decode

@@ -6,13 +6,13 @@
 namespace anymask::planning {
 
 /// Whether the mask is chosen block by block, in blocks that can empty a cell but are lower than a tile.
-bool has_fine_blocks(const Recipe& recipe);
+bool has_fine_blocks(const LoweredMask& lowered);
 
 /// Patches, if the mask is a neighbourhood and they leave clearly fewer cells to visit. A mask that can hide whole
 /// tokens is never reordered, since what lies outside its extent might come to lie inside.
-mask::Patches choose_patches(const Recipe& recipe);
+mask::TokenPermutation choose_permutation(const LoweredMask& lowered);
 
 /// The same mask, asked about its tokens in the order of `patches`.
-Recipe reordered(Recipe recipe, mask::Patches patches);
+LoweredMask permuted(LoweredMask lowered, mask::TokenPermutation permutation);
 
 }  // namespace anymask::planning

@@ -9,9 +9,9 @@ namespace anymask::planning {
 namespace {
 
 // Ordinary masks have a few mixed cells in each row. The floor makes room for all cells of a short sequence.
-constexpr int64_t kPoolCellsPerRow = 8;
-constexpr int64_t kLeastPoolCells = 16384;
-constexpr int64_t kCellBytes = kCellWords * sizeof(uint32_t);
+constexpr int64_t kPoolTilesPerRow = 8;
+constexpr int64_t kMinPoolTiles = 16384;
+constexpr int64_t kMaskTileBytes = kMaskTileWords * sizeof(uint32_t);
 
 /// Hands out consecutive arrays. Given null, it only counts.
 class Divider {
@@ -31,9 +31,9 @@ class Divider {
   size_t used_ = 0;
 };
 
-Side side_of(int cells, int cells_across) {
-  const int tiles = ceil_div(cells, kTileCells);
-  return {tiles, tiles, ceil_div(cells_across, kWordBits), nullptr, nullptr, nullptr, nullptr};
+TileIndex tile_index_of(int mask_tiles, int across) {
+  const int tiles = ceil_div(mask_tiles, kMaskTilesPerTile);
+  return {tiles, tiles, ceil_div(across, kWordBits), nullptr, nullptr, nullptr, nullptr};
 }
 
 void read_saved_lengths(Bands& bands, SavedLengths* saved, int batch) {
@@ -45,28 +45,29 @@ void read_saved_lengths(Bands& bands, SavedLengths* saved, int batch) {
   bands.limits.queries_by_entry = field(2);
 }
 
-void divide_cells(PlanView& view, Divider& divider) {
-  const int64_t planes = int64_t{view.batch} * view.heads;
-  Formula& formula = view.formula;
-  const int64_t term_rows = planes * formula.terms * view.rows, term_columns = planes * formula.terms * view.columns;
-  divider.take(formula.term, formula.terms);
-  divider.take(formula.query_tags, term_rows * kCell);
-  divider.take(formula.key_tags, term_columns * kCell);
-  divider.take(formula.query_summaries, term_rows);
-  divider.take(formula.key_summaries, term_columns);
-  divider.take(view.mixed_cells, 1);
-  divider.take(view.extents, view.batch);
-  divider.take(view.strips, planes * view.rows * view.strips_per_row);
+void divide_planned(PlanView& view, Divider& divider) {
+  const int64_t mask_heads = int64_t{view.batch} * view.heads;
+  MaskProgram& program = view.program;
+  const int64_t term_rows = mask_heads * program.terms * view.rows,
+                term_columns = mask_heads * program.terms * view.columns;
+  divider.take(program.term, program.terms);
+  divider.take(program.query_tags, term_rows * kMaskTile);
+  divider.take(program.key_tags, term_columns * kMaskTile);
+  divider.take(program.query_summaries, term_rows);
+  divider.take(program.key_summaries, term_columns);
+  divider.take(view.partial_tiles, 1);
+  divider.take(view.valid_by_entry, view.batch);
+  divider.take(view.bitmaps, mask_heads * view.rows * view.bitmaps_per_row);
   // Tiles of keys are cut at twice their mean length, which adds at most half as many pieces again.
-  Side& keys = view.sides[static_cast<int>(Major::kKey)];
-  keys.pieces += keys.tiles / 2;
-  for (Side& side : view.sides) {
-    divider.take(side.visits, planes * side.tiles * side.words);
-    divider.take(side.lines, planes * side.tiles);
-    divider.take(side.longest_first, planes * side.pieces);
-    divider.take(side.in_order, planes * side.pieces);
+  TileIndex& keys = view.tile_indexes[static_cast<int>(Major::kKey)];
+  keys.work_tiles += keys.tiles / 2;
+  for (TileIndex& index : view.tile_indexes) {
+    divider.take(index.visits, mask_heads * index.tiles * index.words);
+    divider.take(index.ranges, mask_heads * index.tiles);
+    divider.take(index.longest_first, mask_heads * index.work_tiles);
+    divider.take(index.in_order, mask_heads * index.work_tiles);
   }
-  divider.take(view.pool, int64_t{view.capacity} * kCellWords);
+  divider.take(view.pool, int64_t{view.capacity} * kMaskTileWords);
 }
 
 }  // namespace
@@ -74,29 +75,29 @@ void divide_cells(PlanView& view, Divider& divider) {
 Layout::Parts Layout::divide(void* storage, TokenOrder order) const {
   Parts parts{};
   PlanView& view = parts.view;
-  if (patches && order == TokenOrder::kAny) {
-    view.patches = patches;
+  if (permutation && order == TokenOrder::kAny) {
+    view.permutation = permutation;
     storage = static_cast<std::byte*>(storage) + bytes / 2;
   }
-  view.is_fine = is_fine || view.patches;
+  view.skip_per_warpgroup = skip_per_warpgroup || view.permutation;
   view.bands = bands;
   view.batch = batch;
   view.heads = heads;
-  view.rows = ceil_div(bands.q_len, kCell);
-  view.columns = ceil_div(bands.kv_len, kCell);
-  view.sides[0] = side_of(view.rows, view.columns);
-  view.sides[1] = side_of(view.columns, view.rows);
-  view.formula.terms = terms;
-  view.formula.rows = view.rows;
-  view.formula.columns = view.columns;
-  view.formula.storage = static_cast<std::byte*>(storage);
-  view.strips_per_row = ceil_div(view.columns, Strip::kCells);
+  view.rows = ceil_div(bands.q_len, kMaskTile);
+  view.columns = ceil_div(bands.kv_len, kMaskTile);
+  view.tile_indexes[0] = tile_index_of(view.rows, view.columns);
+  view.tile_indexes[1] = tile_index_of(view.columns, view.rows);
+  view.program.terms = terms;
+  view.program.rows = view.rows;
+  view.program.columns = view.columns;
+  view.program.storage = static_cast<std::byte*>(storage);
+  view.bitmaps_per_row = ceil_div(view.columns, TileBitmap::kMaskTiles);
   view.capacity = capacity;
 
   Divider divider(storage);
   if (has_lengths) divider.take(parts.lengths, batch);
   if (parts.lengths != nullptr) read_saved_lengths(view.bands, parts.lengths, batch);
-  if (terms > 0) divide_cells(view, divider);
+  if (terms > 0) divide_planned(view, divider);
   divider.take(parts.tables, table_bytes);
   parts.bytes = divider.used();
   return parts;
@@ -113,35 +114,35 @@ int64_t copied_table_bytes(const mask::Kind& kind) {
   return std::visit(is_table, kind) ? -1 : 0;
 }
 
-Layout make_layout(const Recipe& recipe) {
-  const Bands& given = recipe.bands;
+Layout make_layout(const LoweredMask& lowered) {
+  const Bands& given = lowered.bands;
   Layout layout{};
   layout.bands = {given.q_len, given.kv_len, {}, given.window, {{}, given.limits.keys, {}, {}}};
-  layout.has_lengths = recipe.has_lengths;
-  layout.batch = recipe.batch;
-  layout.heads = recipe.heads;
-  layout.terms = static_cast<int>(recipe.ingredients.size());
+  layout.has_lengths = lowered.has_lengths;
+  layout.batch = lowered.batch;
+  layout.heads = lowered.heads;
+  layout.terms = static_cast<int>(lowered.terms.size());
 
   // A cell that finds the pool full is worked out again by the kernel, from the formula. That takes a copy of each
   // table, so where the tables are large, a pool with room for every cell is the smaller of the two.
-  const int64_t planes = int64_t{recipe.batch} * recipe.heads;
-  const int64_t rows = ceil_div(given.q_len, kCell), columns = ceil_div(given.kv_len, kCell);
-  const int64_t all_cells = layout.terms > 0 ? planes * rows * columns : 0;
-  int64_t capacity = std::max(kLeastPoolCells, kPoolCellsPerRow * planes * std::max(rows, columns));
-  for (const Ingredient& ingredient : recipe.ingredients) {
-    const int64_t bytes = copied_table_bytes(ingredient.kind);
-    layout.table_bytes += bytes < 0 ? all_cells * kCellBytes : bytes;
+  const int64_t mask_heads = int64_t{lowered.batch} * lowered.heads;
+  const int64_t rows = ceil_div(given.q_len, kMaskTile), columns = ceil_div(given.kv_len, kMaskTile);
+  const int64_t all_tiles = layout.terms > 0 ? mask_heads * rows * columns : 0;
+  int64_t capacity = std::max(kMinPoolTiles, kPoolTilesPerRow * mask_heads * std::max(rows, columns));
+  for (const LoweredTerm& leaf : lowered.terms) {
+    const int64_t bytes = copied_table_bytes(leaf.kind);
+    layout.table_bytes += bytes < 0 ? all_tiles * kMaskTileBytes : bytes;
   }
-  if (capacity + layout.table_bytes / kCellBytes >= all_cells) {
-    capacity = all_cells;
+  if (capacity + layout.table_bytes / kMaskTileBytes >= all_tiles) {
+    capacity = all_tiles;
     layout.table_bytes = 0;
   }
-  require(capacity < INT32_MAX - Strip::kCells, "the mask needs the bits of ", capacity,
+  require(capacity < INT32_MAX - TileBitmap::kMaskTiles, "the mask needs the bits of ", capacity,
           " cells of 64 x 64, which fit in no memory; state it with documents, intervals or blocks");
   layout.capacity = static_cast<int>(capacity);
-  layout.is_fine = has_fine_blocks(recipe);
-  layout.patches = choose_patches(recipe);
-  layout.bytes = layout.divide(nullptr).bytes * (layout.patches ? 2 : 1);
+  layout.skip_per_warpgroup = has_fine_blocks(lowered);
+  layout.permutation = choose_permutation(lowered);
+  layout.bytes = layout.divide(nullptr).bytes * (layout.permutation ? 2 : 1);
   return layout;
 }
 

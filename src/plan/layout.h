@@ -11,17 +11,17 @@
 namespace anymask::planning {
 
 /// The most parts that a tile of keys is cut into.
-inline constexpr int kMaxParts = 16;
+inline constexpr int kMaxSplits = 16;
 
 /// A plan's copy of one batch entry's lengths.
 struct SavedLengths {
-  int filled, keys, queries;
+  int seqlen_k, keys, queries;
 };
 
 struct Layout {
   /// With no tensors in it.
   Bands bands;
-  bool has_lengths, is_fine;
+  bool has_lengths, skip_per_warpgroup;
   int batch, heads, terms;
   /// Cells in the pool.
   int capacity;
@@ -29,7 +29,7 @@ struct Layout {
   int64_t table_bytes;
   size_t bytes;
   /// If there are any, the second half of the storage is the plan of the tokens in this order.
-  mask::Patches patches;
+  mask::TokenPermutation permutation;
 
   struct Parts {
     PlanView view;
@@ -41,7 +41,7 @@ struct Layout {
   Parts divide(void* storage, TokenOrder order = TokenOrder::kGiven) const;
 };
 
-Layout make_layout(const Recipe& recipe);
+Layout make_layout(const LoweredMask& lowered);
 
 /// The bytes that a copy of this kind's table takes, or -1 if it has a table that is never copied.
 int64_t copied_table_bytes(const mask::Kind& kind);

@@ -11,7 +11,7 @@ namespace {
 
 /// An expression with its negations pushed down to the leaves.
 struct Expression {
-  std::optional<Ingredient> leaf;
+  std::optional<LoweredTerm> leaf;
   bool is_and = true;
   /// The deepest first, which keeps the stack shallow.
   std::vector<Expression> operands = {};
@@ -20,7 +20,7 @@ struct Expression {
 
 /// Where the walk down the tree has got to.
 struct Place {
-  int frame;
+  int space;
   mask::Lengths lengths;
   bool negated = false;
   /// Only & lies between here and the root.
@@ -52,7 +52,7 @@ bool measures_depth(const mask::Kind& kind) {
 
 class Lowering {
  public:
-  Lowering(Recipe& recipe, const Shape& shape) : recipe_(recipe), shape_(shape) {}
+  Lowering(LoweredMask& lowered, const Shape& shape) : lowered_(lowered), shape_(shape) {}
 
   /// Nothing is returned for what the band has taken.
   std::optional<Expression> lower(const Mask& mask, Place place) {
@@ -66,7 +66,7 @@ class Lowering {
 
   void add_operand(const mask::Operand& operand) {
     add_axes(operand.name, operand.batch, operand.heads);
-    recipe_.operands.push_back(operand);
+    lowered_.operands.push_back(operand);
   }
 
  private:
@@ -76,7 +76,7 @@ class Lowering {
     if (const auto* function = std::get_if<mask::Function>(&kind)) add_axes("f", function->batch, function->heads);
     Term term{};
     term.negated = place.negated;
-    return Expression{Ingredient{kind, place.frame, place.lengths, term}};
+    return Expression{LoweredTerm{kind, place.space, place.lengths, term}};
   }
 
   std::optional<Expression> lower(const mask::Not& node, Place place) {
@@ -84,7 +84,7 @@ class Lowering {
     return lower(node.operand, place);
   }
 
-  std::optional<Expression> lower(const mask::Reindexed& node, Place place) {
+  std::optional<Expression> lower(const mask::Mapped& node, Place place) {
     enter(node.how, place);
     place.tree = find_tree(node.operand);
     if (const auto* selection = std::get_if<mask::Selection>(&node.how)) {
@@ -100,7 +100,7 @@ class Lowering {
     place.is_conjunct &= result.is_and || node.operands.size() == 1;
     std::vector<Expression>& operands = result.operands;
     for (const Mask& operand : node.operands) {
-      if (auto lowered = lower(operand, place)) operands.push_back(std::move(*lowered));
+      if (auto own = lower(operand, place)) operands.push_back(std::move(*own));
     }
     if (operands.empty()) return {};
     if (operands.size() == 1) return std::move(operands[0]);
@@ -109,24 +109,24 @@ class Lowering {
     return result;
   }
 
-  void enter(const mask::Reindexing& how, Place& place) {
-    recipe_.frames.push_back({place.frame, how});
-    place.frame = static_cast<int>(recipe_.frames.size()) - 1;
+  void enter(const mask::IndexMap& how, Place& place) {
+    lowered_.spaces.push_back({place.space, how});
+    place.space = static_cast<int>(lowered_.spaces.size()) - 1;
     place.is_conjunct = false;
   }
 
   /// Narrows the band by this kind, if the band can say it.
   bool absorb(const mask::Kind& kind, const Place& place) {
     if (const auto* window = std::get_if<mask::Window>(&kind)) {
-      mask::Window& own = recipe_.bands.window;
+      mask::Window& own = lowered_.bands.window;
       if (has_window_ && own.top_left != window->top_left) return false;
       own = {{}, std::min(own.left, window->left), std::min(own.right, window->right), window->top_left};
       return has_window_ = true;
     }
     const auto* limits = std::get_if<mask::Limits>(&kind);
     if (limits == nullptr || has_limits_) return false;
-    recipe_.bands.limits = *limits;
-    recipe_.has_lengths |= place.under_tensors;
+    lowered_.bands.limits = *limits;
+    lowered_.has_lengths |= place.under_tensors;
     return has_limits_ = true;
   }
 
@@ -135,17 +135,17 @@ class Lowering {
             ", but must have 1 or ", shape_.batch);
     require(heads == 1 || heads == shape_.heads || heads == shape_.kv_heads, "the mask's ", name, " has ", heads,
             " heads, but must have 1, the keys' ", shape_.kv_heads, " or the queries' ", shape_.heads);
-    if (batch != 1) recipe_.batch = shape_.batch;
-    recipe_.heads = std::max(recipe_.heads, static_cast<int>(heads));
-    if (heads == 0) recipe_.batch = 0;
+    if (batch != 1) lowered_.batch = shape_.batch;
+    lowered_.heads = std::max(lowered_.heads, static_cast<int>(heads));
+    if (heads == 0) lowered_.batch = 0;
   }
 
-  Recipe& recipe_;
+  LoweredMask& lowered_;
   const Shape& shape_;
   bool has_window_ = false, has_limits_ = false;
 };
 
-void write_postfix(Expression& expression, std::vector<Ingredient>& list) {
+void write_postfix(Expression& expression, std::vector<LoweredTerm>& list) {
   if (expression.leaf) list.push_back(std::move(*expression.leaf));
   for (size_t n = 0; n < expression.operands.size(); ++n) {
     write_postfix(expression.operands[n], list);
@@ -157,29 +157,29 @@ void write_postfix(Expression& expression, std::vector<Ingredient>& list) {
 
 }  // namespace
 
-Recipe make_recipe(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths) {
-  Recipe recipe{{shape.q_len, shape.kv_len}};
-  Lowering lowering(recipe, shape);
+LoweredMask lower_mask(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths) {
+  LoweredMask lowered{{shape.q_len, shape.kv_len}};
+  Lowering lowering(lowered, shape);
   if (kv_lengths) {
     const Argument argument{"kv_lengths", *kv_lengths};
     const Tensor lengths = argument.is_index().broadcast_to({shape.batch}, "[batch]");
     argument.has_values_in(0, shape.kv_len);
     lowering.add_operand({"kv_lengths", lengths, lengths.shape[0]});
-    recipe.bands.kv_lengths = View(lengths);
-    recipe.has_lengths = true;
+    lowered.bands.kv_lengths = View(lengths);
+    lowered.has_lengths = true;
   }
-  if (mask.node() == nullptr) return recipe;
-  const Place root{.frame = Frame::kOutermost, .lengths = {shape.q_len, shape.kv_len}, .tree = find_tree(mask)};
+  if (mask.node() == nullptr) return lowered;
+  const Place root{.space = IndexSpace::kOutermost, .lengths = {shape.q_len, shape.kv_len}, .tree = find_tree(mask)};
   if (auto expression = lowering.lower(mask, root)) {
-    require(expression->depth <= kFormulaDepth, "the mask nests & and | in a balanced tree of more than ",
-            kFormulaDepth - 1, " levels; write a part of it as a chain, or as a dense mask");
-    write_postfix(*expression, recipe.ingredients);
+    require(expression->depth <= kProgramDepth, "the mask nests & and | in a balanced tree of more than ",
+            kProgramDepth - 1, " levels; write a part of it as a chain, or as a dense mask");
+    write_postfix(*expression, lowered.terms);
   }
-  return recipe;
+  return lowered;
 }
 
-void check_device(const Recipe& recipe, Device device) {
-  for (const mask::Operand& operand : recipe.operands) {
+void check_device(const LoweredMask& lowered, Device device) {
+  for (const mask::Operand& operand : lowered.operands) {
     Argument{"the mask's " + operand.name, operand.tensor}.is_on(device);
   }
 }

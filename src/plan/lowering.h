@@ -15,34 +15,34 @@ struct Shape {
 };
 
 /// A sequence that terms are read in, reached from its parent's.
-struct Frame {
+struct IndexSpace {
   static constexpr int kOutermost = -1;
   int parent;
-  mask::Reindexing how;
+  mask::IndexMap how;
 };
 
-struct Ingredient {
+struct LoweredTerm {
   mask::Kind kind;
-  int frame;
+  int space;
   mask::Lengths lengths;
   Term term;
 };
 
-struct Recipe {
+struct LoweredMask {
   /// These refer to the user's tensors.
   Bands bands;
   /// Whether any of those tensors is there.
   bool has_lengths = false;
   int batch = 1, heads = 1;
-  std::vector<Frame> frames = {};
+  std::vector<IndexSpace> spaces = {};
   /// In postfix order.
-  std::vector<Ingredient> ingredients = {};
+  std::vector<LoweredTerm> terms = {};
   std::vector<mask::Operand> operands = {};
 };
 
 /// Checks the mask against the shape. The result's form depends on the tensors' shapes and types only.
-Recipe make_recipe(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths);
+LoweredMask lower_mask(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths);
 
-void check_device(const Recipe& recipe, Device device);
+void check_device(const LoweredMask& lowered, Device device);
 
 }  // namespace anymask::planning

@@ -13,7 +13,7 @@
 namespace anymask::planning {
 
 /// The deepest stack that a formula may need. It takes 2^(n - 1) terms to need n.
-inline constexpr int kFormulaDepth = 8;
+inline constexpr int kProgramDepth = 8;
 
 struct Term {
   /// A table's address; or, if `owned`, its place in the plan's storage, where it has one byte per entry.
@@ -70,14 +70,14 @@ __device__ inline uint32_t word_of_bytes(const std::byte* top, const std::byte* 
   uint32_t word = 0;
 #pragma unroll
   for (int lane = 0; lane < 4; ++lane) {
-    const uint32_t pairs = __shfl_sync(kAllVisible, read, lane, 4) >> cell_column(thread, 0) & 0x03030303;
+    const uint32_t pairs = __shfl_sync(kAllVisible, read, lane, 4) >> fragment_column(thread, 0) & 0x03030303;
     word |= pairs * 0x01100440 >> 24 << 8 * lane;  // the product gathers the four pairs, in accumulator order
   }
   return word;
 }
 #endif
 
-struct Formula {
+struct MaskProgram {
   int terms;
   int rows, columns;  // in cells
   std::byte* storage;
@@ -88,25 +88,27 @@ struct Formula {
   QuerySummary* query_summaries;
   KeySummary* key_summaries;
 
-  ANYMASK_HD int64_t row_index(int plane, int n, int row) const { return (int64_t{plane} * terms + n) * rows + row; }
-  ANYMASK_HD int64_t column_index(int plane, int n, int column) const {
-    return (int64_t{plane} * terms + n) * columns + column;
+  ANYMASK_HD int64_t row_index(int mask_head, int n, int row) const {
+    return (int64_t{mask_head} * terms + n) * rows + row;
+  }
+  ANYMASK_HD int64_t column_index(int mask_head, int n, int column) const {
+    return (int64_t{mask_head} * terms + n) * columns + column;
   }
 
   /// Judges a cell from summaries alone, and says kSome when unsure.
-  ANYMASK_HD Cover cover(int plane, int row, int column) const {
-    return static_cast<Cover>(fold(kAll, [&](const Term& own, int n) {
-      const Cover cover = term_cover(own, row_index(plane, n, row), column_index(plane, n, column));
-      return own.negated ? opposite(cover) : cover;
+  ANYMASK_HD TileState state(int mask_head, int row, int column) const {
+    return static_cast<TileState>(fold(kFull, [&](const Term& own, int n) {
+      const TileState state = term_state(own, row_index(mask_head, n, row), column_index(mask_head, n, column));
+      return own.negated ? opposite(state) : state;
     }));
   }
 
   /// One word of a cell, or of its transpose.
   template <Major kMajor, Tables kTables>
-  ANYMASK_HD uint32_t word(int plane, int row, int column, int thread) const {
+  ANYMASK_HD uint32_t word(int mask_head, int row, int column, int thread) const {
     return fold(kAllVisible, [&](const Term& own, int n) {
       const uint32_t bits =
-          term_word<kMajor, kTables>(own, row_index(plane, n, row), column_index(plane, n, column), thread);
+          term_word<kMajor, kTables>(own, row_index(mask_head, n, row), column_index(mask_head, n, column), thread);
       return own.negated ? ~bits : bits;
     });
   }
@@ -115,18 +117,18 @@ struct Formula {
   /// The stack is shifted rather than indexed, which keeps it in registers.
   template <class Value>
   ANYMASK_HD uint32_t fold(uint32_t of_no_terms, Value value) const {
-    uint32_t stack[kFormulaDepth] = {of_no_terms};
+    uint32_t stack[kProgramDepth] = {of_no_terms};
     ANYMASK_NO_UNROLL
     for (int n = 0; n < terms; ++n) {
       const Term own = term[n];
       ANYMASK_UNROLL
-      for (int level = kFormulaDepth - 1; level > 0; --level) stack[level] = stack[level - 1];
+      for (int level = kProgramDepth - 1; level > 0; --level) stack[level] = stack[level - 1];
       stack[0] = value(own, n);
       ANYMASK_NO_UNROLL
       for (int join = 0; join < own.joins; ++join) {
         stack[0] = (own.ands >> join & 1) != 0 ? stack[0] & stack[1] : stack[0] | stack[1];
         ANYMASK_UNROLL
-        for (int level = 1; level < kFormulaDepth - 1; ++level) stack[level] = stack[level + 1];
+        for (int level = 1; level < kProgramDepth - 1; ++level) stack[level] = stack[level + 1];
       }
     }
     return stack[0];
@@ -134,17 +136,17 @@ struct Formula {
 
   template <Major kMajor, Tables kTables>
   ANYMASK_HD uint32_t term_word(const Term& own, int64_t row, int64_t column, int thread) const {
-    const QueryTag* queries = query_tags + row * kCell;
-    const uint32_t* keys = key_tags + column * kCell;
+    const QueryTag* queries = query_tags + row * kMaskTile;
+    const uint32_t* keys = key_tags + column * kMaskTile;
     if (own.element_bits == 0) {
-      const Cover cover = kTables == Tables::kAny ? term_cover(own, row, column) : kSome;
-      if (cover != kSome) return cover == kAll ? kAllVisible : 0;
+      const TileState state = kTables == Tables::kAny ? term_state(own, row, column) : kPartial;
+      if (state != kPartial) return state == kFull ? kAllVisible : 0;
       constexpr int kAtOnce = kTables == Tables::kAny ? kWordBits : kMajor == Major::kQuery ? 16 : 4;
       return gather<kMajor, kAtOnce>(thread, [&](int i, int j) { return queries[i].span.contains(keys[j]); });
     }
 #ifdef __CUDA_ARCH__
     if (kTables == Tables::kAny && own.element_bits == 8 && own.column_stride == 1 && !own.owned) {
-      const int64_t top = queries[cell_row(thread, 0)].row, bottom = queries[cell_row(thread, 2)].row;
+      const int64_t top = queries[fragment_row(thread, 0)].row, bottom = queries[fragment_row(thread, 2)].row;
       const KeySummary summary = key_summaries[column];
       const bool aligned =
           top != mask::kNoRow && bottom != mask::kNoRow && ((own.table + top) | (own.table + bottom)) % 16 == 0;
@@ -166,7 +168,7 @@ struct Formula {
       uint32_t some = 0;
       ANYMASK_UNROLL
       for (int n = 0; n < kAtOnce; ++n) {
-        const int down = cell_row(thread, n), across = 2 * first + cell_column(thread, n);
+        const int down = fragment_row(thread, n), across = 2 * first + fragment_column(thread, n);
         some |= uint32_t{kMajor == Major::kQuery ? visible(down, across) : visible(across, down)} << n;
       }
       bits |= some << first;
@@ -189,15 +191,15 @@ struct Formula {
     }
   }
 
-  ANYMASK_HD Cover term_cover(const Term& own, int64_t row, int64_t column) const {
+  ANYMASK_HD TileState term_state(const Term& own, int64_t row, int64_t column) const {
     const QuerySummary queries = query_summaries[row];
     const KeySummary keys = key_summaries[column];
     if (own.element_bits != 0) {
-      if (!queries.same_row() || !keys.complete || keys.least != keys.most) return kSome;
-      return entry<Tables::kAny>(own, query_tags[row * kCell].row, keys.least) ? kAll : kNone;
+      if (!queries.same_row() || !keys.complete || keys.least != keys.most) return kPartial;
+      return entry<Tables::kAny>(own, query_tags[row * kMaskTile].row, keys.least) ? kFull : kEmpty;
     }
-    if (keys.most < queries.some_begin || keys.least >= queries.some_end) return kNone;
-    return keys.complete && queries.all_begin <= keys.least && keys.most < queries.all_end ? kAll : kSome;
+    if (keys.most < queries.some_begin || keys.least >= queries.some_end) return kEmpty;
+    return keys.complete && queries.all_begin <= keys.least && keys.most < queries.all_end ? kFull : kPartial;
   }
 };
 

@@ -8,17 +8,18 @@
 
 #include "core/portability.h"
 
-namespace anymask::planning {
+namespace anymask {
 
-inline constexpr int kCell = 64;
-inline constexpr int kCellWords = 128;
+inline constexpr int kMaskTile = 64;
+inline constexpr int kMaskTilesPerTile = 2;
+inline constexpr int kMaskTileWords = 128;
 inline constexpr int kWordBits = 32;
 inline constexpr uint32_t kAllVisible = 0xffffffff;
 
 /// The row of a thread's accumulator n. It has two, 8 apart.
-ANYMASK_HD constexpr int cell_row(int thread, int n) { return thread / 32 * 16 + thread % 32 / 4 + n / 2 % 2 * 8; }
+ANYMASK_HD constexpr int fragment_row(int thread, int n) { return thread / 32 * 16 + thread % 32 / 4 + n / 2 % 2 * 8; }
 /// The column of a thread's accumulator n.
-ANYMASK_HD constexpr int cell_column(int thread, int n) { return n / 4 * 8 + thread % 4 * 2 + n % 2; }
+ANYMASK_HD constexpr int fragment_column(int thread, int n) { return n / 4 * 8 + thread % 4 * 2 + n % 2; }
 
 /// The word that holds a pair, and its bit.
 ANYMASK_HD constexpr int word_of(int row, int column) { return row / 16 * 32 + row % 8 * 4 + column % 8 / 2; }
@@ -27,9 +28,9 @@ ANYMASK_HD constexpr int bit_of(int row, int column) { return column / 8 * 4 + r
 /// The bits of a word that lie in its thread's first row.
 inline constexpr uint32_t kFirstRowBits = 0x33333333;
 
-ANYMASK_HD constexpr Range tokens_of(int cell, int cells = 1) { return {cell * kCell, (cell + cells) * kCell}; }
-ANYMASK_HD Range cells_of(Range tokens) {
-  return tokens.empty() ? Range{} : Range{tokens.begin / kCell, ceil_div(tokens.end, kCell)};
+ANYMASK_HD constexpr Range tokens_of(int tile, int count = 1) { return {tile * kMaskTile, (tile + count) * kMaskTile}; }
+ANYMASK_HD Range mask_tiles_of(Range tokens) {
+  return tokens.empty() ? Range{} : Range{tokens.begin / kMaskTile, ceil_div(tokens.end, kMaskTile)};
 }
 
 /// Which of queries and keys are a kernel's rows. The forward pass owns queries; the backward pass owns keys.
@@ -37,14 +38,16 @@ enum class Major { kQuery, kKey };
 
 /// What is known of a rectangle. The low bit says that some pair may be visible and the high bit that all are, so
 /// & and | combine covers as they combine pairs.
-enum Cover : uint32_t { kNone = 0, kSome = 1, kAll = 3 };
+enum TileState : uint32_t { kEmpty = 0, kPartial = 1, kFull = 3 };
 
-ANYMASK_HD constexpr Cover opposite(Cover cover) { return cover == kSome ? kSome : cover == kAll ? kNone : kAll; }
+ANYMASK_HD constexpr TileState opposite(TileState state) {
+  return state == kPartial ? kPartial : state == kFull ? kEmpty : kFull;
+}
 
 /// Where a cell's bits are: a place in the plan's pool, or one of these.
-inline constexpr int kEmptySlot = -1, kFullSlot = -2, kUnstoredSlot = -3;
+inline constexpr int kEmptyRef = -1, kFullRef = -2, kUnstoredRef = -3;
 
 /// Any lower slot is that of a cell which only a band cuts, and says where (Band::as_slot).
-ANYMASK_HD constexpr bool is_band_slot(int slot) { return slot < kUnstoredSlot; }
+ANYMASK_HD constexpr bool is_band_ref(int ref) { return ref < kUnstoredRef; }
 
-}  // namespace anymask::planning
+}  // namespace anymask

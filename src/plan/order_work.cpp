@@ -6,21 +6,23 @@ namespace anymask::planning {
 namespace {
 
 /// A tile of keys shorter than this is never cut: joining its parts would cost more than it saves.
-constexpr int kShortestPart = 16;
+constexpr int kShortestSplit = 16;
 
 /// A pass over the tiles of both sides of every plane.
-struct TileIndex {
-  int plane, tile;
+struct TileId {
+  int mask_head, tile;
   Major major;
 
-  ANYMASK_HD TileIndex(const PlanView& plan, int64_t index) {
-    const int query_tiles = plan.sides[0].tiles, both = query_tiles + plan.sides[1].tiles;
-    plane = static_cast<int>(index / both), tile = static_cast<int>(index % both);
+  ANYMASK_HD TileId(const PlanView& plan, int64_t index) {
+    const int query_tiles = plan.tile_indexes[0].tiles, both = query_tiles + plan.tile_indexes[1].tiles;
+    mask_head = static_cast<int>(index / both), tile = static_cast<int>(index % both);
     major = tile < query_tiles ? Major::kQuery : Major::kKey;
     if (major == Major::kKey) tile -= query_tiles;
   }
 
-  ANYMASK_HD const Side& side(const PlanView& plan) const { return plan.sides[static_cast<int>(major)]; }
+  ANYMASK_HD const TileIndex& tile_index(const PlanView& plan) const {
+    return plan.tile_indexes[static_cast<int>(major)];
+  }
 };
 
 struct MeasureTile {
@@ -28,37 +30,39 @@ struct MeasureTile {
   PlanView plan;
 
   ANYMASK_HD void operator()(int64_t index) const {
-    const TileIndex at(plan, index);
-    const Side& side = at.side(plan);
-    const int64_t line = int64_t{at.plane} * side.tiles + at.tile;
+    const TileId at(plan, index);
+    const TileIndex& tile_index = at.tile_index(plan);
+    const int64_t place = int64_t{at.mask_head} * tile_index.tiles + at.tile;
     int begin = INT32_MAX, end = 0, length = 0;
-    for (int word = Workers::rank(); word < side.words; word += Workers::size()) {
+    for (int word = Workers::rank(); word < tile_index.words; word += Workers::size()) {
       const uint32_t visits = at.major == Major::kQuery ? along_rows(at, word) : along_columns(at, word);
-      side.visits[line * side.words + word] = visits;
+      tile_index.visits[place * tile_index.words + word] = visits;
       if (visits == 0) continue;
-      begin = lesser(begin, word * kWordBits + lowest_bit(visits));
+      begin = min(begin, word * kWordBits + lowest_bit(visits));
       end = word * kWordBits + highest_bit(visits) + 1;
       length += count_bits(visits);
     }
-    end = Workers::most(end);
-    const Line measured{{lesser(Workers::least(begin), end), end}, Workers::sum(length)};
-    if (Workers::leads()) side.lines[line] = measured;
+    end = Workers::max(end);
+    const VisitedRange measured{{min(Workers::min(begin), end), end}, Workers::sum(length)};
+    if (Workers::leads()) tile_index.ranges[place] = measured;
   }
 
-  ANYMASK_HD uint32_t along_rows(const TileIndex& at, int word) const {
+  ANYMASK_HD uint32_t along_rows(const TileId& at, int word) const {
     uint32_t visits = 0;
-    for (int row = at.tile * kTileCells; row < lesser((at.tile + 1) * kTileCells, plan.rows); ++row) {
-      visits |= plan.strip(at.plane, row, word).visited;
+    for (int row = at.tile * kMaskTilesPerTile; row < min((at.tile + 1) * kMaskTilesPerTile, plan.rows); ++row) {
+      visits |= plan.bitmap(at.mask_head, row, word).visited;
     }
     return visits;
   }
 
-  ANYMASK_HD uint32_t along_columns(const TileIndex& at, int word) const {
-    const int column = at.tile * kTileCells, rows = lesser(plan.rows - word * kWordBits, kWordBits);
-    const uint32_t own = low_bits(kTileCells) << column % Strip::kCells;
+  ANYMASK_HD uint32_t along_columns(const TileId& at, int word) const {
+    const int column = at.tile * kMaskTilesPerTile, rows = min(plan.rows - word * kWordBits, kWordBits);
+    const uint32_t own = low_bits(kMaskTilesPerTile) << column % TileBitmap::kMaskTiles;
     uint32_t visits = 0;
     for (int n = 0; n < rows; ++n) {
-      visits |= uint32_t{(plan.strip(at.plane, word * kWordBits + n, column / Strip::kCells).visited & own) != 0} << n;
+      visits |= uint32_t{(plan.bitmap(at.mask_head, word * kWordBits + n, column / TileBitmap::kMaskTiles).visited &
+                          own) != 0}
+                << n;
     }
     return visits;
   }
@@ -71,43 +75,45 @@ struct PlaceTile {
   PlanView plan;
 
   ANYMASK_HD void operator()(int64_t index) const {
-    const TileIndex at(plan, index);
-    const Side& side = at.side(plan);
-    const Line* lines = side.lines + int64_t{at.plane} * side.tiles;
-    const int limit = at.major == Major::kKey ? longest_part(lines, side.tiles) : INT32_MAX;
-    const auto parts_of = [&](int length) { return length <= limit ? 1 : lesser(ceil_div(length, limit), kMaxParts); };
+    const TileId at(plan, index);
+    const TileIndex& tile_index = at.tile_index(plan);
+    const VisitedRange* ranges = tile_index.ranges + int64_t{at.mask_head} * tile_index.tiles;
+    const int limit = at.major == Major::kKey ? longest_split(ranges, tile_index.tiles) : INT32_MAX;
+    const auto splits_of = [&](int length) { return length <= limit ? 1 : min(ceil_div(length, limit), kMaxSplits); };
 
-    const Line own = lines[at.tile];
-    const int parts = parts_of(own.length), own_length = own.length / parts;
+    const VisitedRange own = ranges[at.tile];
+    const int splits = splits_of(own.length), own_length = own.length / splits;
     int earlier = 0, longer = 0, all = 0;
-    for (int tile = Workers::rank(); tile < side.tiles; tile += Workers::size()) {
-      const int count = parts_of(lines[tile].length), length = lines[tile].length / count;
+    for (int tile = Workers::rank(); tile < tile_index.tiles; tile += Workers::size()) {
+      const int count = splits_of(ranges[tile].length), length = ranges[tile].length / count;
       all += count;
       if (tile < at.tile) earlier += count;
       if (length > own_length || (length == own_length && tile < at.tile)) longer += count;
     }
     earlier = Workers::sum(earlier), longer = Workers::sum(longer), all = Workers::sum(all);
 
-    const int64_t list = int64_t{at.plane} * side.pieces;
-    for (int part = Workers::rank(); part < parts; part += Workers::size()) {
-      const Piece piece{at.tile, own.cells.part(part, parts), static_cast<int16_t>(part), static_cast<int16_t>(parts)};
-      side.longest_first[list + longer + part] = side.in_order[list + earlier + part] = piece;
+    const int64_t list = int64_t{at.mask_head} * tile_index.work_tiles;
+    for (int split = Workers::rank(); split < splits; split += Workers::size()) {
+      const WorkTile work{at.tile, own.mask_tiles.split(split, splits), static_cast<int16_t>(split),
+                          static_cast<int16_t>(splits)};
+      tile_index.longest_first[list + longer + split] = tile_index.in_order[list + earlier + split] = work;
     }
     const int spare = all + at.tile;
-    if (Workers::leads() && spare < side.pieces) side.longest_first[list + spare] = side.in_order[list + spare] = {};
+    if (Workers::leads() && spare < tile_index.work_tiles)
+      tile_index.longest_first[list + spare] = tile_index.in_order[list + spare] = {};
   }
 
-  ANYMASK_HD static int longest_part(const Line* lines, int tiles) {
+  ANYMASK_HD static int longest_split(const VisitedRange* ranges, int tiles) {
     int64_t total = 0;
-    for (int tile = Workers::rank(); tile < tiles; tile += Workers::size()) total += lines[tile].length;
-    return greater(static_cast<int>(ceil_div(2 * Workers::sum(total), tiles)), kShortestPart);
+    for (int tile = Workers::rank(); tile < tiles; tile += Workers::size()) total += ranges[tile].length;
+    return max(static_cast<int>(ceil_div(2 * Workers::sum(total), tiles)), kShortestSplit);
   }
 };
 
 }  // namespace
 
 void order_work(const Executor& executor, const PlanView& plan) {
-  const int64_t tiles = int64_t{plan.batch} * plan.heads * (plan.sides[0].tiles + plan.sides[1].tiles);
+  const int64_t tiles = int64_t{plan.batch} * plan.heads * (plan.tile_indexes[0].tiles + plan.tile_indexes[1].tiles);
   for_each(executor, tiles, MeasureTile{plan});
   for_each(executor, tiles, PlaceTile{plan});
 }

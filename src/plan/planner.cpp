@@ -10,20 +10,20 @@ struct StartEntry {
   using Workers = Team<1>;
   Bands given;
   SavedLengths* lengths;
-  GrowingExtent* extents;
-  unsigned long long* mixed_cells;
+  AtomicValidRanges* valid_by_entry;
+  unsigned long long* partial_tiles;
 
   ANYMASK_HD void operator()(int64_t index) const {
     const auto batch = static_cast<int>(index);
     const Band band = given.of(batch);
-    if (lengths != nullptr) lengths[batch] = {given.filled(batch), band.columns, band.rows};
-    if (extents != nullptr) extents[batch] = {{-given.q_len, -given.kv_len}, {0, 0}};
-    if (mixed_cells != nullptr && batch == 0) *mixed_cells = 0;
+    if (lengths != nullptr) lengths[batch] = {given.seqlen_k(batch), band.columns, band.rows};
+    if (valid_by_entry != nullptr) valid_by_entry[batch] = {{-given.q_len, -given.kv_len}, {0, 0}};
+    if (partial_tiles != nullptr && batch == 0) *partial_tiles = 0;
   }
 };
 
-struct ExpandCell {
-  using Workers = Team<kCellWords>;
+struct ExpandTile {
+  using Workers = Team<kMaskTileWords>;
   PlanView plan;
   View visible;
   int heads;
@@ -31,13 +31,13 @@ struct ExpandCell {
   ANYMASK_HD void operator()(int64_t index) const {
     const Index4 at(index, heads, plan.rows, plan.columns);
     const auto batch = static_cast<int>(at.a), row = static_cast<int>(at.c), column = static_cast<int>(at.d);
-    const int plane = plan.plane(batch, static_cast<int>(at.b), heads);
+    const int mask_head = plan.mask_head(batch, static_cast<int>(at.b), heads);
     const Band band = plan.bands.of(batch);
-    const int slot = plan.slot(band, plane, row, column);
-    for (int thread = Workers::rank(); thread < kCellWords; thread += Workers::size()) {
-      const uint32_t word = plan.word(band, plane, row, column, slot, thread);
+    const int ref = plan.mask_ref(band, mask_head, row, column);
+    for (int thread = Workers::rank(); thread < kMaskTileWords; thread += Workers::size()) {
+      const uint32_t word = plan.word(band, mask_head, row, column, ref, thread);
       for (int n = 0; n < kWordBits; ++n) {
-        const int i = row * kCell + cell_row(thread, n), j = column * kCell + cell_column(thread, n);
+        const int i = row * kMaskTile + fragment_row(thread, n), j = column * kMaskTile + fragment_column(thread, n);
         if (i >= plan.bands.q_len || j >= plan.bands.kv_len) continue;
         visible.as<uint8_t>()[visible.offset(batch, at.b, i, j)] = word >> n & 1;
       }
@@ -45,38 +45,39 @@ struct ExpandCell {
   }
 };
 
-PlanView build_in(TokenOrder order, Executor& executor, const Recipe& recipe, const Layout& layout, void* storage) {
+PlanView build_in(TokenOrder order, Executor& executor, const LoweredMask& lowered, const Layout& layout,
+                  void* storage) {
   const Layout::Parts parts = layout.divide(storage, order);
   const PlanView& plan = parts.view;
-  for_each(executor, layout.batch, StartEntry{recipe.bands, parts.lengths, plan.extents, plan.mixed_cells});
-  if (!plan.has_cells()) return plan;
-  plan.patches ? tag_tokens(executor, reordered(recipe, plan.patches), layout, parts)
-               : tag_tokens(executor, recipe, layout, parts);
-  fill_cells(executor, plan);
+  for_each(executor, layout.batch, StartEntry{lowered.bands, parts.lengths, plan.valid_by_entry, plan.partial_tiles});
+  if (!plan.is_planned()) return plan;
+  plan.permutation ? tag_tokens(executor, permuted(lowered, plan.permutation), layout, parts)
+                   : tag_tokens(executor, lowered, layout, parts);
+  classify_tiles(executor, plan);
   order_work(executor, plan);
   return plan;
 }
 
 }  // namespace
 
-void build(Executor& executor, const Recipe& recipe, const Layout& layout, void* storage) {
-  if (layout.bytes > 0) build_in(TokenOrder::kGiven, executor, recipe, layout, storage);
-  if (layout.patches) build_in(TokenOrder::kAny, executor, recipe, layout, storage);
+void build(Executor& executor, const LoweredMask& lowered, const Layout& layout, void* storage) {
+  if (layout.bytes > 0) build_in(TokenOrder::kGiven, executor, lowered, layout, storage);
+  if (layout.permutation) build_in(TokenOrder::kAny, executor, lowered, layout, storage);
 }
 
-PlanView plan_for_call(Executor& executor, const Recipe& recipe, TokenOrder order) {
-  const Layout layout = make_layout(recipe);
+PlanView plan_for_call(Executor& executor, const LoweredMask& lowered, TokenOrder order) {
+  const Layout layout = make_layout(lowered);
   if (layout.terms == 0) {
     PlanView plan = layout.divide(nullptr).view;
-    plan.bands = recipe.bands;
+    plan.bands = lowered.bands;
     return plan;
   }
-  return build_in(order, executor, recipe, layout, executor.scratch<std::byte>(static_cast<int64_t>(layout.bytes)));
+  return build_in(order, executor, lowered, layout, executor.scratch<std::byte>(static_cast<int64_t>(layout.bytes)));
 }
 
 void expand(const Executor& executor, const PlanView& plan, const Tensor& visible) {
   for_each(executor, visible.shape[0] * visible.shape[1] * plan.rows * plan.columns,
-           ExpandCell{plan, View(visible), static_cast<int>(visible.shape[1])});
+           ExpandTile{plan, View(visible), static_cast<int>(visible.shape[1])});
 }
 
 }  // namespace anymask::planning

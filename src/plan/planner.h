@@ -13,16 +13,16 @@
 namespace anymask::planning {
 
 /// Fills `layout.bytes` of storage.
-void build(Executor& executor, const Recipe& recipe, const Layout& layout, void* storage);
+void build(Executor& executor, const LoweredMask& lowered, const Layout& layout, void* storage);
 
 /// A plan for one call. A band is not planned at all, and reads its lengths from the user's tensors.
-PlanView plan_for_call(Executor& executor, const Recipe& recipe, TokenOrder order = TokenOrder::kGiven);
+PlanView plan_for_call(Executor& executor, const LoweredMask& lowered, TokenOrder order = TokenOrder::kGiven);
 
 /// Writes a plan's bits into a boolean [B, H, Lq, Lk].
 void expand(const Executor& executor, const PlanView& plan, const Tensor& visible);
 
-void tag_tokens(Executor& executor, const Recipe& recipe, const Layout& layout, const Layout::Parts& parts);
-void fill_cells(const Executor& executor, const PlanView& plan);
+void tag_tokens(Executor& executor, const LoweredMask& lowered, const Layout& layout, const Layout::Parts& parts);
+void classify_tiles(const Executor& executor, const PlanView& plan);
 void order_work(const Executor& executor, const PlanView& plan);
 
 }  // namespace anymask::planning

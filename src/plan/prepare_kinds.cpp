@@ -17,9 +17,9 @@ struct NumberDocuments {
   int* ids;
 
   ANYMASK_HD void operator()(int64_t index) const {
-    const int cells = ceil_div(runs.length, kCell);
-    const auto batch = static_cast<int>(index / cells), cell = static_cast<int>(index % cells);
-    const Range own = tokens_of(cell) & Range{0, runs.length};
+    const int mask_tiles = ceil_div(runs.length, kMaskTile);
+    const auto batch = static_cast<int>(index / mask_tiles), tile = static_cast<int>(index % mask_tiles);
+    const Range own = tokens_of(tile) & Range{0, runs.length};
     uint64_t starts = 0;
     for (int j = own.begin + Workers::rank(); j < own.end; j += Workers::size()) {
       const auto position = [&](int at) { return static_cast<uint64_t>(runs.positions.index(batch, at)); };
@@ -31,12 +31,12 @@ struct NumberDocuments {
       return;
     }
     int before = -1;
-    for (int back = 1; back <= cell && before < 0; back += Workers::size()) {
+    for (int back = 1; back <= tile && before < 0; back += Workers::size()) {
       const int distance = back + Workers::rank();
-      before = Workers::most(distance <= cell ? last_starts[index - distance] : -1);
+      before = Workers::max(distance <= tile ? last_starts[index - distance] : -1);
     }
     for (int j = own.begin + Workers::rank(); j < own.end; j += Workers::size()) {
-      const uint64_t up_to_here = starts & (~uint64_t{0} >> (kCell - 1 - (j - own.begin)));
+      const uint64_t up_to_here = starts & (~uint64_t{0} >> (kMaskTile - 1 - (j - own.begin)));
       ids[int64_t{batch} * runs.length + j] = last_start(up_to_here, own.begin, before);
     }
   }
@@ -57,9 +57,9 @@ struct LocateEntry {
   ANYMASK_HD void operator()(int64_t index) const {
     int longest = 0;
     for (int n = Workers::rank(); n < layout.batch; n += Workers::size()) {
-      longest = greater(longest, layout.length(layout.kv_lengths, n));
+      longest = max(longest, layout.length(layout.kv_lengths, n));
     }
-    longest = Workers::most(longest);
+    longest = Workers::max(longest);
     int64_t before = 0;
     for (int n = Workers::rank(); n < index; n += Workers::size()) before += layout.bits(layout.entry(n, longest));
     mask::PackedEntry own = layout.entry(static_cast<int>(index), longest);
@@ -96,11 +96,11 @@ struct CopyFlag {
 }  // namespace
 
 mask::SameId number_documents(Executor& executor, const mask::PositionRuns& runs) {
-  const int64_t cells = int64_t{runs.batch} * ceil_div(runs.length, kCell);
+  const int64_t mask_tiles = int64_t{runs.batch} * ceil_div(runs.length, kMaskTile);
   const Tensor ids = executor.scratch_tensor(DType::kInt32, {runs.batch, runs.length});
-  int* last_starts = executor.scratch<int>(cells);
-  for_each(executor, cells, NumberDocuments{runs, last_starts, nullptr});
-  for_each(executor, cells, NumberDocuments{runs, last_starts, static_cast<int*>(ids.data)});
+  int* last_starts = executor.scratch<int>(mask_tiles);
+  for_each(executor, mask_tiles, NumberDocuments{runs, last_starts, nullptr});
+  for_each(executor, mask_tiles, NumberDocuments{runs, last_starts, static_cast<int*>(ids.data)});
   return {View(ids), View(ids), true, false};
 }
 

@@ -30,7 +30,7 @@ struct Tokens {
 
   ANYMASK_HD Token at(int batch, int head, bool is_key, int index) const {
     const Reached own =
-        reached == nullptr ? Reached{index, bands.q_len, bands.filled(batch)} : reached[place(batch, is_key, index)];
+        reached == nullptr ? Reached{index, bands.q_len, bands.seqlen_k(batch)} : reached[place(batch, is_key, index)];
     const Token token{batch, head, heads, own.index, own.q_len, own.kv_len};
     if (!selection.kept || token.index < 0) return token;
     return is_key ? selection.key(token) : selection.query(token);
@@ -38,7 +38,7 @@ struct Tokens {
 };
 
 template <class How>
-struct ReindexToken {
+struct MapToken {
   using Workers = Team<1>;
   Tokens outer;
   How how;
@@ -56,27 +56,27 @@ struct ReindexToken {
 
 /// Tags 64 queries or 64 keys. Tokens past the end are left out of summaries, because the band hides them.
 template <class Kind>
-struct TagCell {
+struct TagTokens {
   using Workers = Team<kWarp>;
   Tokens tokens;
   Kind kind;
-  Formula formula;
+  MaskProgram program;
   Term term;
   int n;
 
   ANYMASK_HD void operator()(int64_t index) const {
-    if (index == 0 && Workers::leads()) formula.term[n] = term;
-    const int cells = formula.rows + formula.columns;
-    const auto plane = static_cast<int>(index / cells), cell = static_cast<int>(index % cells);
-    cell < formula.rows ? tag_queries(plane, cell) : tag_keys(plane, cell - formula.rows);
+    if (index == 0 && Workers::leads()) program.term[n] = term;
+    const int mask_tiles = program.rows + program.columns;
+    const auto mask_head = static_cast<int>(index / mask_tiles), tile = static_cast<int>(index % mask_tiles);
+    tile < program.rows ? tag_queries(mask_head, tile) : tag_keys(mask_head, tile - program.rows);
   }
 
-  ANYMASK_HD Token token(int plane, bool is_key, int index) const {
-    return tokens.at(plane / tokens.heads, plane % tokens.heads, is_key, index);
+  ANYMASK_HD Token token(int mask_head, bool is_key, int index) const {
+    return tokens.at(mask_head / tokens.heads, mask_head % tokens.heads, is_key, index);
   }
 
-  ANYMASK_HD QueryTag tag(int plane, int i) const {
-    const Token query = i < tokens.bands.q_len ? token(plane, false, i) : Token{0, 0, 1, -1, 0, 0};
+  ANYMASK_HD QueryTag tag(int mask_head, int i) const {
+    const Token query = i < tokens.bands.q_len ? token(mask_head, false, i) : Token{0, 0, 1, -1, 0, 0};
     if constexpr (mask::TableKind<Kind>) {
       return {.row = query.index < 0 ? mask::kNoRow : kind.row(query)};
     } else {
@@ -84,103 +84,103 @@ struct TagCell {
     }
   }
 
-  ANYMASK_HD void tag_queries(int plane, int row) const {
-    const int64_t at = formula.row_index(plane, n, row);
+  ANYMASK_HD void tag_queries(int mask_head, int row) const {
+    const int64_t at = program.row_index(mask_head, n, row);
     QuerySummary seen{mask::kNowhere, 0, 0, mask::kNowhere};
     int64_t least_row = INT64_MAX, most_row = INT64_MIN;
-    for (int i = Workers::rank(); i < kCell; i += Workers::size()) {
-      const QueryTag own = formula.query_tags[at * kCell + i] = tag(plane, row * kCell + i);
-      if (row * kCell + i >= tokens.bands.q_len) continue;
+    for (int i = Workers::rank(); i < kMaskTile; i += Workers::size()) {
+      const QueryTag own = program.query_tags[at * kMaskTile + i] = tag(mask_head, row * kMaskTile + i);
+      if (row * kMaskTile + i >= tokens.bands.q_len) continue;
       if constexpr (mask::TableKind<Kind>) {
-        least_row = lesser(least_row, own.row), most_row = greater(most_row, own.row);
+        least_row = min(least_row, own.row), most_row = max(most_row, own.row);
       } else {
         const uint32_t begin = own.span.first, end = begin + own.span.count;
-        seen.all_begin = greater(seen.all_begin, begin), seen.all_end = lesser(seen.all_end, end);
-        if (begin < end) seen.some_begin = lesser(seen.some_begin, begin), seen.some_end = greater(seen.some_end, end);
+        seen.all_begin = max(seen.all_begin, begin), seen.all_end = min(seen.all_end, end);
+        if (begin < end) seen.some_begin = min(seen.some_begin, begin), seen.some_end = max(seen.some_end, end);
       }
     }
     if constexpr (mask::TableKind<Kind>) {
-      seen = QuerySummary::of_rows(Workers::least(least_row) == Workers::most(most_row));
+      seen = QuerySummary::of_rows(Workers::min(least_row) == Workers::max(most_row));
     } else {
-      seen = {Workers::least(seen.some_begin), Workers::most(seen.some_end), Workers::most(seen.all_begin),
-              Workers::least(seen.all_end)};
+      seen = {Workers::min(seen.some_begin), Workers::max(seen.some_end), Workers::max(seen.all_begin),
+              Workers::min(seen.all_end)};
     }
-    if (Workers::leads()) formula.query_summaries[at] = seen;
+    if (Workers::leads()) program.query_summaries[at] = seen;
   }
 
-  ANYMASK_HD void tag_keys(int plane, int column) const {
-    const int64_t at = formula.column_index(plane, n, column);
+  ANYMASK_HD void tag_keys(int mask_head, int column) const {
+    const int64_t at = program.column_index(mask_head, n, column);
     uint32_t least = mask::kNowhere, most = 0, missing = 0, displaced = 0;
-    for (int j = Workers::rank(); j < kCell; j += Workers::size()) {
+    for (int j = Workers::rank(); j < kMaskTile; j += Workers::size()) {
       uint32_t coordinate = mask::kNowhere;
-      if (column * kCell + j < tokens.bands.kv_len) {
-        const Token key = token(plane, true, column * kCell + j);
+      if (column * kMaskTile + j < tokens.bands.kv_len) {
+        const Token key = token(mask_head, true, column * kMaskTile + j);
         if (key.index >= 0) coordinate = kind.coordinate(key);
-        least = lesser(least, coordinate);
-        coordinate == mask::kNowhere ? missing = 1 : most = greater(most, coordinate);
+        least = min(least, coordinate);
+        coordinate == mask::kNowhere ? missing = 1 : most = max(most, coordinate);
       }
-      displaced |= coordinate ^ (column * kCell + j);
-      formula.key_tags[at * kCell + j] = coordinate;
+      displaced |= coordinate ^ (column * kMaskTile + j);
+      program.key_tags[at * kMaskTile + j] = coordinate;
     }
-    const KeySummary summary{Workers::least(least), Workers::most(most), Workers::bit_or(missing) == 0,
+    const KeySummary summary{Workers::min(least), Workers::max(most), Workers::bit_or(missing) == 0,
                              Workers::bit_or(displaced) == 0};
-    if (Workers::leads()) formula.key_summaries[at] = summary;
+    if (Workers::leads()) program.key_summaries[at] = summary;
   }
 };
 
 class Tagger {
  public:
-  Tagger(Executor& executor, const Recipe& recipe, const Layout& layout, const Layout::Parts& parts)
+  Tagger(Executor& executor, const LoweredMask& lowered, const Layout& layout, const Layout::Parts& parts)
       : executor_(executor),
         plan_(parts.view),
         outermost_{plan_.bands, plan_.heads},
         next_table_(layout.table_bytes > 0 ? parts.tables : nullptr) {
-    for (const Frame& frame : recipe.frames) {
-      std::visit([&](const auto& how) { enter(frame.parent, how); }, frame.how);
+    for (const IndexSpace& space : lowered.spaces) {
+      std::visit([&](const auto& how) { enter(space.parent, how); }, space.how);
     }
   }
 
-  void tag(const Ingredient& ingredient, int n) {
-    std::visit([&](const auto& kind) { tag(kind, ingredient, n); }, ingredient.kind);
+  void tag(const LoweredTerm& leaf, int n) {
+    std::visit([&](const auto& kind) { tag(kind, leaf, n); }, leaf.kind);
   }
 
  private:
-  const Tokens& tokens(int frame) const { return frame == Frame::kOutermost ? outermost_ : frames_[frame]; }
+  const Tokens& tokens(int space) const { return space == IndexSpace::kOutermost ? outermost_ : spaces_[space]; }
 
   template <class How>
   void enter(int parent, const How& how) {
     if constexpr (std::is_same_v<How, mask::Selection>) {
       if (Tokens inner = tokens(parent); !inner.selection.kept && how.kept) {
         inner.selection = how;
-        return frames_.push_back(inner);
+        return spaces_.push_back(inner);
       }
     }
     const int64_t count = outermost_.place(plan_.batch, false, 0);
     auto* reached = executor_.scratch<Reached>(count);
-    for_each(executor_, count, ReindexToken<How>{tokens(parent), how, reached});
-    frames_.push_back({plan_.bands, plan_.heads, reached});
+    for_each(executor_, count, MapToken<How>{tokens(parent), how, reached});
+    spaces_.push_back({plan_.bands, plan_.heads, reached});
   }
 
-  void tag(const mask::PositionRuns& kind, const Ingredient& ingredient, int n) {
-    tag(number_documents(executor_, kind), ingredient, n);
+  void tag(const mask::PositionRuns& kind, const LoweredTerm& leaf, int n) {
+    tag(number_documents(executor_, kind), leaf, n);
   }
 
-  void tag(const mask::Function& kind, const Ingredient& ingredient, int n) {
-    tag(tabulate(executor_, kind, ingredient.lengths), ingredient, n);
+  void tag(const mask::Function& kind, const LoweredTerm& leaf, int n) {
+    tag(tabulate(executor_, kind, leaf.lengths), leaf, n);
   }
 
-  void tag(const mask::Tree& kind, const Ingredient& ingredient, int n) {
+  void tag(const mask::Tree& kind, const LoweredTerm& leaf, int n) {
     const int64_t bytes = copied_table_bytes(kind);
     tag(trace_ancestry(executor_, kind,
                        next_table_ != nullptr ? take_table(bytes) : executor_.scratch<std::byte>(bytes)),
-        ingredient, n);
+        leaf, n);
   }
 
   std::byte* take_table(int64_t bytes) { return std::exchange(next_table_, next_table_ + bytes); }
 
   template <class Kind>
-  void tag(Kind kind, const Ingredient& ingredient, int n) {
-    Term term = ingredient.term;
+  void tag(Kind kind, const LoweredTerm& leaf, int n) {
+    Term term = leaf.term;
     term.owned = mask::TableKind<Kind> && next_table_ != nullptr;
     if constexpr (std::is_same_v<Kind, mask::Packed>) kind.entries = locate_entries(executor_, kind.layout, kind.bits);
     if constexpr (std::is_same_v<Kind, mask::Blocks>) {
@@ -188,26 +188,26 @@ class Tagger {
     }
     if constexpr (mask::TableKind<Kind>) {
       const mask::Table table = kind.table();
-      term.table = bits_as<int64_t>(table.data) - (term.owned ? bits_as<int64_t>(plan_.formula.storage) : 0);
+      term.table = bits_as<int64_t>(table.data) - (term.owned ? bits_as<int64_t>(plan_.program.storage) : 0);
       term.column_stride = table.column_stride;
       term.element_bits = table.element_bits;
     }
     for_each(executor_, int64_t{plan_.batch} * plan_.heads * (plan_.rows + plan_.columns),
-             TagCell<Kind>{tokens(ingredient.frame), kind, plan_.formula, term, n});
+             TagTokens<Kind>{tokens(leaf.space), kind, plan_.program, term, n});
   }
 
   Executor& executor_;
   const PlanView& plan_;
   Tokens outermost_;
-  std::vector<Tokens> frames_;
+  std::vector<Tokens> spaces_;
   std::byte* next_table_;
 };
 
 }  // namespace
 
-void tag_tokens(Executor& executor, const Recipe& recipe, const Layout& layout, const Layout::Parts& parts) {
-  Tagger tagger(executor, recipe, layout, parts);
-  for (int n = 0; n < layout.terms; ++n) tagger.tag(recipe.ingredients[n], n);
+void tag_tokens(Executor& executor, const LoweredMask& lowered, const Layout& layout, const Layout::Parts& parts) {
+  Tagger tagger(executor, lowered, layout, parts);
+  for (int n = 0; n < layout.terms; ++n) tagger.tag(lowered.terms[n], n);
 }
 
 }  // namespace anymask::planning

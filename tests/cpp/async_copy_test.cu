@@ -19,12 +19,12 @@ __global__ void copy_through_shared(const int* from, int* to) {
   for (auto& group : staged) {
     for (int n = 0; n < kEach; ++n) group[first + n] = kUntouched;
     __syncthreads();
-    copy<kBits, kOtherwise, kPrefetch>(shared_address(group + first), wanted ? from + first : nullptr, wanted);
-    commit_copies();
+    cp_async<kBits, kOtherwise, kPrefetch>(shared_address(group + first), wanted ? from + first : nullptr, wanted);
+    cp_async_commit();
   }
-  wait_for_copies<1>();
+  cp_async_wait<1>();
   for (int n = 0; n < kEach; ++n) to[first + n] = staged[0][first + n];
-  wait_for_copies<0>();
+  cp_async_wait<0>();
   for (int n = 0; n < kEach; ++n) to[first + n] += staged[1][first + n];
 }
 

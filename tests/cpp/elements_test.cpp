@@ -43,16 +43,16 @@ TEST(Float16, KnownValues) {
 
 TEST(Dropout, KeepsTheShareAskedForAtEveryBit) {
   const int64_t seed = 42;
-  const score::Dropout dropout{&seed, 1 << 14, 1};
-  constexpr int kCells = 100;
-  int kept[planning::kWordBits] = {};
-  for (int cell = 0; cell < kCells; ++cell) {
-    for (int thread = 0; thread < planning::kCellWords; ++thread) {
+  const Dropout dropout{&seed, 1 << 14, 1};
+  constexpr int kMaskTiles = 100;
+  int kept[kWordBits] = {};
+  for (int cell = 0; cell < kMaskTiles; ++cell) {
+    for (int thread = 0; thread < kMaskTileWords; ++thread) {
       const uint32_t word = dropout.kept_word(cell % 3, cell / 10, cell % 10, thread);
-      for (int n = 0; n < planning::kWordBits; ++n) kept[n] += word >> n & 1;
+      for (int n = 0; n < kWordBits; ++n) kept[n] += word >> n & 1;
     }
   }
-  for (const int count : kept) EXPECT_NEAR(count / (1.0 * kCells * planning::kCellWords), 0.75, 0.02);
+  for (const int count : kept) EXPECT_NEAR(count / (1.0 * kMaskTiles * kMaskTileWords), 0.75, 0.02);
 }
 
 TEST(Divisor, AgreesWithDivisionUpToTheLargestInt) {

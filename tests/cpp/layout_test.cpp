@@ -69,18 +69,18 @@ TYPED_TEST(Tiles, EachElementHasAPlaceOfItsOwn) {
 
 TYPED_TEST(Tiles, KMajorStepsReadTheRightElements) {
   for (int k = 0; k < 128; ++k) {
-    const Fields step(KMajor<TypeParam>(kAddress, 64).at(k / kProductDepth<Float16>));
+    const Fields step(KMajor<TypeParam>(kAddress, 64).at(k / kMmaK<Float16>));
     for (int row = 0; row < 64; ++row) {
-      ASSERT_EQ(step.k_major(row, 2 * (k % kProductDepth<Float16>)), kAddress + TypeParam::offset(64 + row, k));
+      ASSERT_EQ(step.k_major(row, 2 * (k % kMmaK<Float16>)), kAddress + TypeParam::offset(64 + row, k));
     }
   }
 }
 
 TYPED_TEST(Tiles, MnMajorStepsReadTheRightElements) {
   for (int k = 0; k < 128; ++k) {
-    const Fields step(MnMajor<TypeParam>(kAddress).at(k / kProductDepth<Float16>));
+    const Fields step(MnMajor<TypeParam>(kAddress).at(k / kMmaK<Float16>));
     for (int column = 0; column < 128; ++column) {
-      ASSERT_EQ(step.mn_major(2 * column, k % kProductDepth<Float16>), kAddress + TypeParam::offset(k, column));
+      ASSERT_EQ(step.mn_major(2 * column, k % kMmaK<Float16>), kAddress + TypeParam::offset(k, column));
     }
   }
 }

@@ -23,16 +23,16 @@ struct Planned {
 
   Planned(const Mask& mask, int64_t length) : plan(anymask::plan(mask, shape(length), shape(length))) {}
   static Tensor shape(int64_t length) { return {nullptr, DType::kFloat32, Device::cpu(), {1, 1, length, 1}}; }
-  int slot(int row, int column) const { return view.slot(band, 0, row, column); }
+  int mask_ref(int row, int column) const { return view.mask_ref(band, 0, row, column); }
 };
 
 TEST(Cell, WordsAndBitsAreInAccumulatorOrder) {
   EXPECT_EQ(word_of(17, 34), 37);
   EXPECT_EQ(bit_of(17, 34), 16);
-  for (int pair = 0; pair < kCell * kCell; ++pair) {
-    const int row = pair / kCell, column = pair % kCell;
-    ASSERT_EQ(cell_row(word_of(row, column), bit_of(row, column)), row);
-    ASSERT_EQ(cell_column(word_of(row, column), bit_of(row, column)), column);
+  for (int pair = 0; pair < kMaskTile * kMaskTile; ++pair) {
+    const int row = pair / kMaskTile, column = pair % kMaskTile;
+    ASSERT_EQ(fragment_row(word_of(row, column), bit_of(row, column)), row);
+    ASSERT_EQ(fragment_column(word_of(row, column), bit_of(row, column)), column);
   }
 }
 
@@ -42,18 +42,18 @@ TEST(Band, CoversAndWordsMatchThePairsFromBothSides) {
   for (int trial = 0; trial < 300; ++trial) {
     const int lowest = draw(-200, 130), row = draw(0, 2), column = draw(0, 2);
     const Band band{{lowest, lowest + draw(1, 300)}, draw(0, 260), draw(0, 260)};
-    const int slot = band.within(row, column).as_slot();
-    ASSERT_TRUE(is_band_slot(slot));
-    const Band cell = Band::of_slot(slot);
+    const int ref = band.within(row, column).as_ref();
+    ASSERT_TRUE(is_band_ref(ref));
+    const Band tile = Band::of_ref(ref);
     int visible = 0;
-    for (int pair = 0; pair < kCell * kCell; ++pair) {
-      const int r = pair / kCell, c = pair % kCell, i = row * kCell + r, j = column * kCell + c;
+    for (int pair = 0; pair < kMaskTile * kMaskTile; ++pair) {
+      const int r = pair / kMaskTile, c = pair % kMaskTile, i = row * kMaskTile + r, j = column * kMaskTile + c;
       const bool seen = i < band.rows && j < band.columns && band.diagonals.contains(j - i);
       visible += seen ? 1 : 0;
-      ASSERT_EQ(cell.word(word_of(r, c)) >> bit_of(r, c) & 1, seen);
-      ASSERT_EQ(cell.seen_from<Major::kKey>().word(word_of(c, r)) >> bit_of(c, r) & 1, seen);
+      ASSERT_EQ(tile.word(word_of(r, c)) >> bit_of(r, c) & 1, seen);
+      ASSERT_EQ(tile.seen_from<Major::kKey>().word(word_of(c, r)) >> bit_of(c, r) & 1, seen);
     }
-    ASSERT_EQ(band.cover(row, column), visible == 0 ? kNone : visible == kCell * kCell ? kAll : kSome);
+    ASSERT_EQ(band.state(row, column), visible == 0 ? kEmpty : visible == kMaskTile * kMaskTile ? kFull : kPartial);
   }
 }
 
@@ -63,25 +63,26 @@ TEST(Plan, ABandHasNoStorage) {
 
 TEST(Plan, ADoubtfulCellThatProvesEmptyOrFullTakesNoSlot) {
   const Planned planned(masks::prefix(10) | ~masks::prefix(10), 256);
-  EXPECT_EQ(planned.slot(1, 0), kFullSlot);
-  EXPECT_EQ(*planned.view.mixed_cells, 0U);
+  EXPECT_EQ(planned.mask_ref(1, 0), kFullRef);
+  EXPECT_EQ(*planned.view.partial_tiles, 0U);
 }
 
 TEST(Plan, EveryCellMayBeMixed) {
-  constexpr int kLength = 130 * kCell;
+  constexpr int kLength = 130 * kMaskTile;
   std::vector<int32_t> ids(kLength);
   for (int n = 0; n < kLength; ++n) ids[n] = n % 7;
   const Planned planned(masks::documents(ints(ids)), kLength);
   ids.assign(kLength, 0);  // the plan is a snapshot, also for the cells that it works out later
 
   int unstored = 0;
-  for (int cell = 0; cell < 130 * 130; ++cell) {
-    const int row = cell / 130, column = cell % 130, slot = planned.slot(row, column), thread = cell % kCellWords;
-    unstored += slot == kUnstoredSlot ? 1 : 0;
-    const uint32_t word = planned.view.word(planned.band, 0, row, column, slot, thread);
+  for (int tile = 0; tile < 130 * 130; ++tile) {
+    const int row = tile / 130, column = tile % 130, ref = planned.mask_ref(row, column),
+              thread = tile % kMaskTileWords;
+    unstored += ref == kUnstoredRef ? 1 : 0;
+    const uint32_t word = planned.view.word(planned.band, 0, row, column, ref, thread);
     for (int n = 0; n < kWordBits; ++n) {
-      ASSERT_EQ(word >> n & 1,
-                (row * kCell + cell_row(thread, n)) % 7 == (column * kCell + cell_column(thread, n)) % 7);
+      ASSERT_EQ(word >> n & 1, (row * kMaskTile + fragment_row(thread, n)) % 7 ==
+                                   (column * kMaskTile + fragment_column(thread, n)) % 7);
     }
   }
   EXPECT_EQ(unstored, 130 * 130 - planned.view.capacity);
@@ -91,21 +92,21 @@ TEST(Plan, EveryCellMayBeMixed) {
 TEST(Plan, TheExtentIsTheBoxOfVisiblePairs) {
   const std::vector<int32_t> q_offsets = {70, 75, 201}, kv_offsets = {3, 100, 131};
   const Planned planned(masks::ragged(ints(q_offsets), ints(kv_offsets)), 300);
-  const Extent extent = planned.view.extent(planned.band, 0);
-  EXPECT_EQ(std::tuple(extent.queries.begin, extent.queries.end), std::tuple(70, 201));
-  EXPECT_EQ(std::tuple(extent.keys.begin, extent.keys.end), std::tuple(3, 131));
+  const ValidRanges valid_ranges = planned.view.valid_ranges(planned.band, 0);
+  EXPECT_EQ(std::tuple(valid_ranges.queries.begin, valid_ranges.queries.end), std::tuple(70, 201));
+  EXPECT_EQ(std::tuple(valid_ranges.keys.begin, valid_ranges.keys.end), std::tuple(3, 131));
 }
 
 TEST(Plan, AKeyThatEveryQuerySeesIsCutIntoParts) {
-  const Planned planned(masks::sliding_window(128) | masks::prefix(4), 256 * kCell);
-  const Side& side = planned.view.side<Major::kKey>();
+  const Planned planned(masks::sliding_window(128) | masks::prefix(4), 256 * kMaskTile);
+  const TileIndex& side = planned.view.tile_index<Major::kKey>();
   int next_row = 0, longest = 0;
-  for (int rank = 0; rank < side.pieces; ++rank) {
-    const Piece piece = side.in_order[rank];
-    longest = std::max(longest, piece.cells.size());
-    if (!piece.exists() || piece.tile != 0) continue;
-    EXPECT_EQ(piece.cells.begin, next_row);
-    next_row = piece.cells.end;
+  for (int rank = 0; rank < side.work_tiles; ++rank) {
+    const WorkTile work = side.in_order[rank];
+    longest = std::max(longest, work.mask_tiles.size());
+    if (!work.exists() || work.tile != 0) continue;
+    EXPECT_EQ(work.mask_tiles.begin, next_row);
+    next_row = work.mask_tiles.end;
   }
   EXPECT_EQ(next_row, 256);
   EXPECT_LE(longest, 16);
@@ -115,44 +116,45 @@ TEST(Plan, TilesRunLongestFirst) {
   std::vector<int32_t> ids(4096);
   for (int n = 0; n < 4096; ++n) ids[n] = n < 500 ? 0 : n < 3000 ? 1 : 2;
   const Planned planned(masks::causal() & masks::documents(ints(ids)), 4096);
-  const Side& side = planned.view.side<Major::kQuery>();
+  const TileIndex& side = planned.view.tile_index<Major::kQuery>();
   std::vector<int> tiles, lengths;
-  for (int rank = 0; rank < side.pieces; ++rank) {
+  for (int rank = 0; rank < side.work_tiles; ++rank) {
     tiles.push_back(side.longest_first[rank].tile);
-    lengths.push_back(side.lines[tiles.back()].length);
+    lengths.push_back(side.ranges[tiles.back()].length);
   }
   EXPECT_TRUE(std::is_sorted(lengths.rbegin(), lengths.rend()));
   std::sort(tiles.begin(), tiles.end());
   EXPECT_EQ(std::adjacent_find(tiles.begin(), tiles.end()), tiles.end());
 }
 
-Layout layout_of(const Mask& mask, int length) { return make_layout(make_recipe(mask, {1, 1, 1, length, length}, {})); }
+Layout layout_of(const Mask& mask, int length) { return make_layout(lower_mask(mask, {1, 1, 1, length, length}, {})); }
 
-TEST(Patches, AreChosenForANeighbourhoodAloneAndOnlyWhereTheyHelp) {
+TEST(TokenPermutation, AreChosenForANeighbourhoodAloneAndOnlyWhereTheyHelp) {
   const Mask near = masks::neighborhood({32, 128}, {4, 4});
-  EXPECT_EQ(layout_of(near, 4096).patches.width(), 128);
-  EXPECT_EQ(layout_of(masks::neighborhood({2, 12, 80}, {0, 4, 2}), 1920).patches.width(), 80);
+  EXPECT_EQ(layout_of(near, 4096).permutation.width(), 128);
+  EXPECT_EQ(layout_of(masks::neighborhood({2, 12, 80}, {0, 4, 2}), 1920).permutation.width(), 80);
   for (const Mask& other : {~near, near & masks::causal(), near & masks::prefix(9), near | masks::prefix(9),
                             masks::neighborhood({32, 128}, {0, 128}), masks::neighborhood({4, 1024}, {1, 1}),
                             masks::neighborhood({1024, 4}, {1, 1}), masks::neighborhood({4096}, {4})}) {
-    EXPECT_FALSE(layout_of(other, 4096).patches) << to_string(other);
+    EXPECT_FALSE(layout_of(other, 4096).permutation) << to_string(other);
   }
 }
 
-TEST(Patches, ShowTheSamePairsInFewerCells) {
+TEST(TokenPermutation, ShowTheSamePairsInFewerCells) {
   constexpr int kHeight = 24, kWidth = 72, kLength = kHeight * kWidth;
   const Planned given(masks::neighborhood({kHeight, kWidth}, {5, 3}), kLength);
   const PlanView view = given.plan.layout().divide(given.plan.storage(), TokenOrder::kAny).view;
   std::vector<int> tokens;
   int saved = 0;
   for (int i = 0; i < kLength; ++i) {
-    const int query = tokens.emplace_back(view.patches.token(i));
+    const int query = tokens.emplace_back(view.permutation.token(i));
     for (int j = 0; j < kLength; ++j) {
-      const int key = view.patches.token(j), row = i / kCell, column = j / kCell, r = i % kCell, c = j % kCell;
-      const int slot = view.slot(given.band, 0, row, column);
-      ASSERT_EQ(view.word(given.band, 0, row, column, slot, word_of(r, c)) >> bit_of(r, c) & 1,
+      const int key = view.permutation.token(j), row = i / kMaskTile, column = j / kMaskTile, r = i % kMaskTile,
+                c = j % kMaskTile;
+      const int ref = view.mask_ref(given.band, 0, row, column);
+      ASSERT_EQ(view.word(given.band, 0, row, column, ref, word_of(r, c)) >> bit_of(r, c) & 1,
                 std::abs(query / kWidth - key / kWidth) <= 5 && std::abs(query % kWidth - key % kWidth) <= 3);
-      if (r == 0 && c == 0) saved += int{slot == kEmptySlot} - int{given.slot(row, column) == kEmptySlot};
+      if (r == 0 && c == 0) saved += int{ref == kEmptyRef} - int{given.mask_ref(row, column) == kEmptyRef};
     }
   }
   std::sort(tokens.begin(), tokens.end());
@@ -162,8 +164,8 @@ TEST(Patches, ShowTheSamePairsInFewerCells) {
 
 TEST(Plan, AMillionPackedTokensFitIn256MB) {
   const Tensor ids(nullptr, DType::kInt64, Device::cpu(), {1, 1 << 20});
-  const Recipe recipe = make_recipe(masks::causal() & masks::documents(ids), {1, 32, 8, 1 << 20, 1 << 20}, {});
-  EXPECT_LE(make_layout(recipe).bytes, 256'000'000U);
+  const LoweredMask lowered = lower_mask(masks::causal() & masks::documents(ids), {1, 32, 8, 1 << 20, 1 << 20}, {});
+  EXPECT_LE(make_layout(lowered).bytes, 256'000'000U);
 }
 
 }  // namespace

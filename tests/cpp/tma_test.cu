@@ -13,9 +13,9 @@ namespace {
 constexpr int kRows = 21, kColumns = 72, kOuterSize = 2, kBoxRows = 8;
 
 template <int kRank>
-__device__ ptx::Corner<kRank> corner_of(int plane, int row, int column) {
+__device__ ptx::Corner<kRank> corner_of(int mask_head, int row, int column) {
   return [&]<int... kAxes>(std::integer_sequence<int, kAxes...>) {
-    return ptx::Corner<kRank>((plane >> (kRank - 3 - kAxes) & 1)..., row, column);
+    return ptx::Corner<kRank>((mask_head >> (kRank - 3 - kAxes) & 1)..., row, column);
   }(std::make_integer_sequence<int, kRank - 2>());
 }
 
@@ -26,18 +26,18 @@ __global__ void relay(const __grid_constant__ ptx::TensorMap<kRank> from, const 
   using Tile = SharedTile<uint16_t, kBoxRows, ptx::width_of(kSwizzle) / 2, kSwizzle>;
   __shared__ Tile tiles[2];
   __shared__ Pipeline<2> pipeline;
-  if (threadIdx.x == 0) pipeline.init(1), ptx::publish_shared_writes();
+  if (threadIdx.x == 0) pipeline.init(1), ptx::fence_proxy_async();
   __syncthreads();
   constexpr int kAcross = ceil_div(kColumns, Tile::kColumns), kDown = ceil_div(kRows, kBoxRows);
   for (int n = 0; n < kAcross * kDown << (kRank - 2); ++n) {
-    const int plane = n / (kAcross * kDown), row = n / kAcross % kDown * kBoxRows,
+    const int mask_head = n / (kAcross * kDown), row = n / kAcross % kDown * kBoxRows,
               column = n % kAcross * Tile::kColumns;
     Tile& tile = tiles[pipeline.stage(n)];
     if (ptx::warp() == 0) {
       pipeline.acquire(n);
-      if (ptx::elect()) {
-        pipeline.full(n).arrive_expecting(sizeof(tile));
-        ptx::load_box(&tile, from, corner_of<kRank>(plane, row, column), pipeline.full(n));
+      if (ptx::elect_one()) {
+        pipeline.full(n).arrive_expect_tx(sizeof(tile));
+        ptx::tma_load(&tile, from, corner_of<kRank>(mask_head, row, column), pipeline.full(n));
       }
       continue;
     }
@@ -45,11 +45,12 @@ __global__ void relay(const __grid_constant__ ptx::TensorMap<kRank> from, const 
     for (int at = ptx::lane(); at < kBoxRows * Tile::kColumns; at += 32) {
       const int r = at / Tile::kColumns, c = at % Tile::kColumns;
       const bool inside = row + r < kRows && column + c < kColumns;
-      const int expected = inside ? 1 + (plane * kRows + row + r) * kColumns + column + c : 0;
+      const int expected = inside ? 1 + (mask_head * kRows + row + r) * kColumns + column + c : 0;
       if (*reinterpret_cast<uint16_t*>(tile.bytes + Tile::offset(r, c)) != expected) atomicAdd(misplaced, 1);
     }
-    if (ptx::elect()) ptx::store_box_once(to, corner_of<5>(plane, row, column), &tile), ptx::commit_stores();
-    ptx::wait_for_store_sources();
+    if (ptx::elect_one())
+      ptx::tma_store_evict_first(to, corner_of<5>(mask_head, row, column), &tile), ptx::bulk_commit();
+    ptx::bulk_wait_read();
     pipeline.release(n);
   }
 }

@@ -14,9 +14,9 @@ constexpr int kM = 64, kK = 64;
 enum class Left { kKMajor, kMnMajor, kRegisters };
 
 template <class Tile>
-__device__ void load_whole(Tile& tile, const ptx::TensorMap<2>& map, ptx::Barrier& barrier) {
+__device__ void load_whole(Tile& tile, const ptx::TensorMap<2>& map, ptx::Mbarrier& barrier) {
   for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
-    ptx::load_box(tile.bytes + Tile::plain_offset(0, column), map, {0, column}, barrier);
+    ptx::tma_load(tile.bytes + Tile::plain_offset(0, column), map, {0, column}, barrier);
   }
 }
 
@@ -35,11 +35,11 @@ __global__ void multiply(const __grid_constant__ ptx::TensorMap<2> a_map,
                          const __grid_constant__ ptx::TensorMap<2> b_map, float* result) {
   __shared__ typename Case::A a;
   __shared__ typename Case::B b;
-  __shared__ ptx::Barrier landed;
+  __shared__ ptx::Mbarrier landed;
   if (threadIdx.x == 0) {
     landed.init(1);
-    ptx::publish_shared_writes();
-    landed.arrive_expecting(sizeof(a) + sizeof(b));
+    ptx::fence_proxy_async();
+    landed.arrive_expect_tx(sizeof(a) + sizeof(b));
     load_whole(a, a_map, landed), load_whole(b, b_map, landed);
   }
   __syncthreads();
@@ -50,9 +50,9 @@ __global__ void multiply(const __grid_constant__ ptx::TensorMap<2> a_map,
   const auto twice_times = [&](const auto& left) {
     for (const bool accumulate : {false, true}) {
       if constexpr (Case::kRightIsMnMajor) {
-        start_product<kK>(d, left, mn_major(b), accumulate);
+        issue_gemm<kK>(d, left, mn_major(b), accumulate);
       } else {
-        start_product<kK>(d, left, k_major(b), accumulate);
+        issue_gemm<kK>(d, left, k_major(b), accumulate);
       }
       ptx::wgmma_wait<0>(d);
     }
@@ -62,7 +62,7 @@ __global__ void multiply(const __grid_constant__ ptx::TensorMap<2> a_map,
   if constexpr (Case::kLeft == Left::kRegisters) read_rows(held, a, ptx::warp() * kWarpRows), twice_times(held);
 #pragma unroll
   for (int n = 0; n < Case::kN / 2; ++n) {
-    result[planning::cell_row(threadIdx.x, n) * Case::kN + planning::cell_column(threadIdx.x, n)] = d[n];
+    result[fragment_row(threadIdx.x, n) * Case::kN + fragment_column(threadIdx.x, n)] = d[n];
   }
 }
 

@@ -10,62 +10,62 @@
 
 namespace anymask::gpu {
 
-using planning::Major;
-
 /// What one ticket stands for: some keys of one head, and the heads and rows of cells to stream past them.
-struct KeyWork {
+struct KvWorkTile {
   int batch, kv_head;
   int column;  // the first cell
-  int part, parts;
+  int split, splits;
   Range heads, rows;
   /// Where the parts add up dK and dV.
-  int meeting;
+  int accumulator_index;
 
-  ANYMASK_DEVICE bool exists() const { return parts > 0; }
+  ANYMASK_DEVICE bool exists() const { return splits > 0; }
 
-  ANYMASK_DEVICE static KeyWork of(const Setting& setting, const BackwardWork& work, int ticket) {
+  ANYMASK_DEVICE static KvWorkTile of(const AttentionParams& attn, const BackwardSchedule& schedule, int work_index) {
     tile::Head unused;
-    return of(setting, work, ticket, unused);
+    return of(attn, schedule, work_index, unused);
   }
 
   /// Also gives the first head of the group.
-  ANYMASK_DEVICE static KeyWork of(const Setting& setting, const BackwardWork& work, int ticket, tile::Head& head) {
-    const planning::PlanView& plan = setting.plan;
-    const int half = ticket - (work.tickets - 2 * work.halved_items);  // negative for a whole item
-    const auto [batch, kv_head, rank] = work.order.at(half < 0 ? ticket : ticket - (half + 1) / 2);
-    const int row_split = rank % work.row_splits, head_split = rank / work.row_splits / work.owners;
-    const int owner = rank / work.row_splits % work.owners, halves = work.key_cells == 1 ? 1 : 0;
-    const int cell = owner & halves, place = owner >> halves;
-    const Range group{kv_head * setting.group(), (kv_head + 1) * setting.group()};
-    head = tile::Head::of(setting, batch, group.begin);
-    const planning::Piece piece = work.masks_differ_in_group ? plan.whole_tile<Major::kKey>(head.band, place)
-                                  : work.deterministic       ? plan.in_order<Major::kKey>(head.band, head.plane, place)
-                                                             : plan.longest<Major::kKey>(head.band, head.plane, place);
-    const int column = piece.tile * planning::kTileCells + cell;
-    if (half >= 0) return {batch, kv_head, column, half % 2, 2, group, piece.cells.part(half % 2, 2), half / 2};
-    const int columns = plan.side<Major::kKey>().tiles * planning::kTileCells;
+  ANYMASK_DEVICE static KvWorkTile of(const AttentionParams& attn, const BackwardSchedule& schedule, int work_index,
+                                      tile::Head& head) {
+    const planning::PlanView& plan = attn.plan;
+    const int half = work_index - (schedule.work_count - 2 * schedule.halved_tiles);  // negative for a whole item
+    const auto [batch, kv_head, rank] = schedule.order.at(half < 0 ? work_index : work_index - (half + 1) / 2);
+    const int row_split = rank % schedule.row_splits, head_split = rank / schedule.row_splits / schedule.kv_tiles;
+    const int kv_tile = rank / schedule.row_splits % schedule.kv_tiles, halves = schedule.kv_mask_tiles == 1 ? 1 : 0;
+    const int within = kv_tile & halves, place = kv_tile >> halves;
+    const Range group{kv_head * attn.group(), (kv_head + 1) * attn.group()};
+    head = tile::Head::of(attn, batch, group.begin);
+    const planning::WorkTile work = schedule.masks_differ_in_group ? plan.whole_tile<Major::kKey>(head.band, place)
+                                    : schedule.deterministic
+                                        ? plan.in_order<Major::kKey>(head.band, head.mask_head, place)
+                                        : plan.longest<Major::kKey>(head.band, head.mask_head, place);
+    const int column = work.tile * kMaskTilesPerTile + within;
+    if (half >= 0) return {batch, kv_head, column, half % 2, 2, group, work.mask_tiles.split(half % 2, 2), half / 2};
+    const int columns = plan.tile_index<Major::kKey>().tiles * kMaskTilesPerTile;
     return {batch,
             kv_head,
             column,
-            (head_split * piece.parts + piece.part) * work.row_splits + row_split,
-            piece.parts * work.head_splits * work.row_splits,
-            group.part(head_split, work.head_splits),
-            piece.cells.part(row_split, work.row_splits),
-            ((batch * setting.shape.kv_heads + kv_head) * columns + column) >> (1 - halves)};
+            (head_split * work.splits + work.split) * schedule.row_splits + row_split,
+            work.splits * schedule.head_splits * schedule.row_splits,
+            group.split(head_split, schedule.head_splits),
+            work.mask_tiles.split(row_split, schedule.row_splits),
+            ((batch * attn.shape.kv_heads + kv_head) * columns + column) >> (1 - halves)};
   }
 };
 
 /// A counter that admits blocks one at a time. Turns follow the order of tickets, so whoever is waited for is running.
-class Turnstile {
+class OrderedSemaphore {
  public:
-  ANYMASK_DEVICE explicit Turnstile(int& counter) : counter_(counter) {}
+  ANYMASK_DEVICE explicit OrderedSemaphore(int& counter) : counter_(counter) {}
 
   /// The whole warp calls each of these.
-  ANYMASK_DEVICE void wait_for(int turn) const { ptx::wait_until(counter_, turn); }
+  ANYMASK_DEVICE void wait_for(int position) const { ptx::wait_until(counter_, position); }
 
-  ANYMASK_DEVICE void pass_on(int turn) const {
+  ANYMASK_DEVICE void pass_on(int position) const {
     __syncwarp();
-    if (ptx::lane() == 0) ptx::Counter(counter_).store(turn + 1, cuda::memory_order_release);
+    if (ptx::lane() == 0) ptx::Counter(counter_).store(position + 1, cuda::memory_order_release);
   }
 
  private:
@@ -73,14 +73,14 @@ class Turnstile {
 };
 
 /// A block's turn at a row's dQ: the number of blocks that visit the row with keys before `column`. A warp calls it.
-template <int kKeyCells>
-ANYMASK_DEVICE int dq_turn(const planning::PlanView& plan, const tile::Head& head, int row, int column) {
-  const int first = head.band.seen_by(planning::tokens_of(row)).begin / planning::kCell;
-  if (!plan.has_cells()) return column / kKeyCells - first / kKeyCells;
+template <int kKvMaskTiles>
+ANYMASK_DEVICE int dq_position(const planning::PlanView& plan, const tile::Head& head, int row, int column) {
+  const int first = head.band.seen_by(tokens_of(row)).begin / kMaskTile;
+  if (!plan.is_planned()) return column / kKvMaskTiles - first / kKvMaskTiles;
   int earlier = 0;
-  for (int strip = first / 32 + ptx::lane(); strip * 32 < column; strip += 32) {
-    const uint32_t visited = plan.strip(head.plane, row, strip).visited & low_bits(lesser(column - strip * 32, 32));
-    earlier += count_bits(kKeyCells == 1 ? visited : (visited | visited >> 1) & 0x55555555);
+  for (int bitmap = first / 32 + ptx::lane(); bitmap * 32 < column; bitmap += 32) {
+    const uint32_t visited = plan.bitmap(head.mask_head, row, bitmap).visited & low_bits(min(column - bitmap * 32, 32));
+    earlier += count_bits(kKvMaskTiles == 1 ? visited : (visited | visited >> 1) & 0x55555555);
   }
   for (int step = 16; step > 0; step /= 2) earlier += __shfl_xor_sync(ptx::kAllLanes, earlier, step);
   return earlier;
@@ -88,13 +88,14 @@ ANYMASK_DEVICE int dq_turn(const planning::PlanView& plan, const tile::Head& hea
 
 /// Joins a warp's dK and dV with those of the tile's earlier parts. Says whether they are now whole.
 template <int kWarps, int kKeyCount, int kValueCount>
-ANYMASK_DEVICE bool join_parts(const BackwardWork& work, const KeyWork& own, int warp, float (&dk)[kKeyCount],
-                               float (&dv)[kValueCount]) {
-  if (own.parts == 1) return true;
-  const int64_t place = int64_t{own.meeting} * kWarps + warp;
-  const Turnstile turnstile(work.key_turns[place]);
-  const bool first = own.part == 0, last = own.part == own.parts - 1;
-  float4* sums = reinterpret_cast<float4*>(work.key_sums) + place * (kKeyCount + kValueCount) * 8 + ptx::lane();
+ANYMASK_DEVICE bool combine_splits(const BackwardSchedule& schedule, const KvWorkTile& own, int warp,
+                                   float (&dk)[kKeyCount], float (&dv)[kValueCount]) {
+  if (own.splits == 1) return true;
+  const int64_t place = int64_t{own.accumulator_index} * kWarps + warp;
+  const OrderedSemaphore semaphore(schedule.dkv_semaphores[place]);
+  const bool first = own.split == 0, last = own.split == own.splits - 1;
+  float4* sums =
+      reinterpret_cast<float4*>(schedule.dkv_accumulator) + place * (kKeyCount + kValueCount) * 8 + ptx::lane();
   const auto join = [&]<int kCount>(float(&values)[kCount], float4* at) {
 #pragma unroll
     for (int n = 0; n < kCount; n += 4) {
@@ -106,10 +107,10 @@ ANYMASK_DEVICE bool join_parts(const BackwardWork& work, const KeyWork& own, int
 #pragma unroll
     for (int n = 0; n < kCount; n += 4) __stcg(at + n * 8, {values[n], values[n + 1], values[n + 2], values[n + 3]});
   };
-  turnstile.wait_for(own.part);
+  semaphore.wait_for(own.split);
   join(dk, sums);
   join(dv, sums + kKeyCount * 8);
-  turnstile.pass_on(own.part);
+  semaphore.pass_on(own.split);
   return last;
 }
 

@@ -12,26 +12,26 @@
 namespace anymask::gpu {
 
 /// The counters of a kernel that clears and rounds the sums of dQ itself (hopper/dq_keeper.cuh).
-struct DqUpkeep {
+struct FusedDqCounters {
   /// Cells of queries.
-  int *next_to_clear, *next_to_round;
+  int *next_to_clear, *next_to_convert;
   /// [unit]: how many of its cells are cleared.
   int* cleared;
   /// For each block: it is done with all earlier tickets.
-  int* oldest_tickets;
+  int* oldest_work;
   /// How many tickets were those of blocks that have ended.
-  int* ended_tickets;
+  int* ended_work;
 };
 
-struct BackwardWork {
-  WorkOrder order;
+struct BackwardSchedule {
+  RasterOrder order;
   /// Cells of keys that a block owns: 1 or 2.
-  int key_cells;
+  int kv_mask_tiles;
   /// When there are too few tiles of keys to fill the GPU, their heads and queries are shared out too; and so are heads
   /// that would overflow L2 together.
   Divisor head_splits, row_splits;
   /// Where all items are long, blocks would end far apart. So the last few items are cut in two, with a ticket each.
-  int tickets, halved_items;
+  int work_count, halved_tiles;
   /// The head dims of the kernel, which may be more than the tensors'.
   int dim, value_dim;
   /// Each query head has its own mask, so that the plan's order of keys says nothing of a whole group.
@@ -44,33 +44,34 @@ struct BackwardWork {
   int64_t dq_eight_rows;
   /// Cells of queries in a head, and heads in a batch entry.
   Divisor rows, heads;
-  int cells_per_kv_head;
+  int dq_tiles_per_kv_head;
   /// The pieces of keys in a head.
-  Divisor owners;
-  DqUpkeep upkeep;
+  Divisor kv_tiles;
+  FusedDqCounters fused;
 
-  int* next_ticket;
+  int* next_work;
   /// [unit, row, warp, dim / 8] blocks of 16 x 8 accumulators, as the warps hold them.
-  float* dq_sums;
+  float* dq_accumulator;
   /// [unit, row]: how many blocks have added to a row's dQ. Only if deterministic.
-  int* dq_turns;
+  int* dq_semaphores;
   /// Where the parts of a split tile add up dK and dV, each in its turn.
-  float* key_sums;
-  int* key_turns;
+  float* dkv_accumulator;
+  int* dkv_semaphores;
 };
 
 /// The most warps that hold one block's dK and dV.
-inline constexpr int kMostKeyWarps = 8;
+inline constexpr int kMaxKeyWarps = 8;
 
 /// It also measures the rows; and clears the sums of dQ, unless the kernel `keeps_sums`.
-BackwardWork share_backward(Executor& executor, const BackwardProblem& problem, int key_cells, int dim, int value_dim,
-                            int blocks, bool keeps_sums = false);
+BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& problem, int kv_mask_tiles, int dim,
+                                   int value_dim, int ctas, bool fuses_dq = false);
 
 /// Each warp's add must cover consecutive addresses. Hopper adds four floats at once, so its sums end in [lane, 4];
 /// other GPUs add one, so theirs end in [4, lane].
 enum class DqOrder { kByFours, kByFloats };
 
 /// Scales and rounds the sums into dQ, for a kernel that does not keep them.
-void finish_dq(const Executor& executor, const BackwardProblem& problem, const BackwardWork& work, DqOrder order);
+void postprocess_dq(const Executor& executor, const BackwardProblem& problem, const BackwardSchedule& schedule,
+                    DqOrder order);
 
 }  // namespace anymask::gpu

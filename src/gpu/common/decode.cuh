@@ -9,9 +9,9 @@
 #include "gpu/ptx/descriptor.h"
 #include "gpu/tile/fragment.cuh"
 
-namespace anymask::serving {
+namespace anymask::decode {
 
-inline constexpr int kMoverWarps = 4, kMovers = 32 * kMoverWarps;
+inline constexpr int kLoadWarps = 4, kLoadThreads = 32 * kLoadWarps;
 
 /// The pointer of lane `n % 32`.
 ANYMASK_DEVICE const std::byte* from_lane(const std::byte* pointer, int n) {
@@ -19,12 +19,12 @@ ANYMASK_DEVICE const std::byte* from_lane(const std::byte* pointer, int n) {
 }
 
 /// A tensor whose rows are whole, aligned chunks of 16 bytes.
-struct Rows {
+struct AsyncRows {
   const std::byte* data;
   int64_t strides[3];
   int bytes;
 
-  static Rows of(const Tensor& tensor) {
+  static AsyncRows of(const Tensor& tensor) {
     const View view(tensor);
     const int size = size_of(tensor.dtype);
     return {view.as<std::byte>(),
@@ -42,8 +42,8 @@ struct Rows {
     return slot.exists() ? at(slot.page, kv_head, slot.row) : nullptr;
   }
 
-  ANYMASK_DEVICE const std::byte* query(const Scene& scene, const Tile& tile, int index) const {
-    const Row row = scene.row(tile, index);
+  ANYMASK_DEVICE const std::byte* query(const DecodeParams& call, const QTile& tile, int index) const {
+    const PackedRow row = call.row(tile, index);
     return index < tile.rows.end ? at(tile.request.entry, row.head, tile.request.origin + row.token) : nullptr;
   }
 
@@ -82,62 +82,63 @@ struct Rows {
 #pragma unroll
       for (int slab = 0; slab < SharedTile::kSlabs; ++slab) {
         const int across = slab * SharedTile::kRowBytes;
-        ptx::copy<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(to + slab * SharedTile::kSlabBytes, from + across,
-                                                                    byte + across < left);
+        ptx::cp_async<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(to + slab * SharedTile::kSlabBytes,
+                                                                        from + across, byte + across < left);
       }
     }
   }
 };
 
-struct Job {
-  Schedule schedule;
-  Results results;
-  Rows q, k, v;
+struct DecodeArgs {
+  StreamK schedule;
+  Outputs outputs;
+  AsyncRows q, k, v;
   /// Whether a score is just q·k times a positive number.
   bool is_plain;
   /// How many keys in a row are sure to lie in one page: 16, 32 or 64, from each multiple of that on. Otherwise 0.
-  int run;
-  Scene scene;
+  int contiguous_keys;
+  DecodeParams call;
 
-  static Job make(Executor& executor, const Problem& problem, int tile_rows, int blocks, int hands = 1) {
-    Schedule schedule = Schedule::make(problem, tile_rows, blocks, hands);
-    const Results results = Results::make(executor, problem, schedule);
-    const Pages& pages = problem.scene.pages;
-    const int run = problem.scene.setting.shape.kv_len > pages.size ? std::gcd(int{pages.size}, kCell) : kCell;
+  static DecodeArgs make(Executor& executor, const Problem& problem, int tile_rows, int ctas, int splits_per_cta = 1) {
+    StreamK schedule = StreamK::make(problem, tile_rows, ctas, splits_per_cta);
+    const Outputs outputs = Outputs::make(executor, problem, schedule);
+    const PageTable& pages = problem.call.page_table;
+    const int run = problem.call.attn.shape.kv_len > pages.size ? std::gcd(int{pages.size}, kMaskTile) : kMaskTile;
     return {schedule,
-            results,
-            Rows::of(problem.q),
-            Rows::of(problem.k),
-            Rows::of(problem.v),
-            problem.scene.setting.is_plain(),
+            outputs,
+            AsyncRows::of(problem.q),
+            AsyncRows::of(problem.k),
+            AsyncRows::of(problem.v),
+            problem.call.attn.is_plain(),
             run >= 16 && pages.count > 0 ? run : 0,
-            problem.scene};
+            problem.call};
   }
 
-  bool is_usual() const {
-    return scene.rules.empty() && !scene.setting.plan.has_cells() && is_plain && run != 0 &&
-           schedule.most_fixed_parts == 0;
+  bool is_fast_path() const {
+    return call.direct_mask.empty() && !call.attn.plan.is_planned() && is_plain && contiguous_keys != 0 &&
+           schedule.max_fixed_splits == 0;
   }
 
   /// What softmax multiplies the scores by.
-  ANYMASK_DEVICE float scale() const { return is_plain ? scene.setting.scoring.scale : 1; }
+  ANYMASK_DEVICE float scale() const { return is_plain ? call.attn.score_options.scale : 1; }
 
   /// Pages are looked up only for keys that some row may see.
-  ANYMASK_DEVICE Slot find(const Item& item, int key) const {
-    return item.reach.contains(key) ? scene.pages.find(item.tile.request.batch, key) : Slot{Slot::kNoPage, 0};
+  ANYMASK_DEVICE Slot find(const WorkTile& work, int key) const {
+    return work.bounds.contains(key) ? call.page_table.find(work.tile.request.batch, key) : Slot{Slot::kNoPage, 0};
   }
 
   /// Starts an entry of the page table on its way to L1, if there is one.
   ANYMASK_DEVICE void prefetch_page(int batch, int entry) const {
-    const View& table = scene.pages.table;
-    if (!table || entry > (scene.setting.shape.kv_len - 1) / scene.pages.size) return;
+    const View& table = call.page_table.table;
+    if (!table || entry > (call.attn.shape.kv_len - 1) / call.page_table.size) return;
     ptx::prefetch(table.as<std::byte>() + table.offset(batch, entry) * (table.dtype == DType::kInt32 ? 4 : 8));
   }
 
   /// A warp does that for 32 steps.
-  ANYMASK_DEVICE void prefetch_pages(const Item& item, int step) const {
+  ANYMASK_DEVICE void prefetch_pages(const WorkTile& work, int step) const {
     step += ptx::lane();
-    if (step < item.steps.end) prefetch_page(item.tile.request.batch, item.cells.at(step) * kCell / scene.pages.size);
+    if (step < work.iterations.end)
+      prefetch_page(work.tile.request.batch, work.kv_tiles.at(step) * kMaskTile / call.page_table.size);
   }
 };
 
@@ -145,78 +146,80 @@ struct Job {
 class StartFinder {
  public:
   /// The result is there once they have synchronised again.
-  template <Call kCall = Call::kAny, class Sync>
-  ANYMASK_DEVICE void find(const Job& job, Sync sync) {
-    const int thread = ptx::thread_in_warpgroup(), count = job.scene.requests.count(), each = ceil_div(count, kMovers);
+  template <Path kPath = Path::kGeneral, class Sync>
+  ANYMASK_DEVICE void find(const DecodeArgs& args, Sync sync) {
+    const int thread = ptx::thread_in_warpgroup(), count = args.call.requests.count(),
+              each = ceil_div(count, kLoadThreads);
     int own = 0;
-    Strands first;
+    TileSets first;
 #pragma unroll 1
-    for (int n = lesser((thread + 1) * each, count) - 1; n >= thread * each; --n) {
-      first = job.schedule.strands_of<kCall>(job.scene, n);
-      own = Schedule::sum(own, Schedule::length(first));
+    for (int n = min((thread + 1) * each, count) - 1; n >= thread * each; --n) {
+      first = args.schedule.tile_sets_of<kPath>(args.call, n);
+      own = StreamK::sum(own, StreamK::length(first));
     }
     int end = own, before = 0, total = 0;
     for (int step = 1; step < 32; step *= 2) {
       const int lower = __shfl_up_sync(ptx::kAllLanes, end, step);
-      if (thread % 32 >= step) end = Schedule::sum(end, lower), before = Schedule::sum(before, lower);
+      if (thread % 32 >= step) end = StreamK::sum(end, lower), before = StreamK::sum(before, lower);
     }
     if (thread % 32 == 31) of_warp_[thread / 32] = end;
     if (thread == 0) start_.position = start_.total = 0;
     sync();
-    for (int warp = 0; warp < kMoverWarps; ++warp) {
-      if (warp == thread / 32) before = Schedule::sum(before, total);
-      total = Schedule::sum(total, of_warp_[warp]);
+    for (int warp = 0; warp < kLoadWarps; ++warp) {
+      if (warp == thread / 32) before = StreamK::sum(before, total);
+      total = StreamK::sum(total, of_warp_[warp]);
     }
-    const int begin = job.schedule.stretch(blockIdx.x, total).begin;
-    if (before <= begin && begin < Schedule::sum(before, own)) start_ = {thread * each, before, total, first};
+    const int begin = args.schedule.iteration_range(blockIdx.x, total).begin;
+    if (before <= begin && begin < StreamK::sum(before, own)) start_ = {thread * each, before, total, first};
   }
 
   ANYMASK_DEVICE const Start& start() const { return start_; }
 
  private:
-  int of_warp_[kMoverWarps];
+  int of_warp_[kLoadWarps];
   Start start_;
 };
 
 /// Turns a thread's products q·k into scores. Its warp has the tile's rows from `first_row` on.
 template <int kCount>
-ANYMASK_DEVICE void apply_options(const Scene& scene, const Tile& tile, int first_row, int first_key,
+ANYMASK_DEVICE void apply_options(const DecodeParams& call, const QTile& tile, int first_row, int first_key,
                                   float (&values)[kCount]) {
-  const score::Scoring& scoring = scene.setting.scoring;
+  const ScoreOptions& score_options = call.attn.score_options;
   float unused;
 #pragma unroll
   for (int n = 0; n < kCount; ++n)
-    values[n] = scoring.softcap != 0 ? scoring.capped(values[n], unused, ptx::tanh) : values[n] * scoring.scale;
-  if (!scoring.bias && !scoring.alibi_slopes) return;
+    values[n] = score_options.softcap != 0 ? score_options.capped(values[n], unused, ptx::tanh)
+                                           : values[n] * score_options.scale;
+  if (!score_options.bias && !score_options.alibi_slopes) return;
   const Request& request = tile.request;
-  first_key += planning::cell_column(ptx::lane(), 0);
+  first_key += fragment_column(ptx::lane(), 0);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Row row = scene.row(tile, lesser(first_row + planning::cell_row(ptx::lane(), 2 * half), tile.rows.end - 1));
+    const PackedRow row = call.row(tile, min(first_row + fragment_row(ptx::lane(), 2 * half), tile.rows.end - 1));
     const auto update = [&](auto change) {
 #pragma unroll
       for (int n = 0; n < kCount; ++n) {
-        if (tile::half_of(n) == half) values[n] = change(values[n], planning::cell_column(0, n));
+        if (tile::half_of(n) == half) values[n] = change(values[n], fragment_column(0, n));
       }
     };
-    if (scoring.bias)
-      update([&](float score, int key) { return scoring.biased(score, scene.bias(tile, row, first_key + key)); });
-    if (!scoring.alibi_slopes) continue;
-    const float slope = scoring.alibi_slopes.real(request.batch, row.head);
+    if (score_options.bias)
+      update([&](float score, int key) { return score_options.biased(score, call.bias(tile, row, first_key + key)); });
+    if (!score_options.alibi_slopes) continue;
+    const float slope = score_options.alibi_slopes.real(request.batch, row.head);
     const auto distance = static_cast<float>(row.token + request.kv_len - request.q_len - first_key);
-    update([&](float score, int key) { return score::Scoring::with_alibi(score, slope, distance - key); });
+    update([&](float score, int key) { return ScoreOptions::with_alibi(score, slope, distance - key); });
   }
 }
 
 /// Hides the scores whose bits are clear. Bit 0 of each of the thread's two rows is that of the first key.
 template <int kCount>
-ANYMASK_DEVICE void hide(float (&scores)[kCount], KeyBits top, KeyBits bottom) {
-  const int first = planning::cell_column(ptx::lane(), 0);
+ANYMASK_DEVICE void mask_scores(float (&scores)[kCount], KeyBits top, KeyBits bottom) {
+  const int first = fragment_column(ptx::lane(), 0);
   const KeyBits own[2] = {top >> first, bottom >> first};
 #pragma unroll
   for (int n = 0; n < kCount; ++n) {
-    if ((own[tile::half_of(n)] >> planning::cell_column(0, n) & 1) == 0) scores[n] = -kInfinity;
+    if ((own[tile::half_of(n)] >> fragment_column(0, n) & 1) == 0) scores[n] = -kInfinity;
   }
 }
 
-}  // namespace anymask::serving
+}  // namespace anymask::decode

@@ -9,8 +9,8 @@
 namespace anymask::gpu {
 
 /// The sums of one cell of queries, which is unit * rows + row.
-ANYMASK_DEVICE float4* dq_sums(const BackwardWork& work, int dim, int cell) {
-  return reinterpret_cast<float4*>(work.dq_sums) + int64_t{cell} * (planning::kCell * dim / 4);
+ANYMASK_DEVICE float4* dq_accumulator(const BackwardSchedule& schedule, int dim, int tile) {
+  return reinterpret_cast<float4*>(schedule.dq_accumulator) + int64_t{tile} * (kMaskTile * dim / 4);
 }
 
 /// Calls `put(place, a, b, c, d)` for each four of a thread's dQ, with their place in DqOrder::kByFours.
@@ -23,58 +23,60 @@ ANYMASK_DEVICE void scatter_dq(float4* sums, int warp, int first_column, const f
 
 /// Adds a warp's 16 queries to the sums, in DqOrder::kByFloats.
 template <int kDim, int kCount>
-ANYMASK_DEVICE void add_dq_by_floats(const BackwardWork& work, int cell, int warp, int first_column,
+ANYMASK_DEVICE void add_dq_by_floats(const BackwardSchedule& schedule, int tile, int warp, int first_column,
                                      const float (&dq)[kCount]) {
-  float* sums = &dq_sums(work, kDim, cell)[(warp * (kDim / 8) + first_column / 8) * 32].x + ptx::lane();
+  float* sums = &dq_accumulator(schedule, kDim, tile)[(warp * (kDim / 8) + first_column / 8) * 32].x + ptx::lane();
 #pragma unroll
   for (int n = 0; n < kCount; ++n) atomicAdd(sums + 32 * n, dq[n]);
 }
 
 /// One cell of queries of one head.
-struct DqCell {
+struct DqTile {
   int index, batch, head, row;
   /// Nothing is added to a cell outside the extent, and its sums are never looked at.
-  bool is_live;
+  bool is_valid;
 
-  ANYMASK_DEVICE static DqCell at(const Setting& setting, const BackwardWork& work, int index) {
-    const int unit = index / work.rows, batch = unit / work.heads, row = index % work.rows;
-    const Range live = setting.plan.extent(setting.plan.bands.of(batch), batch).queries;
-    return {index, batch, unit % work.heads, row, !(live & planning::tokens_of(row)).empty()};
+  ANYMASK_DEVICE static DqTile at(const AttentionParams& attn, const BackwardSchedule& schedule, int index) {
+    const int batch_head = index / schedule.rows, batch = batch_head / schedule.heads, row = index % schedule.rows;
+    const Range valid = attn.plan.valid_ranges(attn.plan.bands.of(batch), batch).queries;
+    return {index, batch, batch_head % schedule.heads, row, !(valid & tokens_of(row)).empty()};
   }
 };
 
 /// A warp that scales and rounds a cell into dQ, a quarter at a time. A thread takes eight columns of two rows, which
 /// four neighbouring lanes of the kernel held.
 template <class Element, DqOrder kOrder>
-class DqRounder {
+class DqConverter {
  public:
-  ANYMASK_DEVICE DqRounder(const Setting& setting, const BackwardWork& work, const DqCell& cell, int first_quarter)
-      : setting_(setting), work_(work) {
+  ANYMASK_DEVICE DqConverter(const AttentionParams& attn, const BackwardSchedule& schedule, const DqTile& tile,
+                             int first_quarter)
+      : attn_(attn), schedule_(schedule) {
     const int pair = ptx::lane() % 8, group = ptx::lane() / 8;
-    const int query = cell.row * planning::kCell + 16 * first_quarter + pair;
-    const int place = (first_quarter * (work.dim / 8) + group) * 32 + (kByFours ? 4 * pair : pair);
-    from_ = dq_sums(work, work.dim, cell.index) + place;
-    to_ = work.dq.as<Element>() + work.dq.offset(cell.batch, cell.head, setting.plan.patches.token(query)) + 8 * group;
-    rows_left_ = setting.shape.q_len - query;
-    is_live_ = cell.is_live;
+    const int query = tile.row * kMaskTile + 16 * first_quarter + pair;
+    const int place = (first_quarter * (schedule.dim / 8) + group) * 32 + (kByFours ? 4 * pair : pair);
+    from_ = dq_accumulator(schedule, schedule.dim, tile.index) + place;
+    to_ = schedule.dq.as<Element>() + schedule.dq.offset(tile.batch, tile.head, attn.plan.permutation.token(query)) +
+          8 * group;
+    rows_left_ = attn.shape.q_len - query;
+    is_valid_ = tile.is_valid;
   }
 
   /// The loads of `kAtOnce` times 32 columns overlap.
   template <int kAtOnce>
-  ANYMASK_DEVICE void round_quarter() {
+  ANYMASK_DEVICE void convert_quarter() {
 #pragma unroll 1
-    for (int column = 0; column < work_.dim; column += 32 * kAtOnce) {
+    for (int column = 0; column < schedule_.dim; column += 32 * kAtOnce) {
       float read[kAtOnce][4][4];
 #pragma unroll
       for (int n = 0; n < 4 * kAtOnce; ++n) {
-        const float4 four = is_live_ ? from_[n / 4 * kStep + n % 4 * (kByFours ? 1 : 8)] : float4{};
+        const float4 four = is_valid_ ? from_[n / 4 * kStep + n % 4 * (kByFours ? 1 : 8)] : float4{};
         float* own = read[n / 4][n % 4];
         own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
       }
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n, from_ += kStep) write(read[n], column + 32 * n);
     }
-    to_ += 2 * work_.dq_eight_rows, rows_left_ -= 16;
+    to_ += 2 * schedule_.dq_eight_rows, rows_left_ -= 16;
   }
 
  private:
@@ -84,23 +86,23 @@ class DqRounder {
 
   ANYMASK_DEVICE void write(const float (&read)[4][4], int column) const {
     const auto held = [&](int lane, int n) {
-      return setting_.scoring.scale * (kByFours ? read[lane][n] : read[n][lane]);
+      return attn_.score_options.scale * (kByFours ? read[lane][n] : read[n][lane]);
     };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto packed = [&](int lane) { return ptx::pack<Element>(held(lane, 2 * half), held(lane, 2 * half + 1)); };
-      const bool exists = 8 * half < rows_left_ && column + (ptx::lane() & ~7) < work_.stored_dim;
-      ptx::store_if(reinterpret_cast<uint4*>(to_ + half * work_.dq_eight_rows + column), exists,
+      const bool exists = 8 * half < rows_left_ && column + (ptx::lane() & ~7) < schedule_.stored_dim;
+      ptx::store_if(reinterpret_cast<uint4*>(to_ + half * schedule_.dq_eight_rows + column), exists,
                     {packed(0), packed(1), packed(2), packed(3)});
     }
   }
 
-  const Setting& setting_;
-  const BackwardWork& work_;
+  const AttentionParams& attn_;
+  const BackwardSchedule& schedule_;
   const float4* from_;
   Element* to_;
   int rows_left_;
-  bool is_live_;
+  bool is_valid_;
 };
 
 }  // namespace anymask::gpu

@@ -9,7 +9,7 @@
 namespace anymask::gpu {
 
 /// How many blocks of so much shared memory fit a multiprocessor, on which one may have `card_bytes`.
-constexpr int blocks_that_fit(int card_bytes, int bytes) {
+constexpr int ctas_that_fit(int card_bytes, int bytes) {
   constexpr int kReserved = 1024;  // by the driver, for each block
   return (card_bytes + kReserved) / (bytes + kReserved);
 }
@@ -19,7 +19,7 @@ enum class Start { kInOrder, kEarly };
 
 /// Launches a kernel with dynamic shared memory. The first launch on each device allows it all that there is.
 template <auto kKernel, class Params>
-void launch(const Executor& executor, int blocks, int threads, int shared_bytes, const Params& params,
+void launch(const Executor& executor, int ctas, int threads, int shared_bytes, const Params& params,
             Start start = Start::kInOrder) {
   static std::atomic<uint64_t> reserved_on = 0;
   const int index = executor.device().index;
@@ -32,7 +32,7 @@ void launch(const Executor& executor, int blocks, int threads, int shared_bytes,
   }
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks),      dim3(threads), static_cast<size_t>(shared_bytes),
+  const cudaLaunchConfig_t config{dim3(ctas),        dim3(threads), static_cast<size_t>(shared_bytes),
                                   executor.stream(), &early,        start == Start::kEarly ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kKernel, params), "launching a kernel");
 }

@@ -11,44 +11,47 @@ namespace anymask::gpu {
 /// The order in which blocks claim work. Each unit (a head) has `ranks` items, the longest first. Units are taken in
 /// sets, and a set runs rank by rank. Small sets share the most through L2. The last set is larger, so that its long
 /// items start early enough for the short ones to even out the blocks.
-class WorkOrder {
+class RasterOrder {
  public:
   struct Place {
     int batch, head, rank;
   };
 
-  WorkOrder() = default;
+  RasterOrder() = default;
 
   /// The last set has at least `last_items`, if there are so many.
-  WorkOrder(int batch, int heads, int64_t ranks, int set_size, int last_items)
-      : units_(batch * heads), ranks_(static_cast<int>(ranks)), heads_(heads), set_size_(lesser(set_size, units_)) {
-    require(units_ * ranks < INT32_MAX / 2, "the problem has ", units_ * ranks,
+  RasterOrder(int batch, int heads, int64_t ranks, int set_size, int last_items)
+      : batch_heads_(batch * heads),
+        ranks_(static_cast<int>(ranks)),
+        heads_(heads),
+        set_size_(min(set_size, batch_heads_)) {
+    require(batch_heads_ * ranks < INT32_MAX / 2, "the problem has ", batch_heads_ * ranks,
             " tiles, which is too many for one call");
-    last_set_begin_ = greater(units_ - ceil_div(last_items, ranks_), 0) / set_size_ * set_size_;
-    last_set_size_ = greater(units_ - last_set_begin_, 1);
+    last_set_begin_ = max(batch_heads_ - ceil_div(last_items, ranks_), 0) / set_size_ * set_size_;
+    last_set_size_ = max(batch_heads_ - last_set_begin_, 1);
     set_items_ = set_size_ * ranks_;
   }
 
-  ANYMASK_HD int tickets() const { return units_ * ranks_; }
+  ANYMASK_HD int work_count() const { return batch_heads_ * ranks_; }
 
-  ANYMASK_HD Place at(int ticket) const {
-    const int first = units_ended(ticket), within = ticket - first * ranks_;
+  ANYMASK_HD Place at(int work_index) const {
+    const int first = heads_ended(work_index), within = work_index - first * ranks_;
     const Divisor size = first == last_set_begin_ ? last_set_size_ : set_size_;
-    const int unit = first + within % size;
-    return {unit / heads_, unit % heads_, within / size};
+    const int batch_head = first + within % size;
+    return {batch_head / heads_, batch_head % heads_, within / size};
   }
 
   /// The units whose tickets all come before this one's set. The last set is never among them.
-  ANYMASK_HD int units_ended(int ticket) const { return lesser(ticket / set_items_ * set_size_, last_set_begin_); }
+  ANYMASK_HD int heads_ended(int work_index) const { return min(work_index / set_items_ * set_size_, last_set_begin_); }
 
   /// The units up to the end of this ticket's set.
-  ANYMASK_HD int units_begun(int ticket) const {
-    const int first = units_ended(ticket);
-    return first == last_set_begin_ ? units_ : first + set_size_;
+  ANYMASK_HD int heads_begun(int work_index) const {
+    const int first = heads_ended(work_index);
+    return first == last_set_begin_ ? batch_heads_ : first + set_size_;
   }
 
  private:
-  int units_ = 0, ranks_ = 0, last_set_begin_ = 0;
+  int batch_heads_ = 0, ranks_ = 0, last_set_begin_ = 0;
   Divisor heads_, set_size_, last_set_size_, set_items_;
 };
 

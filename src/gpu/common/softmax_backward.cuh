@@ -11,19 +11,19 @@
 
 namespace anymask::tile {
 
-ANYMASK_DEVICE int first_query(int first) { return planning::cell_column(ptx::lane(), 0) + 2 * first; }
+ANYMASK_DEVICE int first_query(int first) { return fragment_column(ptx::lane(), 0) + 2 * first; }
 
 /// One statistic of the queries of a thread's `kCount` accumulators.
 template <int kCount>
-class OfQueries {
+class QueryStatistic {
  public:
-  OfQueries() = default;
+  QueryStatistic() = default;
 
   /// Reads them, given that of the thread's first.
-  ANYMASK_DEVICE OfQueries(const float* first) {  // NOLINT: so that a call can say {rows.delta + query}
+  ANYMASK_DEVICE QueryStatistic(const float* first) {  // NOLINT: so that a call can say {rows.delta + query}
     const auto* own = reinterpret_cast<const float2*>(first);
 #pragma unroll
-    for (int n = 0; n < kCount; n += 4) pairs_[n / 4] = own[planning::cell_column(0, n) / 2];
+    for (int n = 0; n < kCount; n += 4) pairs_[n / 4] = own[fragment_column(0, n) / 2];
   }
 
   ANYMASK_DEVICE float operator[](int n) const { return n % 2 == 0 ? pairs_[n / 4].x : pairs_[n / 4].y; }
@@ -34,7 +34,7 @@ class OfQueries {
 
 /// Gives the accumulators of q·k the values -lse / scale, so that the product leaves the exponents but for their scale.
 template <int kCount>
-ANYMASK_DEVICE void preset_scores(float (&scores)[kCount], const OfQueries<kCount>& lse, float scale) {
+ANYMASK_DEVICE void preset_scores(float (&scores)[kCount], const QueryStatistic<kCount>& lse, float scale) {
   const float factor = -kLn2 / scale;
 #pragma unroll
   for (int n = 0; n < kCount; ++n) scores[n] = lse[n] * factor;
@@ -42,66 +42,64 @@ ANYMASK_DEVICE void preset_scores(float (&scores)[kCount], const OfQueries<kCoun
 
 /// Scores become weights, both in place and rounded. `lse` is left out if they were preset.
 template <class Element, int kCount, class... Lse>
-ANYMASK_DEVICE void recompute_weights(uint32_t (&weights)[kCount / 2], float (&scores)[kCount], float scale,
-                                      const Lse&... lse) {
+ANYMASK_DEVICE void recompute_p(uint32_t (&p)[kCount / 2], float (&scores)[kCount], float scale, const Lse&... lse) {
 #pragma unroll
   for (int n = 0; n < kCount; ++n) scores[n] = ptx::exp2(((scores[n] * (scale * kLog2E)) - ... - lse[n]));
 #pragma unroll
-  for (int n = 0; n < kCount; n += 2) weights[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
+  for (int n = 0; n < kCount; n += 2) p[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
 }
 
 /// `weights(n)` gives those of accumulators n and n + 1.
-template <class Element, int kCount, class Weights>
-ANYMASK_DEVICE void differentiate(uint32_t (&d_scores)[kCount / 2], Weights weights, const float (&d_weights)[kCount],
-                                  const OfQueries<kCount>& delta) {
+template <class Element, int kCount, class PairOfP>
+ANYMASK_DEVICE void compute_ds(uint32_t (&ds)[kCount / 2], PairOfP p, const float (&dp)[kCount],
+                               const QueryStatistic<kCount>& delta) {
 #pragma unroll
   for (int n = 0; n < kCount; n += 2) {
-    const float2 weight = weights(n);
-    d_scores[n / 2] =
-        ptx::pack<Element>(weight.x * (d_weights[n] - delta[n]), weight.y * (d_weights[n + 1] - delta[n + 1]));
+    const float2 weight = p(n);
+    ds[n / 2] = ptx::pack<Element>(weight.x * (dp[n] - delta[n]), weight.y * (dp[n + 1] - delta[n + 1]));
   }
 }
 
 /// The same from plain products q·k, with every option. It takes a few pairs at a time, since registers are short.
 template <class Element, int kCount>
-ANYMASK_DEVICE void differentiate_with_options(uint32_t (&weights)[kCount / 2], uint32_t (&d_scores)[kCount / 2],
-                                               const float (&products)[kCount], const float (&d_weights)[kCount],
-                                               const CellShare<Major::kKey>& cell, uint32_t visible, uint32_t kept,
-                                               const RowStatistics& rows, int first, const View& d_bias,
-                                               bool adds_to_bias = true) {
+ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_t (&ds)[kCount / 2],
+                                              const float (&qk)[kCount], const float (&dp)[kCount],
+                                              const TileFragment<Major::kKey>& fragment, uint32_t visible,
+                                              uint32_t kept, const RowStatistics& rows, int first, const View& d_bias,
+                                              bool adds_to_bias = true) {
   constexpr int kAtOnce = 8;
   const int own_first = first_query(first);
-  const float gain = cell.setting.dropout.gain;
+  const float gain = fragment.attn.dropout.gain;
 #pragma unroll
   for (int base = 0; base < kCount; base += kAtOnce) {
     float weight[kAtOnce], d_score[kAtOnce], derivative[kAtOnce];
 #pragma unroll
-    for (int n = 0; n < kAtOnce; ++n) weight[n] = products[base + n];
-    cell.apply_options(weight, first + base, visible >> base, derivative);
-    keep<kAtOnce>(weight, visible >> base, -kInfinity);
+    for (int n = 0; n < kAtOnce; ++n) weight[n] = qk[base + n];
+    fragment.apply_options(weight, first + base, visible >> base, derivative);
+    apply_mask<kAtOnce>(weight, visible >> base, -kInfinity);
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n) {
-      const int query = own_first + planning::cell_column(0, base + n);
+      const int query = own_first + fragment_column(0, base + n);
       const float survives = (kept >> (base + n) & 1) != 0 ? gain : 0;
       // No weight is above 1, however a huge `lse` was rounded.
-      const float exponent = fmaf(weight[n], kLog2E, -rows.lse_in_bits[query]);
+      const float exponent = fmaf(weight[n], kLog2E, -rows.lse_log2[query]);
       const float own = ptx::exp2(exponent > 1 ? 0 : exponent);
-      d_score[n] = own * (d_weights[base + n] * survives - rows.delta[query]);
+      d_score[n] = own * (dp[base + n] * survives - rows.delta[query]);
       weight[n] = own * survives;
     }
     if (d_bias && adds_to_bias) {
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
         if ((visible >> (base + n) & 1) == 0) continue;
-        const int query = cell.query(first) + planning::cell_column(0, base + n);
-        const int key = cell.key(first) + planning::cell_row(0, base + n);
-        atomicAdd(d_bias.as<float>() + d_bias.offset(cell.head.batch, cell.head.head, query, key), d_score[n]);
+        const int query = fragment.query(first) + fragment_column(0, base + n);
+        const int key = fragment.key(first) + fragment_row(0, base + n);
+        atomicAdd(d_bias.as<float>() + d_bias.offset(fragment.head.batch, fragment.head.head, query, key), d_score[n]);
       }
     }
 #pragma unroll
     for (int n = 0; n < kAtOnce; n += 2) {
-      weights[(base + n) / 2] = ptx::pack<Element>(weight[n], weight[n + 1]);
-      d_scores[(base + n) / 2] = ptx::pack<Element>(d_score[n] * derivative[n], d_score[n + 1] * derivative[n + 1]);
+      p[(base + n) / 2] = ptx::pack<Element>(weight[n], weight[n + 1]);
+      ds[(base + n) / 2] = ptx::pack<Element>(d_score[n] * derivative[n], d_score[n + 1] * derivative[n + 1]);
     }
   }
 }

@@ -10,17 +10,17 @@ namespace anymask::tile {
 /// A warp's walk across one or two lines of cells, which stops at each place where one of them is not empty. It goes
 /// from the last to the first: the diagonal has the keys that every row sees, and often its largest scores.
 template <Major kMajor, int kLines>
-class Walk {
+class TileIterator {
  public:
-  struct Stop {
+  struct Tile {
     int index;
-    int slots[kLines];
+    int refs[kLines];
   };
 
-  ANYMASK_DEVICE Walk(const planning::PlanView& plan, int first_line) : plan_(plan), first_line_(first_line) {}
+  ANYMASK_DEVICE TileIterator(const planning::PlanView& plan, int first_line) : plan_(plan), first_line_(first_line) {}
 
-  ANYMASK_DEVICE void start(const Head& head, Range cells) {
-    left_ = cells;
+  ANYMASK_DEVICE void start(const Head& head, Range range) {
+    left_ = range;
     look_ahead(head);
   }
 
@@ -28,14 +28,14 @@ class Walk {
 
   ANYMASK_DEVICE int next_index() const { return left_.end + highest_bit(pending_); }
 
-  ANYMASK_DEVICE Stop next(const Head& head) {
+  ANYMASK_DEVICE Tile next(const Head& head) {
     const int lane = highest_bit(pending_);
-    Stop stop{next_index(), {}};
+    Tile tile{next_index(), {}};
 #pragma unroll
-    for (int line = 0; line < kLines; ++line) stop.slots[line] = __shfl_sync(ptx::kAllLanes, slots_[line], lane);
+    for (int line = 0; line < kLines; ++line) tile.refs[line] = __shfl_sync(ptx::kAllLanes, refs_[line], lane);
     pending_ ^= 1U << lane;
     look_ahead(head);
-    return stop;
+    return tile;
   }
 
  private:
@@ -46,39 +46,39 @@ class Walk {
       bool visited = false;
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
-        slots_[line] = left_.contains(index) ? slot(head, first_line_ + line, index) : planning::kEmptySlot;
-        visited |= slots_[line] != planning::kEmptySlot;
+        refs_[line] = left_.contains(index) ? mask_ref(head, first_line_ + line, index) : kEmptyRef;
+        visited |= refs_[line] != kEmptyRef;
       }
       pending_ = __ballot_sync(ptx::kAllLanes, visited);
       left_.end = first;
-      if (pending_ == 0 && plan_.has_cells()) skip_gap(head);
+      if (pending_ == 0 && plan_.is_planned()) skip_gap(head);
     }
   }
 
   /// Passes up to 1024 empty places at once.
   ANYMASK_DEVICE void skip_gap(const Head& head) {
-    const uint32_t* visits = plan_.side<kMajor>().visits_of(head.plane, first_line_ / planning::kTileCells);
+    const uint32_t* visits = plan_.tile_index<kMajor>().visits_of(head.mask_head, first_line_ / kMaskTilesPerTile);
     const int word = left_.end / 32 - 1 - ptx::lane();
     const uint32_t found = __ballot_sync(ptx::kAllLanes, word >= 0 && visits[word] != 0);
     left_.end -= 32 * (found == 0 ? 32 : lowest_bit(found));
   }
 
-  ANYMASK_DEVICE int slot(const Head& head, int line, int index) const {
+  ANYMASK_DEVICE int mask_ref(const Head& head, int line, int index) const {
     const bool by_query = kMajor == Major::kQuery;
-    return plan_.slot(head.band, head.plane, by_query ? line : index, by_query ? index : line);
+    return plan_.mask_ref(head.band, head.mask_head, by_query ? line : index, by_query ? index : line);
   }
 
   const planning::PlanView& plan_;
   int first_line_;
   Range left_;  // not yet looked up
   uint32_t pending_ = 0;
-  int slots_[kLines];
+  int refs_[kLines];
 };
 
 /// A warp starts the bits of two cells, if they are stored, on their way to the warps that will apply them.
-ANYMASK_DEVICE void prefetch_bits(const planning::PlanView& plan, const int (&slots)[2]) {
-  const int lane = ptx::lane(), slot = slots[lane / 4 % 2];
-  ptx::prefetch_if(plan.stored(slot) + 32 * (lane % 4), slot >= 0 && lane < 8);
+ANYMASK_DEVICE void prefetch_bits(const planning::PlanView& plan, const int (&refs)[2]) {
+  const int lane = ptx::lane(), ref = refs[lane / 4 % 2];
+  ptx::prefetch_if(plan.stored(ref) + 32 * (lane % 4), ref >= 0 && lane < 8);
 }
 
 }  // namespace anymask::tile

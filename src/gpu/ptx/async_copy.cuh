@@ -20,7 +20,7 @@ enum class Prefetch { kNone, kLine };
 
 /// Both ends must be aligned to 16 bytes.
 template <int kBits, Otherwise kOtherwise = Otherwise::kZero, Prefetch kPrefetch = Prefetch::kNone>
-ANYMASK_DEVICE void copy(uint32_t shared, const void* global, bool wanted = true) {
+ANYMASK_DEVICE void cp_async(uint32_t shared, const void* global, bool wanted = true) {
   static_assert(kBits == 128 || kBits == 256);
   if (kOtherwise == Otherwise::kLeave && !wanted) return;
 #pragma unroll
@@ -42,7 +42,7 @@ ANYMASK_DEVICE void copy(uint32_t shared, const void* global, bool wanted = true
 }
 
 /// Makes a group of this thread's copies so far.
-ANYMASK_DEVICE void commit_copies() {
+ANYMASK_DEVICE void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -50,7 +50,7 @@ ANYMASK_DEVICE void commit_copies() {
 
 /// Waits until only this thread's last `kPending` groups are still under way.
 template <int kPending>
-ANYMASK_DEVICE void wait_for_copies() {
+ANYMASK_DEVICE void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif

@@ -10,7 +10,7 @@ namespace anymask::ptx {
 
 /// An mbarrier in shared memory. A phase ends when all expected arrivals have come and all expected bytes have
 /// landed; the next then begins. Waiters name a phase by its parity.
-class Barrier {
+class Mbarrier {
  public:
   ANYMASK_DEVICE void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
 
@@ -25,13 +25,13 @@ class Barrier {
   }
 
   /// Arrives, and keeps the phase open until copies have delivered this many bytes.
-  ANYMASK_DEVICE void arrive_expecting(uint32_t bytes) {
+  ANYMASK_DEVICE void arrive_expect_tx(uint32_t bytes) {
     cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta, cuda::ptx::space_shared, &state_,
                                          bytes);
   }
 
   /// Keeps the phase open until this thread's cp.async copies so far have landed. It is not an arrival.
-  ANYMASK_DEVICE void await_copies() {
+  ANYMASK_DEVICE void track_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&state_)) : "memory");
   }
 
@@ -53,7 +53,7 @@ class Barrier {
 
 /// wgmma and TMA see shared memory through another path than loads and stores do. A thread calls this between its
 /// own writes and the barrier that lets them read; or, for cp.async, after it has waited for the copies.
-ANYMASK_DEVICE void publish_shared_writes() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+ANYMASK_DEVICE void fence_proxy_async() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
 /// __syncthreads for some of a block's warps, of which some may arrive without waiting. Barrier 0 is that of
 /// __syncthreads itself.
@@ -64,20 +64,20 @@ struct NamedBarrier {
 };
 
 /// Two warps take turns at a stretch of code. They have a hardware barrier each, `own` and `other`.
-class Baton {
+class PingPongBarrier {
  public:
-  ANYMASK_DEVICE Baton(int own, int other) : own_(own), other_(other) {}
+  ANYMASK_DEVICE PingPongBarrier(int own, int other) : own_(own), other_(other) {}
 
-  ANYMASK_DEVICE void take() const { asm volatile("bar.sync %0, 64;" ::"r"(own_) : "memory"); }
+  ANYMASK_DEVICE void wait() const { asm volatile("bar.sync %0, 64;" ::"r"(own_) : "memory"); }
   /// `zero` is 0, and holds the pass back until it has been worked out.
-  ANYMASK_DEVICE void pass(int zero = 0) const { asm volatile("bar.arrive %0, 64;" ::"r"(other_ | zero) : "memory"); }
+  ANYMASK_DEVICE void signal(int zero = 0) const { asm volatile("bar.arrive %0, 64;" ::"r"(other_ | zero) : "memory"); }
 
  private:
   int own_, other_;
 };
 
 /// True in one lane of a converged warp, and always the same one.
-ANYMASK_DEVICE bool elect() {
+ANYMASK_DEVICE bool elect_one() {
   uint32_t elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
   return elected != 0;
@@ -85,12 +85,12 @@ ANYMASK_DEVICE bool elect() {
 
 /// A warpgroup gives up registers, so that another may take them.
 template <int kRegisters>
-ANYMASK_DEVICE void shrink_registers() {
+ANYMASK_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-ANYMASK_DEVICE void grow_registers() {
+ANYMASK_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

@@ -42,18 +42,18 @@ ANYMASK_DEVICE T& at_shared(uint32_t address) {
 }
 
 /// __syncthreads, for warps that may reach it at different places in the code.
-ANYMASK_DEVICE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+ANYMASK_DEVICE void sync_cta() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 /// Stops the compiler from moving uses of these registers across this point.
-ANYMASK_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+ANYMASK_DEVICE void fence_registers(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
-ANYMASK_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)); }
+ANYMASK_DEVICE void fence_registers(int& value) { asm volatile("" : "+r"(value)); }
 
 /// Loops over registers count with an index. nvcc does not always unroll a range-for whole, and they then go to memory.
 template <int kCount>
-ANYMASK_DEVICE void pin(float (&values)[kCount]) {
+ANYMASK_DEVICE void fence_registers(float (&values)[kCount]) {
 #pragma unroll
-  for (int n = 0; n < kCount; ++n) pin(values[n]);
+  for (int n = 0; n < kCount; ++n) fence_registers(values[n]);
 }
 
 ANYMASK_DEVICE float exp2(float x) {
@@ -86,7 +86,7 @@ ANYMASK_DEVICE float2 unpack(uint32_t pair) {
 }
 
 /// Four e4m3 as two pairs of float16. It needs sm_89.
-ANYMASK_DEVICE uint2 widen_float8(uint32_t four) {
+ANYMASK_DEVICE uint2 cvt_e4m3_to_f16(uint32_t four) {
   uint2 pairs;
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
       : "=r"(pairs.x), "=r"(pairs.y)
@@ -95,14 +95,14 @@ ANYMASK_DEVICE uint2 widen_float8(uint32_t four) {
 }
 
 /// Lets a kernel that was launched early start, on the cards that have such launches.
-ANYMASK_DEVICE void let_dependents_launch() {
+ANYMASK_DEVICE void griddep_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 /// In a kernel that was launched early, waits until the one before has ended and its writes can be read.
-ANYMASK_DEVICE void wait_for_kernel_before() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+ANYMASK_DEVICE void griddep_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 /// A load from read-only global memory if it is `wanted`, with no branch.
 template <class T>
@@ -136,7 +136,7 @@ ANYMASK_DEVICE void prefetch_if(const void* global, uint32_t wanted) {
 }
 
 /// Adds to four floats in global memory, atomically and without waiting. It needs sm_90.
-ANYMASK_DEVICE void add_to_global(float4* to, float a, float b, float c, float d) {
+ANYMASK_DEVICE void red_add(float4* to, float a, float b, float c, float d) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c), "f"(d)
                : "memory");
 }
@@ -148,7 +148,7 @@ ANYMASK_DEVICE void zero_shared_chunk(uint32_t address) {
 /// Loads four 8 x 8 matrices of 16-bit elements, or their transposes. Lane n gives the address of row n % 8 of matrix
 /// n / 8.
 template <bool kTranspose = false>
-ANYMASK_DEVICE void load_matrices(uint32_t* pairs, uint32_t row_address) {
+ANYMASK_DEVICE void ldmatrix(uint32_t* pairs, uint32_t row_address) {
   if constexpr (kTranspose) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
@@ -163,7 +163,7 @@ ANYMASK_DEVICE void load_matrices(uint32_t* pairs, uint32_t row_address) {
 }
 
 /// The reverse, which needs sm_90.
-ANYMASK_DEVICE void store_matrices(uint32_t row_address, const uint32_t* pairs) {
+ANYMASK_DEVICE void stmatrix(uint32_t row_address, const uint32_t* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(pairs[0]),
                "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");

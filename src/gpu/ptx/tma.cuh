@@ -30,7 +30,7 @@ ANYMASK_DEVICE void prefetch(const TensorMap<kRank>& map) {
 
 /// The box's bytes count towards those that `barrier` expects, zeros included.
 template <int kRank>
-ANYMASK_DEVICE void load_box(void* shared, const TensorMap<kRank>& map, Corner<kRank> corner, Barrier& barrier) {
+ANYMASK_DEVICE void tma_load(void* shared, const TensorMap<kRank>& map, Corner<kRank> corner, Mbarrier& barrier) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, &map.native,
                                   corner.innermost_first, barrier.native());
 }
@@ -44,7 +44,7 @@ ANYMASK_DEVICE uint64_t evict_first_policy() {
 }
 
 /// These two ask L2 to drop the box first, which keeps its room for what is used again.
-ANYMASK_DEVICE void load_box_once(void* shared, const TensorMap<5>& map, Corner<5> corner, Barrier& barrier) {
+ANYMASK_DEVICE void tma_load_evict_first(void* shared, const TensorMap<5>& map, Corner<5> corner, Mbarrier& barrier) {
   const int32_t* at = corner.innermost_first;
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
@@ -54,7 +54,7 @@ ANYMASK_DEVICE void load_box_once(void* shared, const TensorMap<5>& map, Corner<
       : "memory");
 }
 
-ANYMASK_DEVICE void store_box_once(const TensorMap<5>& map, Corner<5> corner, const void* shared) {
+ANYMASK_DEVICE void tma_store_evict_first(const TensorMap<5>& map, Corner<5> corner, const void* shared) {
   const int32_t* at = corner.innermost_first;
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3, %4, %5, %6}], [%0], %7;" ::
@@ -64,34 +64,34 @@ ANYMASK_DEVICE void store_box_once(const TensorMap<5>& map, Corner<5> corner, co
 }
 
 /// Contiguous bytes, in multiples of 16, need no map.
-ANYMASK_DEVICE void load_bytes(void* shared, const void* global, uint32_t bytes, Barrier& barrier) {
+ANYMASK_DEVICE void bulk_load(void* shared, const void* global, uint32_t bytes, Mbarrier& barrier) {
   cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, global, bytes, barrier.native());
 }
 
 /// Starts bytes on their way to L2.
-ANYMASK_DEVICE void prefetch_bytes(const void* global, uint32_t bytes) {
+ANYMASK_DEVICE void bulk_prefetch(const void* global, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
 }
 
 /// Adds contiguous floats to those in global memory, atomically. It counts as a store.
-ANYMASK_DEVICE void add_floats(float* global, const float* shared, uint32_t bytes) {
+ANYMASK_DEVICE void bulk_reduce_add(float* global, const float* shared, uint32_t bytes) {
   cuda::ptx::cp_reduce_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, cuda::ptx::op_add, global, shared,
                                   bytes);
 }
 
 /// Orders this thread's own accesses to global memory, such as those to a lock, against the copies that it asks for.
-ANYMASK_DEVICE void order_global_copies() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
+ANYMASK_DEVICE void fence_proxy_async_global() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
 
 /// Makes a group of this thread's stores so far.
-ANYMASK_DEVICE void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
+ANYMASK_DEVICE void bulk_commit() { cuda::ptx::cp_async_bulk_commit_group(); }
 
 /// Waits until this thread's committed stores have read their shared memory, which may then be reused.
-ANYMASK_DEVICE void wait_for_store_sources() { cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{}); }
+ANYMASK_DEVICE void bulk_wait_read() { cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{}); }
 
 /// Waits until this thread's committed stores are done, as if it had made them itself.
-ANYMASK_DEVICE void wait_for_store_targets() {
+ANYMASK_DEVICE void bulk_wait() {
   cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
-  order_global_copies();
+  fence_proxy_async_global();
 }
 
 }  // namespace anymask::ptx

@@ -15,7 +15,7 @@ namespace anymask::ptx {
 /// Makes ptxas work out some values before the wait that follows. It would move the wait up to the start of its basic
 /// block, and the work down to its first use; so this ends the block with a use, in a loop that is never entered.
 template <int kCount>
-ANYMASK_DEVICE void finish(const float* values, uint32_t zero) {
+ANYMASK_DEVICE void force_evaluation(const float* values, uint32_t zero) {
   while (ANYMASK_RARELY(zero != 0)) {
 #pragma unroll
     for (int n = 0; n < kCount; ++n) asm volatile("st.volatile.shared.f32 [%0], %1;" ::"r"(zero), "f"(values[n]));
@@ -25,23 +25,23 @@ ANYMASK_DEVICE void finish(const float* values, uint32_t zero) {
 /// Keeps what follows from being moved above what comes before.
 ANYMASK_DEVICE void end_basic_block(uint32_t zero) {
   const float anything = 0;
-  finish<1>(&anything, zero);
+  force_evaluation<1>(&anything, zero);
 }
 
 /// Orders earlier register writes before the wgmmas that follow.
 template <int kCount>
-ANYMASK_DEVICE void wgmma_begin(float (&d)[kCount]) {
-  pin(d);
+ANYMASK_DEVICE void wgmma_fence(float (&d)[kCount]) {
+  fence_registers(d);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
 ANYMASK_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 /// Waits until only the last `kPending` committed groups are still running. `results` are those that are then ready.
-template <int kPending, class... Results>
-ANYMASK_DEVICE void wgmma_wait(Results&... results) {
+template <int kPending, class... Outputs>
+ANYMASK_DEVICE void wgmma_wait(Outputs&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  (pin(results), ...);
+  (fence_registers(results), ...);
 }
 
 // Inline assembly needs every accumulator spelled out, by number and by name.

@@ -8,10 +8,10 @@
 #include "gpu/common/variant.h"
 #include "gpu/sm80/variants.h"
 
-namespace anymask::portable {
+namespace anymask::sm80 {
 namespace {
 
-constexpr int kTuring = 75, kMostTuringDim = 128;
+constexpr int kTuring = 75, kMaxTuringDim = 128;
 
 struct Target {
   Generation generation;
@@ -21,8 +21,7 @@ struct Target {
 /// The device itself, unless ANYMASK_PORTABLE_AS asks for the kernels of a smaller one.
 Target target_for(Device device) {
   const gpu::Properties& own = gpu::properties(device);
-  Target target{own.capability == kTuring ? Generation::kTuring : Generation::kLater,
-                {own.shared_bytes, own.multiprocessors}};
+  Target target{own.capability == kTuring ? Generation::kTuring : Generation::kLater, {own.shared_bytes, own.sm_count}};
   const char* variable = std::getenv("ANYMASK_PORTABLE_AS");
   const std::string_view name = variable == nullptr ? "" : variable;
   if (name.empty()) return target;
@@ -56,8 +55,8 @@ void check(Device device, DType dtype, int64_t dim) {
   if (target_for(device).generation != Generation::kTuring) return;
   require<TypeError>(dtype == DType::kFloat16, "q has type ", dtype,
                      ", but compute capability 7.5 has only float16; convert q, k and v");
-  require(dim <= kMostTuringDim, "q or v has head dim ", dim, ", but on compute capability 7.5 the most is ",
-          kMostTuringDim, "; larger ones need 8.0 or later, or the CPU");
+  require(dim <= kMaxTuringDim, "q or v has head dim ", dim, ", but on compute capability 7.5 the most is ",
+          kMaxTuringDim, "; larger ones need 8.0 or later, or the CPU");
 }
 
 /// Calls `launch.operator()<Element, kGeneration>(card)`.
@@ -85,9 +84,9 @@ void backward(Executor& executor, const BackwardProblem& problem) {
   });
 }
 
-void serve(Executor& executor, const serving::Problem& problem) {
+void decode(Executor& executor, const decode::Problem& problem) {
   with_variant(executor.device(), problem.q.dtype, [&]<class Element, Generation kGeneration>(const Card& card) {
-    launch_serving<Element, kGeneration>(executor, problem, card);
+    launch_decode<Element, kGeneration>(executor, problem, card);
   });
 }
 
@@ -99,6 +98,6 @@ void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
 
 }  // namespace
 
-const Implementation kImplementation{Backend::kPortable, status, check, forward, backward, serve, key_weights};
+const Implementation kImplementation{Backend::kPortable, status, check, forward, backward, decode, key_weights};
 
-}  // namespace anymask::portable
+}  // namespace anymask::sm80

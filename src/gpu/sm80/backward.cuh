@@ -19,32 +19,32 @@
 #include "gpu/common/softmax_backward.cuh"
 #include "gpu/sm80/cta.cuh"
 
-namespace anymask::portable {
+namespace anymask::sm80 {
 
 struct BackwardParams {
-  Heads q, k, v, d_out, dk, dv;
-  Setting setting;
-  gpu::BackwardWork work;
+  AsyncTensor q, k, v, d_out, dk, dv;
+  AttentionParams attn;
+  gpu::BackwardSchedule schedule;
   const RowStatistics* statistics;
   View d_bias;
   int stages;
 };
 
-template <class Element, int kShapeIndex, bool kWithOptions, Generation kGeneration>
+template <class Element, int kShapeIndex, bool kHasScoreMod, Generation kGeneration>
 class BackwardKernel {
   static constexpr BackwardShape kShape = kBackwardShapes[kShapeIndex];
-  static constexpr int kDim = kShape.dim, kKeyCells = kShape.key_cells, kShares = kShape.column_shares;
+  static constexpr int kDim = kShape.dim, kKvMaskTiles = kShape.kv_mask_tiles, kShares = kShape.column_shares;
   static constexpr bool kCompact = kShape.compact;
-  static constexpr int kKeys = kKeyCells * kCell, kColumns = kDim / kShares, kWarps = 4 * kKeyCells * kShares;
-  static_assert(kShape.value_dim == kDim && (!kCompact || kKeyCells == 1));
+  static constexpr int kKeys = kKvMaskTiles * kMaskTile, kColumns = kDim / kShares, kWarps = 4 * kKvMaskTiles * kShares;
+  static_assert(kShape.value_dim == kDim && (!kCompact || kKvMaskTiles == 1));
   using Keys = tile::SharedTile<Element, kKeys, kDim>;
   static constexpr bool kSharesScores = kShares > 1 && !kCompact;
-  static constexpr int kQueries = kSharesScores ? kCell / kShares : kCell;
+  static constexpr int kQueries = kSharesScores ? kMaskTile / kShares : kMaskTile;
   /// dSᵀ, and then Pᵀ if scores are shared.
-  using Exchange = tile::SharedTile<Element, kKeys, (kSharesScores ? 2 : 1) * kCell>;
+  using Exchange = tile::SharedTile<Element, kKeys, (kSharesScores ? 2 : 1) * kMaskTile>;
 
   struct QueryStage {
-    tile::SharedTile<Element, kCell, kDim> q, d_out;
+    tile::SharedTile<Element, kMaskTile, kDim> q, d_out;
   };
   struct RoomyShared {
     using Stage = QueryStage;
@@ -65,163 +65,163 @@ class BackwardKernel {
   static_assert(sizeof(Shared) <= kShape.card);
 
   ANYMASK_DEVICE BackwardKernel(const Params& params, Shared& shared)
-      : params_(params), setting_(params.setting), shared_(shared) {}
+      : params_(params), attn_(params.attn), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
-    const int ticket = claim();
-    gpu::KeyWork work = gpu::KeyWork::of(setting_, params_.work, ticket);
+    const int work_index = claim();
+    gpu::KvWorkTile work = gpu::KvWorkTile::of(attn_, params_.schedule, work_index);
     if (!work.exists()) return;
     column_ = work.column;
     kv_head_ = work.kv_head;
     for (int head = work.heads.begin, loaded = false; head < work.heads.end; ++head) {
-      head_ = tile::Head::of(setting_, work.batch, head);
-      Walk walk(setting_.plan, column_);
-      walk.start(head_, work.rows);
-      if (walk.done()) continue;
-      live_queries_ = live().queries;
+      head_ = tile::Head::of(attn_, work.batch, head);
+      TileIterator tiles(attn_.plan, column_);
+      tiles.start(head_, work.rows);
+      if (tiles.done()) continue;
+      valid_queries_ = valid().queries;
       if (!loaded) load_keys(params_.k, shared_.k);
       if (!loaded && !kCompact) load_keys(params_.v, values());
       loaded = true;
       if constexpr (!kCompact) {
         if (params_.stages == 1) __syncthreads();
-        load_stage(walk.next_index());
+        load_stage(tiles.next_index());
       }
-      while (!walk.done()) step(walk);
+      while (!tiles.done()) iterate(tiles);
     }
-    store(gpu::KeyWork::of(setting_, params_.work, ticket));
+    epilogue(gpu::KvWorkTile::of(attn_, params_.schedule, work_index));
   }
 
  private:
-  using Walk = tile::Walk<Major::kKey, kKeyCells>;
+  using TileIterator = tile::TileIterator<Major::kKey, kKvMaskTiles>;
 
   /// Blocks wait for those with earlier tickets, which must therefore be the ones that started earlier.
   ANYMASK_DEVICE int claim() const {
     int& place = *reinterpret_cast<int*>(&shared_);
-    if (threadIdx.x == 0) place = atomicAdd(params_.work.next_ticket, 1);
+    if (threadIdx.x == 0) place = atomicAdd(params_.schedule.next_work, 1);
     __syncthreads();
-    const int ticket = place;
+    const int work_index = place;
     __syncthreads();
-    return ticket;
+    return work_index;
   }
 
-  ANYMASK_DEVICE void step(Walk& walk) {
-    const typename Walk::Stop stop = walk.next(head_);
+  ANYMASK_DEVICE void iterate(TileIterator& tiles) {
+    const typename TileIterator::Tile q_tile = tiles.next(head_);
     const bool staged = params_.stages > 1;
-    const int cell = setting_.unit(head_.batch, head_.head) * setting_.plan.rows + stop.index;
-    const int own_cell = warp_row() / kCell,
-              slot = stop.slots[0] + (stop.slots[kKeyCells - 1] - stop.slots[0]) * own_cell;
-    const tile::CellShare<Major::kKey> share{setting_, head_, stop.index, column_ + own_cell,
-                                             ptx::thread_in_warpgroup()};
-    const RowStatistics& rows = params_.statistics[cell];
-    const bool mixed = slot != planning::kFullSlot;
+    const int dq_tile = attn_.batch_head(head_.batch, head_.head) * attn_.plan.rows + q_tile.index;
+    const int own_half = warp_row() / kMaskTile,
+              ref = q_tile.refs[0] + (q_tile.refs[kKvMaskTiles - 1] - q_tile.refs[0]) * own_half;
+    const tile::TileFragment<Major::kKey> fragment{attn_, head_, q_tile.index, column_ + own_half,
+                                                   ptx::thread_in_warpgroup()};
+    const RowStatistics& rows = params_.statistics[dq_tile];
+    const bool partial = ref != kFullRef;
     const int first_query = kSharesScores ? first_column() / kColumns * kQueries : 0, first = first_query / 2;
-    const uint32_t visible = mixed ? share.visible(slot) >> first : planning::kAllVisible;
+    const uint32_t visible = partial ? fragment.visible(ref) >> first : kAllVisible;
     QueryStage& now = stage(stage_);
     stage_ ^= staged;
 
-    tile::Accumulator<kQueries> scores[1] = {}, d_weights[1] = {};
+    tile::Accumulator<kQueries> scores[1] = {}, dp[1] = {};
     if constexpr (kCompact) {
       __syncthreads();
       load_keys(params_.v, values());
-      load_queries(params_.d_out, now.d_out, stop.index);
+      load_queries(params_.d_out, now.d_out, q_tile.index);
     }
     wait_for_tiles();
-    const bool copies = staged && !walk.done();
-    if (copies && !is_second()) load_stage(walk.next_index());
-    if constexpr (!kWithOptions)
-      tile::preset_scores(scores[0], {rows.lse_in_bits + tile::first_query(first)}, setting_.scoring.scale);
-    tile::add_product<kDim>(d_weights, tile::left(values(), warp_row()), tile::right(now.d_out, first_query));
+    const bool copies = staged && !tiles.done();
+    if (copies && !is_second()) load_stage(tiles.next_index());
+    if constexpr (!kHasScoreMod)
+      tile::preset_scores(scores[0], {rows.lse_log2 + tile::first_query(first)}, attn_.score_options.scale);
+    tile::warp_gemm<kDim>(dp, tile::operand_a(values(), warp_row()), tile::operand_b(now.d_out, first_query));
     if constexpr (kCompact) {
       __syncthreads();
-      load_queries(params_.q, now.q, stop.index);
+      load_queries(params_.q, now.q, q_tile.index);
       wait_for_tiles();
     }
-    if (copies && is_second()) load_stage(walk.next_index());
-    tile::add_product<kDim>(scores, tile::left(shared_.k, warp_row()), tile::right(now.q, first_query));
+    if (copies && is_second()) load_stage(tiles.next_index());
+    tile::warp_gemm<kDim>(scores, tile::operand_a(shared_.k, warp_row()), tile::operand_b(now.q, first_query));
 
-    tile::Packed<kQueries> weights[1], d_scores[1];
+    tile::Packed<kQueries> p[1], ds[1];
     const bool owns_scores = kSharesScores || first_column() == 0;
-    if constexpr (kWithOptions) {
-      const uint32_t kept = setting_.dropout ? share.kept() >> first : planning::kAllVisible;
-      tile::differentiate_with_options<Element>(weights[0], d_scores[0], scores[0], d_weights[0], share, visible, kept,
-                                                rows, first, params_.d_bias, owns_scores);
+    if constexpr (kHasScoreMod) {
+      const uint32_t kept = attn_.dropout ? fragment.kept() >> first : kAllVisible;
+      tile::compute_ds_with_score_mod<Element>(p[0], ds[0], scores[0], dp[0], fragment, visible, kept, rows, first,
+                                               params_.d_bias, owns_scores);
     } else {
-      if (mixed) tile::keep<kQueries / 2>(scores[0], visible, -kInfinity);
-      tile::recompute_weights<Element>(weights[0], scores[0], setting_.scoring.scale);
+      if (partial) tile::apply_mask<kQueries / 2>(scores[0], visible, -kInfinity);
+      tile::recompute_p<Element>(p[0], scores[0], attn_.score_options.scale);
       const auto pair = [&](int n) { return float2{scores[0][n], scores[0][n + 1]}; };
-      tile::differentiate<Element>(d_scores[0], pair, d_weights[0], {rows.delta + tile::first_query(first)});
+      tile::compute_ds<Element>(ds[0], pair, dp[0], {rows.delta + tile::first_query(first)});
     }
 
-    const auto d_outs = tile::right<true>(now.d_out, first_column()),
-               queries = tile::right<true>(now.q, first_column());
+    const auto d_outs = tile::operand_b<true>(now.d_out, first_column()),
+               queries = tile::operand_b<true>(now.q, first_column());
     if constexpr (kSharesScores) {
-      tile::write_rows<kQueries>(exchange(), warp_row(), kCell + first_query, weights[0]);
+      tile::write_rows<kQueries>(exchange(), warp_row(), kMaskTile + first_query, p[0]);
     } else {
-      tile::add_product<kCell>(dv_, weights, d_outs);
+      tile::warp_gemm<kMaskTile>(dv_, p, d_outs);
     }
     if constexpr (kCompact) __syncthreads();
-    if (owns_scores) tile::write_rows<kQueries>(exchange(), warp_row(), first_query, d_scores[0]);
+    if (owns_scores) tile::write_rows<kQueries>(exchange(), warp_row(), first_query, ds[0]);
     __syncthreads();
-    const bool refills = !kCompact && !staged && !walk.done();
-    if (refills && !kSharesScores) load_queries(params_.d_out, now.d_out, walk.next_index());
+    const bool refills = !kCompact && !staged && !tiles.done();
+    if (refills && !kSharesScores) load_queries(params_.d_out, now.d_out, tiles.next_index());
     if constexpr (!kSharesScores) {
-      if (is_second()) tile::add_product<kCell>(dk_, d_scores, queries);
+      if (is_second()) tile::warp_gemm<kMaskTile>(dk_, ds, queries);
     }
-    add_dq(stop.index, cell);
+    add_dq(q_tile.index, dq_tile);
     if constexpr (kSharesScores) {
-      tile::add_product<kCell>(dv_, tile::left(exchange(), warp_row(), kCell), d_outs);
-      tile::add_product<kCell>(dk_, tile::left(exchange(), warp_row()), queries);
+      tile::warp_gemm<kMaskTile>(dv_, tile::operand_a(exchange(), warp_row(), kMaskTile), d_outs);
+      tile::warp_gemm<kMaskTile>(dk_, tile::operand_a(exchange(), warp_row()), queries);
     } else {
-      if (!is_second()) tile::add_product<kCell>(dk_, d_scores, queries);
+      if (!is_second()) tile::warp_gemm<kMaskTile>(dk_, ds, queries);
     }
     if (!refills) return;
     __syncthreads();
-    kSharesScores ? load_stage(walk.next_index()) : load_queries(params_.q, now.q, walk.next_index());
+    kSharesScores ? load_stage(tiles.next_index()) : load_queries(params_.q, now.q, tiles.next_index());
   }
 
   /// Each warp takes 16 queries, and a share of the columns.
-  ANYMASK_DEVICE void add_dq(int row, int cell) const {
+  ANYMASK_DEVICE void add_dq(int row, int dq_tile) const {
     constexpr int kOwnColumns = kDim / (kWarps / 4), kAtOnce = kDim == 128 ? 64 : 32;
-    const bool in_turns = params_.work.deterministic;
-    const gpu::Turnstile turnstile(params_.work.dq_turns[in_turns ? cell : 0]);
-    const int turn = in_turns ? gpu::dq_turn<kKeyCells>(setting_.plan, head_, row, column_) : 0;
-    if (in_turns) turnstile.wait_for(turn);
+    const bool ordered = params_.schedule.deterministic;
+    const gpu::OrderedSemaphore semaphore(params_.schedule.dq_semaphores[ordered ? dq_tile : 0]);
+    const int position = ordered ? gpu::dq_position<kKvMaskTiles>(attn_.plan, head_, row, column_) : 0;
+    if (ordered) semaphore.wait_for(position);
 #pragma unroll 1
     for (int part = 0; part < kOwnColumns; part += kAtOnce) {
       const int column = warp() / 4 * kOwnColumns + part;
       tile::Accumulator<kAtOnce> dq[1] = {};
-      tile::add_product<kKeys>(dq, tile::left<true>(exchange(), warp() % 4 * tile::kWarpRows),
-                               tile::right<true>(shared_.k, column));
-      gpu::add_dq_by_floats<kDim>(params_.work, cell, warp() % 4, column, dq[0]);
+      tile::warp_gemm<kKeys>(dq, tile::operand_a<true>(exchange(), warp() % 4 * tile::kWarpRows),
+                             tile::operand_b<true>(shared_.k, column));
+      gpu::add_dq_by_floats<kDim>(params_.schedule, dq_tile, warp() % 4, column, dq[0]);
     }
-    if (!in_turns) return;
+    if (!ordered) return;
     __syncthreads();
-    if (warp() == 0) turnstile.pass_on(turn);
+    if (warp() == 0) semaphore.pass_on(position);
   }
 
   /// dK is staged where K was, and dV where V was.
-  ANYMASK_DEVICE void store(const gpu::KeyWork& work) {
+  ANYMASK_DEVICE void epilogue(const gpu::KvWorkTile& work) {
     __syncthreads();
-    if (!gpu::join_parts<kWarps>(params_.work, work, warp(), dk_[0], dv_[0])) return;
-    const float scale = setting_.scoring.scale;
-    const int token = work.column * kCell + warp_row();
+    if (!gpu::combine_splits<kWarps>(params_.schedule, work, warp(), dk_[0], dv_[0])) return;
+    const float scale = attn_.score_options.scale;
+    const int token = work.column * kMaskTile + warp_row();
     params_.dk.store(shared_.k, warp_row(), first_column(), work.batch, work.kv_head, token, dk_[0], {scale, scale});
     params_.dv.store(values(), warp_row(), first_column(), work.batch, work.kv_head, token, dv_[0], {1, 1});
   }
 
-  ANYMASK_DEVICE planning::Extent live() const { return setting_.plan.extent(head_.band, head_.batch); }
+  ANYMASK_DEVICE planning::ValidRanges valid() const { return attn_.plan.valid_ranges(head_.band, head_.batch); }
 
-  ANYMASK_DEVICE void load_keys(const Heads& tensor, Keys& tile) const {
-    tensor.load<kThreads>(tile, head_.batch, kv_head_, column_ * kCell, live().keys);
+  ANYMASK_DEVICE void load_keys(const AsyncTensor& tensor, Keys& tile) const {
+    tensor.load<kThreads>(tile, head_.batch, kv_head_, column_ * kMaskTile, valid().keys);
   }
 
   template <class Tile>
-  ANYMASK_DEVICE void load_queries(const Heads& tensor, Tile& tile, int row) const {
-    tensor.load<kThreads>(tile, head_.batch, head_.head, row * kCell, live_queries_);
+  ANYMASK_DEVICE void load_queries(const AsyncTensor& tensor, Tile& tile, int row) const {
+    tensor.load<kThreads>(tile, head_.batch, head_.head, row * kMaskTile, valid_queries_);
   }
 
   ANYMASK_DEVICE void load_stage(int row) const {
-    const auto* rows = params_.statistics + (setting_.unit(head_.batch, head_.head) * setting_.plan.rows + row);
+    const auto* rows = params_.statistics + (attn_.batch_head(head_.batch, head_.head) * attn_.plan.rows + row);
     if (ptx::thread_index() < sizeof(*rows) / 32)
       ptx::prefetch(reinterpret_cast<const std::byte*>(rows) + 32 * ptx::thread_index());
     load_queries(params_.q, stage(stage_).q, row);
@@ -230,8 +230,8 @@ class BackwardKernel {
 
   ANYMASK_DEVICE static int warp() { return ptx::thread_index() / 32; }
   ANYMASK_DEVICE static bool is_second() { return kWarps > 4 && warp() >= 4; }
-  ANYMASK_DEVICE static int warp_row() { return warp() % (4 * kKeyCells) * tile::kWarpRows; }
-  ANYMASK_DEVICE static int first_column() { return kShares == 1 ? 0 : warp() / (4 * kKeyCells) * kColumns; }
+  ANYMASK_DEVICE static int warp_row() { return warp() % (4 * kKvMaskTiles) * tile::kWarpRows; }
+  ANYMASK_DEVICE static int first_column() { return kShares == 1 ? 0 : warp() / (4 * kKvMaskTiles) * kColumns; }
   ANYMASK_DEVICE QueryStage& stage(int n) const { return (&shared_.first_stage)[n]; }
 
   ANYMASK_DEVICE Keys& values() const {
@@ -251,12 +251,12 @@ class BackwardKernel {
   }
 
   const Params& params_;
-  const Setting& setting_;
+  const AttentionParams& attn_;
   Shared& shared_;
   tile::Head head_;
-  Range live_queries_;
+  Range valid_queries_;
   int kv_head_, column_, stage_ = 0;
   tile::Accumulator<kColumns> dk_[1] = {}, dv_[1] = {};
 };
 
-}  // namespace anymask::portable
+}  // namespace anymask::sm80

@@ -10,24 +10,21 @@
 #include "gpu/sm80/variants.h"
 #include "gpu/tile/warp_gemm.cuh"
 
-namespace anymask::portable {
-
-using planning::kCell;
-using planning::Major;
+namespace anymask::sm80 {
 
 inline constexpr int kChunk = 8;  // elements in 16 bytes
 
 /// A tensor [B, H, L, dim] whose rows are whole, aligned chunks.
-struct Heads {
+struct AsyncTensor {
   View view;
   int length, dim;
 
-  static Heads of(const Tensor& tensor) {
+  static AsyncTensor of(const Tensor& tensor) {
     return {View(tensor), static_cast<int>(tensor.shape[2]), static_cast<int>(tensor.shape[3])};
   }
 
-  ANYMASK_DEVICE Heads from_column(int first) const {
-    Heads rest = *this;
+  ANYMASK_DEVICE AsyncTensor from_column(int first) const {
+    AsyncTensor rest = *this;
     rest.view.data = view.as<uint16_t>() + first;
     rest.dim -= first;
     return rest;
@@ -35,18 +32,18 @@ struct Heads {
 
   /// The block starts copying the tokens from `first` on. Those that are not `live`, and spare columns, become zeros.
   template <int kThreads, class Tile>
-  ANYMASK_DEVICE void load(Tile& tile, int batch, int head, int first, Range live) const {
+  ANYMASK_DEVICE void load(Tile& tile, int batch, int head, int first, Range valid) const {
     constexpr int kChunks = Tile::kSlabColumns / kChunk, kRowsAtOnce = kThreads / kChunks;
     const int thread = ptx::thread_index(), row = thread / kChunks, column = thread % kChunks * kChunk;
     const uint32_t to = ptx::shared_address(&tile) + Tile::offset(row, column);
     const uint16_t* from = view.as<uint16_t>() + view.offset(batch, head, first + row) + column;
-    live = live - (first + row);
+    valid = valid - (first + row);
 #pragma unroll
     for (int down = 0; down < Tile::kRows; down += kRowsAtOnce, from += kRowsAtOnce * view.strides[2]) {
 #pragma unroll
       for (int across = 0; across < Tile::kColumns; across += Tile::kSlabColumns) {
-        ptx::copy<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(
-            to + Tile::plain_offset(down, across), from + across, live.contains(down) && column + across < dim);
+        ptx::cp_async<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(
+            to + Tile::plain_offset(down, across), from + across, valid.contains(down) && column + across < dim);
       }
     }
   }
@@ -71,8 +68,8 @@ struct Heads {
 
 /// Waits for the block's copies, and for every warp to be done with what came before.
 ANYMASK_DEVICE void wait_for_tiles() {
-  ptx::commit_copies();
-  ptx::wait_for_copies<0>();
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
   __syncthreads();
 }
 
@@ -85,14 +82,14 @@ constexpr int bytes_with(int stages) {
 /// Two stages, unless that would leave room for fewer blocks than the registers do.
 template <class Shared>
 int stages_for(const Card& card, int threads) {
-  const auto blocks = [&](int stages) {
-    return lesser(gpu::blocks_that_fit(card.shared_bytes, bytes_with<Shared>(stages)), 256 / threads);
+  const auto ctas = [&](int stages) {
+    return min(gpu::ctas_that_fit(card.shared_bytes, bytes_with<Shared>(stages)), 256 / threads);
   };
-  return blocks(2) == blocks(1) ? 2 : 1;
+  return ctas(2) == ctas(1) ? 2 : 1;
 }
 
 template <class Kernel>
-__global__ __launch_bounds__(Kernel::kThreads) void run_block(const __grid_constant__ typename Kernel::Params params) {
+__global__ __launch_bounds__(Kernel::kThreads) void run_cta(const __grid_constant__ typename Kernel::Params params) {
   extern __shared__ __align__(1024) std::byte memory[];
   Kernel(params, *reinterpret_cast<typename Kernel::Shared*>(memory)).run();
 }
@@ -114,4 +111,4 @@ void with_first_that_fits(const Problem& problem, const Card& card, Launch launc
   }
 }
 
-}  // namespace anymask::portable
+}  // namespace anymask::sm80

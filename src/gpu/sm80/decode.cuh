@@ -18,108 +18,107 @@
 #include "gpu/tile/float8_gemm.cuh"
 #include "gpu/tile/softmax.cuh"
 
-namespace anymask::serving {
+namespace anymask::decode {
 
 struct WarpShape {
   int dim, value_dim;
   int rows, stage_keys, column_shares;
   /// The most that the registers leave room for on a multiprocessor.
-  int blocks;
+  int ctas;
 };
 
 inline constexpr std::array kWarpShapes = {
-    WarpShape{.dim = 64, .value_dim = 64, .rows = 64, .stage_keys = 64, .column_shares = 1, .blocks = 3},
-    WarpShape{.dim = 128, .value_dim = 128, .rows = 64, .stage_keys = 64, .column_shares = 1, .blocks = 2},
-    WarpShape{.dim = 256, .value_dim = 256, .rows = 64, .stage_keys = 32, .column_shares = 1, .blocks = 2},
-    WarpShape{
-        .dim = kLatentDim, .value_dim = kLatentValueDim, .rows = 16, .stage_keys = 32, .column_shares = 2, .blocks = 2},
+    WarpShape{.dim = 64, .value_dim = 64, .rows = 64, .stage_keys = 64, .column_shares = 1, .ctas = 3},
+    WarpShape{.dim = 128, .value_dim = 128, .rows = 64, .stage_keys = 64, .column_shares = 1, .ctas = 2},
+    WarpShape{.dim = 256, .value_dim = 256, .rows = 64, .stage_keys = 32, .column_shares = 1, .ctas = 2},
+    WarpShape{.dim = kMlaDim, .value_dim = kMlaValueDim, .rows = 16, .stage_keys = 32, .column_shares = 2, .ctas = 2},
 };
 
 struct WarpParams {
   int stages, stage_bytes;
-  bool values_in_keys;
-  Job job;
+  bool v_aliases_k;
+  DecodeArgs args;
 };
 
 /// `Stored` is the cache's type. An 8-bit one is multiplied as float16, which holds it exactly.
 template <class Stored, int kShapeIndex>
-class WarpKernel {
+class DecodeKernel {
   static constexpr WarpShape kShape = kWarpShapes[kShapeIndex];
   static constexpr int kDim = kShape.dim, kKeys = kShape.stage_keys, kShares = kShape.column_shares;
-  static constexpr int kColumns = kShape.value_dim / kShares, kWorkers = kMoverWarps / kShares;
-  static constexpr int kSlice = 16, kOwnKeys = kKeys / kMoverWarps, kStagesPerCell = kCell / kKeys,
+  static constexpr int kColumns = kShape.value_dim / kShares, kWorkers = kLoadWarps / kShares;
+  static constexpr int kSlice = 16, kOwnKeys = kKeys / kLoadWarps, kStagesPerTile = kMaskTile / kKeys,
                        kPerWord = 2 / sizeof(Stored);
-  static constexpr bool kNarrow = kPerWord == 2, kHoldsQueries = kShares == 1;
+  static constexpr bool kFloat8 = kPerWord == 2, kHoldsQueries = kShares == 1;
   static constexpr auto kSwizzle = kDim / kPerWord % 64 == 0 ? ptx::Swizzle::k128 : ptx::Swizzle::k64;
-  using Element = std::conditional_t<kNarrow, Float16, Stored>;
+  using Element = std::conditional_t<kFloat8, Float16, Stored>;
 
   /// The warps' results, which take the place of the stages when an item ends.
   struct Sums {
-    float values[kMoverWarps][tile::kWarpRows][kColumns + 8];
-    RowSum rows[kMoverWarps][tile::kWarpRows];
+    float values[kLoadWarps][tile::kWarpRows][kColumns + 8];
+    SoftmaxState rows[kLoadWarps][tile::kWarpRows];
   };
 
  public:
   using KeyTile = tile::SharedTile<Element, kKeys, kDim / kPerWord, kSwizzle>;
   using ValueTile = tile::SharedTile<Element, kKeys, kShape.value_dim / kPerWord, kSwizzle>;
-  static constexpr int kBlocks = kShape.blocks, kMostStages = 6;
+  static constexpr int kCtas = kShape.ctas, kMaxStages = 6;
   static constexpr int kQueryBytes = kHoldsQueries ? 0 : tile::kWarpRows * kDim * 2;
 
   static constexpr int shared_bytes(int stages, int stage_bytes) {
-    return kQueryBytes + greater<int>(stages * stage_bytes, sizeof(Sums));
+    return kQueryBytes + max<int>(stages * stage_bytes, sizeof(Sums));
   }
 
-  ANYMASK_DEVICE WarpKernel(const WarpParams& params, std::byte* memory)
-      : params_(params), job_(params.job), scene_(params.job.scene), memory_(memory), warp_(ptx::warp()) {}
+  ANYMASK_DEVICE DecodeKernel(const WarpParams& params, std::byte* memory)
+      : params_(params), args_(params.args), call_(params.args.call), memory_(memory), warp_(ptx::warp()) {}
 
   ANYMASK_DEVICE void run() {
-    ptx::let_dependents_launch();
+    ptx::griddep_launch_dependents();
     auto& finder = *reinterpret_cast<StartFinder*>(memory_);
-    finder.find(job_, [] { __syncthreads(); });
+    finder.find(args_, [] { __syncthreads(); });
     __syncthreads();
     const Start start = finder.start();
-    job_.schedule.for_each_item(scene_, blockIdx.x, start, threadIdx.x == 0, [&](const Item& item) {
-      const int rows = item.tile.rows.size();
+    args_.schedule.for_each_work_tile(call_, blockIdx.x, start, threadIdx.x == 0, [&](const WorkTile& work) {
+      const int rows = work.tile.rows.size();
       row_warps_ = rows <= tile::kWarpRows ? 1 : rows <= 2 * tile::kWarpRows ? 2 : 4;
       __syncthreads();
-      attend(item);
+      mainloop(work);
       __syncthreads();
       offer_sums();
       __syncthreads();
-      for (int row = warp_; row < rows; row += kMoverWarps) write_row(item, row);
+      for (int row = warp_; row < rows; row += kLoadWarps) write_row(work, row);
     });
   }
 
  private:
   /// Turn n fills the stage that is `ahead` of the one that it uses. Most turns have whole runs of keys and no mask or
   /// options. They have a loop of their own, which is short enough to stay in the instruction cache.
-  ANYMASK_DEVICE void attend(const Item& item) {
-    const int ahead = params_.stages - 1, count = item.steps.size() * kStagesPerCell;
+  ANYMASK_DEVICE void mainloop(const WorkTile& work) {
+    const int ahead = params_.stages - 1, count = work.iterations.size() * kStagesPerTile;
     tile::clear(out_[0]);
     softmax_.restart();
     for (int n = -ahead, filled = 0, used = 0; n < count; ++n) {
-      for (const int end = n > 0 ? end_of_plain_turns(item, n, ahead) : n; n < end; ++n) {
+      for (const int end = n > 0 ? end_of_fast_iterations(work, n, ahead) : n; n < end; ++n) {
         wait_for_stage(ahead - 1);
         copy_runs(n + ahead, stage(filled));
-        ptx::commit_copies();
-        use<true>(item, n, stage(used));
+        ptx::cp_async_commit();
+        use<true>(work, n, stage(used));
       }
       if (n >= 0) wait_for_stage(ahead - 1);
-      if ((n + ahead) % 32 == 0) look_ahead(item, n + ahead, count);
-      if (n + ahead < count) fill(item, n + ahead, stage(filled));
-      ptx::commit_copies();
-      if (n == -ahead) read_queries(item.tile);
+      if ((n + ahead) % 32 == 0) look_ahead(work, n + ahead, count);
+      if (n + ahead < count) fill(work, n + ahead, stage(filled));
+      ptx::cp_async_commit();
+      if (n == -ahead) read_queries(work.tile);
       if (ahead == 0) wait_for_stage(0);
-      if (n >= 0) use<false>(item, n, stage(used));
+      if (n >= 0) use<false>(work, n, stage(used));
     }
   }
 
   /// They end before the next `look_ahead`, and before the item does. If a cell and a later one are both full, so are
   /// those between.
-  ANYMASK_DEVICE int end_of_plain_turns(const Item& item, int n, int ahead) const {
+  ANYMASK_DEVICE int end_of_fast_iterations(const WorkTile& work, int n, int ahead) const {
     const int lane = (n + ahead) % 32;
     const uint32_t runs = __ballot_sync(ptx::kAllLanes, next_keys_ != nullptr) >> lane;
-    const bool plain = job_.is_plain && ahead > 0 && lane > 0 && item.full.contains(cell_of(item, n));
+    const bool plain = args_.is_plain && ahead > 0 && lane > 0 && work.full.contains(kv_tile_of(work, n));
     return plain ? n + lowest_bit(~runs) : n;
   }
 
@@ -131,84 +130,83 @@ class WarpKernel {
   }
 
   ANYMASK_DEVICE void wait_for_stage(int pending) const {
-    pending >= 4   ? ptx::wait_for_copies<4>()
-    : pending >= 2 ? ptx::wait_for_copies<2>()
-    : pending == 1 ? ptx::wait_for_copies<1>()
-                   : ptx::wait_for_copies<0>();
+    pending >= 4   ? ptx::cp_async_wait<4>()
+    : pending >= 2 ? ptx::cp_async_wait<2>()
+    : pending == 1 ? ptx::cp_async_wait<1>()
+                   : ptx::cp_async_wait<0>();
     // With few rows, a warp uses just the keys that it has copied itself.
-    kOwnKeys == kSlice&& row_warps_ == 1 ? __syncwarp() : ptx::sync_block();
+    kOwnKeys == kSlice&& row_warps_ == 1 ? __syncwarp() : ptx::sync_cta();
   }
 
-  ANYMASK_DEVICE static int cell_of(const Item& item, uint32_t n) {
-    return item.cells.at(item.steps.begin + n / kStagesPerCell);
+  ANYMASK_DEVICE static int kv_tile_of(const WorkTile& work, uint32_t n) {
+    return work.kv_tiles.at(work.iterations.begin + n / kStagesPerTile);
   }
-  ANYMASK_DEVICE static int first_key(const Item& item, uint32_t n) {
-    return cell_of(item, n) * kCell + n % kStagesPerCell * kKeys;
+  ANYMASK_DEVICE static int first_key(const WorkTile& work, uint32_t n) {
+    return kv_tile_of(work, n) * kMaskTile + n % kStagesPerTile * kKeys;
   }
 
   ANYMASK_DEVICE static KeyTile& keys(std::byte* stage) { return *reinterpret_cast<KeyTile*>(stage); }
   ANYMASK_DEVICE ValueTile& values(std::byte* stage) const {
-    return *reinterpret_cast<ValueTile*>(stage + (params_.values_in_keys ? 0 : sizeof(KeyTile)));
+    return *reinterpret_cast<ValueTile*>(stage + (params_.v_aliases_k ? 0 : sizeof(KeyTile)));
   }
 
   /// Each lane finds this warp's keys and values for one of the next 32 stages, if they lie in one page and are all
   /// wanted.
-  ANYMASK_DEVICE void look_ahead(const Item& item, int n, int count) {
+  ANYMASK_DEVICE void look_ahead(const WorkTile& work, int n, int count) {
     n += ptx::lane();
-    const bool is_run = job_.run != 0 && n < count && item.full.contains(cell_of(item, n));
-    const Slot slot = is_run ? scene_.pages.find(item.tile.request.batch, first_key(item, n) + warp_ * kOwnKeys)
+    const bool is_run = args_.contiguous_keys != 0 && n < count && work.full.contains(kv_tile_of(work, n));
+    const Slot slot = is_run ? call_.page_table.find(work.tile.request.batch, first_key(work, n) + warp_ * kOwnKeys)
                              : Slot{Slot::kNoPage, 0};
-    next_keys_ = job_.k.cached(slot, item.tile.kv_head), next_values_ = job_.v.cached(slot, item.tile.kv_head);
+    next_keys_ = args_.k.cached(slot, work.tile.kv_head), next_values_ = args_.v.cached(slot, work.tile.kv_head);
   }
 
   ANYMASK_DEVICE void copy_runs(int n, std::byte* stage) const {
-    job_.k.copy_run<kOwnKeys>(keys(stage), warp_ * kOwnKeys, from_lane(next_keys_, n));
-    if (!params_.values_in_keys) job_.v.copy_run<kOwnKeys>(values(stage), warp_ * kOwnKeys, from_lane(next_values_, n));
+    args_.k.copy_run<kOwnKeys>(keys(stage), warp_ * kOwnKeys, from_lane(next_keys_, n));
+    if (!params_.v_aliases_k) args_.v.copy_run<kOwnKeys>(values(stage), warp_ * kOwnKeys, from_lane(next_values_, n));
   }
 
-  ANYMASK_DEVICE void fill(const Item& item, int n, std::byte* stage) const {
+  ANYMASK_DEVICE void fill(const WorkTile& work, int n, std::byte* stage) const {
     if (from_lane(next_keys_, n) != nullptr) return copy_runs(n, stage);
-    if (scene_.skips(item.tile, cell_of(item, n))) return;
+    if (call_.skips(work.tile, kv_tile_of(work, n))) return;
     const int row = warp_ * kOwnKeys;
-    const Slot slot = job_.find(item, first_key(item, n) + row + ptx::lane() % kOwnKeys);
-    job_.k.copy<kOwnKeys>(keys(stage), row, job_.k.cached(slot, item.tile.kv_head));
-    if (!params_.values_in_keys) job_.v.copy<kOwnKeys>(values(stage), row, job_.v.cached(slot, item.tile.kv_head));
+    const Slot slot = args_.find(work, first_key(work, n) + row + ptx::lane() % kOwnKeys);
+    args_.k.copy<kOwnKeys>(keys(stage), row, args_.k.cached(slot, work.tile.kv_head));
+    if (!params_.v_aliases_k) args_.v.copy<kOwnKeys>(values(stage), row, args_.v.cached(slot, work.tile.kv_head));
   }
 
   ANYMASK_DEVICE int worker() const { return warp_ / kShares; }
-  ANYMASK_DEVICE int first_row(const Tile& tile) const {
+  ANYMASK_DEVICE int first_row(const QTile& tile) const {
     return tile.rows.begin + (worker() & (row_warps_ - 1)) * tile::kWarpRows;
   }
   ANYMASK_DEVICE int key_shares() const { return kWorkers >> row_warps_ / 2; }
 
   template <bool kPlain>
-  ANYMASK_DEVICE void use(const Item& item, int n, std::byte* stage) {
-    const Tile& tile = item.tile;
-    const int first = first_key(item, n), row = first_row(tile);
-    const bool mixed = !kPlain && !item.full.contains(cell_of(item, n));
+  ANYMASK_DEVICE void use(const WorkTile& work, int n, std::byte* stage) {
+    const QTile& tile = work.tile;
+    const int first = first_key(work, n), row = first_row(tile);
+    const bool partial = !kPlain && !work.full.contains(kv_tile_of(work, n));
     if (row >= tile.rows.end) return;
     KeyBits top = 0, bottom = 0;
-    if (mixed) {
-      if (scene_.skips(tile, first / kCell)) return;
+    if (partial) {
+      if (call_.skips(tile, first / kMaskTile)) return;
       const KeyBits bits =
-          scene_.bits(tile, scene_.token_of(tile, row + ptx::lane() % 16), first / kCell) >> first % kCell;
+          call_.bits(tile, call_.token_of(tile, row + ptx::lane() % 16), first / kMaskTile) >> first % kMaskTile;
       top = __shfl_sync(ptx::kAllLanes, bits, ptx::lane() / 4),
       bottom = __shfl_sync(ptx::kAllLanes, bits, ptx::lane() / 4 + 8);
     }
     for (int key = (worker() >> row_warps_ / 2) * kSlice; key < kKeys; key += key_shares() * kSlice) {
       tile::Accumulator<kSlice> scores[1] = {};
-      score(scores, tile::right(keys(stage), key));
-      if (!kPlain && !job_.is_plain) apply_options(scene_, tile, row, first + key, scores[0]);
-      if (mixed) hide(scores[0], top >> key, bottom >> key);
-      tile::Packed<kSlice> weights[1];
+      score(scores, tile::operand_b(keys(stage), key));
+      if (!kPlain && !args_.is_plain) apply_options(call_, tile, row, first + key, scores[0]);
+      if (partial) mask_scores(scores[0], top >> key, bottom >> key);
+      tile::Packed<kSlice> p[1];
       float factor[2] = {1, 1};
-      if (ANYMASK_RARELY(softmax_.weigh(scores[0], weights[0], factor, job_.scale())))
-        tile::scale_rows(out_[0], factor);
-      const auto own_values = tile::right<true>(values(stage), warp_ % kShares * kColumns / kPerWord, key);
-      if constexpr (kNarrow) {
-        tile::add_float8_values(out_[0], weights[0], own_values);
+      if (ANYMASK_RARELY(softmax_.step(scores[0], p[0], factor, args_.scale()))) tile::scale_rows(out_[0], factor);
+      const auto own_values = tile::operand_b<true>(values(stage), warp_ % kShares * kColumns / kPerWord, key);
+      if constexpr (kFloat8) {
+        tile::float8_pv_gemm(out_[0], p[0], own_values);
       } else {
-        tile::add_product<kSlice>(out_, weights, own_values);
+        tile::warp_gemm<kSlice>(out_, p, own_values);
       }
     }
   }
@@ -218,32 +216,32 @@ class WarpKernel {
     std::conditional_t<kHoldsQueries, uint4[kDim / 16], uint4*> held;
 
     ANYMASK_DEVICE uint4& at(int k) { return held[kHoldsQueries ? k / 16 : 2 * k]; }
-    ANYMASK_DEVICE void load(uint32_t (&block)[4], int /*index*/, int k) const {
+    ANYMASK_DEVICE void load(uint32_t (&cta)[4], int /*index*/, int k) const {
       const uint4 own = held[kHoldsQueries ? k / 16 : 2 * k];
-      block[0] = own.x, block[1] = own.y, block[2] = own.z, block[3] = own.w;
+      cta[0] = own.x, cta[1] = own.y, cta[2] = own.z, cta[3] = own.w;
     }
   };
 
   template <class Keys>
   ANYMASK_DEVICE void score(tile::Accumulator<kSlice> (&scores)[1], const Keys& own_keys) const {
-    if constexpr (kNarrow) {
-      tile::add_float8_scores<kDim>(scores[0], queries_, own_keys);
+    if constexpr (kFloat8) {
+      tile::float8_qk_gemm<kDim>(scores[0], queries_, own_keys);
       tile::scale_rows(scores[0], row_scale_);
     } else {
-      tile::add_product<kDim>(scores, queries_, own_keys);
+      tile::warp_gemm<kDim>(scores, queries_, own_keys);
     }
   }
 
-  ANYMASK_DEVICE void read_queries(const Tile& tile) {
+  ANYMASK_DEVICE void read_queries(const QTile& tile) {
     const int lane = ptx::lane(), row = first_row(tile) + lane / 4;
-    const std::byte* rows[2] = {job_.q.query(scene_, tile, row), job_.q.query(scene_, tile, row + 8)};
+    const std::byte* rows[2] = {args_.q.query(call_, tile, row), args_.q.query(call_, tile, row + 8)};
     const auto read = [&](int k, int n) {
-      const int byte = 2 * (k + (kNarrow ? tile::float8_depth(lane, 2 * n) : planning::cell_column(lane, 2 * n)));
+      const int byte = 2 * (k + (kFloat8 ? tile::float8_depth(lane, 2 * n) : fragment_column(lane, 2 * n)));
       return ptx::load_if(reinterpret_cast<const uint32_t*>(rows[n % 2] + byte),
-                          rows[n % 2] != nullptr && byte < job_.q.bytes, 0U);
+                          rows[n % 2] != nullptr && byte < args_.q.bytes, 0U);
     };
     // bfloat16 has the wider range, so each row goes into float16 times a power of two.
-    const bool converts = kNarrow && job_.results.out.dtype == DType::kBFloat16;
+    const bool converts = kFloat8 && args_.outputs.out.dtype == DType::kBFloat16;
     float gain[2] = {1, 1};
     if (converts) {
       float largest[2] = {0x1p-100F, 0x1p-100F};
@@ -254,10 +252,10 @@ class WarpKernel {
       }
       for (int half = 0; half < 2; ++half)
         gain[half] =
-            0x1p14F / bits_as<float>(bits_as<uint32_t>(lesser(tile::row_max(largest[half]), 0x1p125F)) & 0x7f800000);
+            0x1p14F / bits_as<float>(bits_as<uint32_t>(min(tile::row_max(largest[half]), 0x1p125F)) & 0x7f800000);
     }
     for (int half = 0; half < 2; ++half)
-      row_scale_[half] = kNarrow ? scene_.scales.of_products(tile.request.batch, tile.kv_head) / gain[half] : 1;
+      row_scale_[half] = kFloat8 ? call_.descales.of_qk(tile.request.batch, tile.kv_head) / gain[half] : 1;
     const auto fragment = [&](int k, int n) {
       const uint32_t given = read(k, n);
       const float2 pair = ptx::unpack<BFloat16>(given);
@@ -265,7 +263,7 @@ class WarpKernel {
     };
     if constexpr (!kHoldsQueries) queries_.held = reinterpret_cast<uint4*>(memory_) + lane;
 #pragma unroll
-    for (int k = 0; k < kDim; k += kHoldsQueries ? 16 : 16 * kMoverWarps) {
+    for (int k = 0; k < kDim; k += kHoldsQueries ? 16 : 16 * kLoadWarps) {
       const int own = kHoldsQueries ? k : k + 16 * warp_;
       queries_.at(own) = {fragment(own, 0), fragment(own, 1), fragment(own, 2), fragment(own, 3)};
     }
@@ -277,39 +275,38 @@ class WarpKernel {
     const int lane = ptx::lane();
 #pragma unroll
     for (int n = 0; n < kColumns / 2; ++n) {
-      sums().values[warp_][planning::cell_row(lane, n)]
-                   [kNarrow ? tile::float8_column(lane, n) : planning::cell_column(lane, n)] = out_[0][n];
+      sums().values[warp_][fragment_row(lane, n)][kFloat8 ? tile::float8_column(lane, n) : fragment_column(lane, n)] =
+          out_[0][n];
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const RowSum own = softmax_.row(half, job_.scale());
-      if (lane % 4 == 0) sums().rows[warp_][planning::cell_row(lane, 2 * half)] = own;
+      const SoftmaxState own = softmax_.row(half, args_.scale());
+      if (lane % 4 == 0) sums().rows[warp_][fragment_row(lane, 2 * half)] = own;
     }
   }
 
   /// A warp joins the sums of the warps that shared a row.
-  ANYMASK_DEVICE void write_row(const Item& item, int index) const {
+  ANYMASK_DEVICE void write_row(const WorkTile& work, int index) const {
     const int row = index % tile::kWarpRows, first = index / tile::kWarpRows * kShares, step = row_warps_ * kShares;
-    RowSum all{-kInfinity, 0};
-    for (int warp = first; warp < kMoverWarps; warp += step)
-      all.reference = fmaxf(all.reference, sums().rows[warp][row].reference);
-    for (int warp = first; warp < kMoverWarps; warp += step)
-      all.sum += sums().rows[warp][row].sum * sums().rows[warp][row].weight(all.reference);
-    index += item.tile.rows.begin;
-    const float factor = job_.results.end_row(scene_, item.tile, item.part, index, all, ptx::lane() == 0);
+    SoftmaxState all{-kInfinity, 0};
+    for (int warp = first; warp < kLoadWarps; warp += step) all.max = fmaxf(all.max, sums().rows[warp][row].max);
+    for (int warp = first; warp < kLoadWarps; warp += step)
+      all.sum += sums().rows[warp][row].sum * sums().rows[warp][row].rescale(all.max);
+    index += work.tile.rows.begin;
+    const float factor = args_.outputs.finish_row(call_, work.tile, work.split, index, all, ptx::lane() == 0);
     for (int column = 4 * ptx::lane(); column < kShape.value_dim; column += 4 * 32) {
       Four total{};
-      for (int warp = first + column / kColumns; warp < kMoverWarps; warp += step) {
+      for (int warp = first + column / kColumns; warp < kLoadWarps; warp += step) {
         total.add(reinterpret_cast<const Four&>(sums().values[warp][row][column % kColumns]),
-                  sums().rows[warp][row].weight(all.reference));
+                  sums().rows[warp][row].rescale(all.max));
       }
-      job_.results.write(scene_, item.tile, item.part, index, column, total, factor);
+      args_.outputs.write(call_, work.tile, work.split, index, column, total, factor);
     }
   }
 
   const WarpParams& params_;
-  const Job& job_;
-  const Scene& scene_;
+  const DecodeArgs& args_;
+  const DecodeParams& call_;
   std::byte* memory_;
   int warp_, row_warps_;
   const std::byte *next_keys_, *next_values_;
@@ -320,7 +317,7 @@ class WarpKernel {
 };
 
 template <class Kernel>
-__global__ __launch_bounds__(kMovers, Kernel::kBlocks) void run_warps(const __grid_constant__ WarpParams params) {
+__global__ __launch_bounds__(kLoadThreads, Kernel::kCtas) void run_warps(const __grid_constant__ WarpParams params) {
   extern __shared__ __align__(1024) std::byte memory[];
   Kernel(params, memory).run();
 }
@@ -328,27 +325,28 @@ __global__ __launch_bounds__(kMovers, Kernel::kBlocks) void run_warps(const __gr
 /// Launches the first of `kShapes` shapes that holds the problem, for a card with so much shared memory in a block. The
 /// caller joins the parts.
 template <class Stored, int kShapes = kWarpShapes.size(), int kIndex = 0>
-Job launch_warps(Executor& executor, const Problem& problem, int card_bytes) {
+DecodeArgs launch_warps(Executor& executor, const Problem& problem, int card_bytes) {
   constexpr WarpShape kShape = kWarpShapes[kIndex];
   if constexpr (kIndex + 1 < kShapes) {
     if (problem.k.shape[3] > kShape.dim || problem.v.shape[3] > kShape.value_dim) {
       return launch_warps<Stored, kShapes, kIndex + 1>(executor, problem, card_bytes);
     }
   }
-  using Kernel = WarpKernel<Stored, kIndex>;
-  const bool in_keys = problem.values_in_keys();
+  using Kernel = DecodeKernel<Stored, kIndex>;
+  const bool in_keys = problem.v_aliases_k();
   const int stage_bytes = sizeof(typename Kernel::KeyTile) + (in_keys ? 0 : sizeof(typename Kernel::ValueTile));
-  const auto blocks_with = [&](int stages) {
-    return lesser(gpu::blocks_that_fit(card_bytes, Kernel::shared_bytes(stages, stage_bytes)), Kernel::kBlocks);
+  const auto ctas_with = [&](int stages) {
+    return min(gpu::ctas_that_fit(card_bytes, Kernel::shared_bytes(stages, stage_bytes)), Kernel::kCtas);
   };
   // As many stages as cost no block, but two if they fit at all.
-  int stages = blocks_with(2) > 0 ? 2 : 1;
-  while (stages < Kernel::kMostStages && blocks_with(stages + 1) == blocks_with(stages)) ++stages;
-  const Job job = Job::make(executor, problem, kShape.rows,
-                            blocks_with(stages) * gpu::properties(executor.device()).multiprocessors);
-  gpu::launch<run_warps<Kernel>>(executor, job.schedule.blocks(), kMovers, Kernel::shared_bytes(stages, stage_bytes),
-                                 WarpParams{stages, stage_bytes, in_keys, job});
-  return job;
+  int stages = ctas_with(2) > 0 ? 2 : 1;
+  while (stages < Kernel::kMaxStages && ctas_with(stages + 1) == ctas_with(stages)) ++stages;
+  const DecodeArgs args =
+      DecodeArgs::make(executor, problem, kShape.rows, ctas_with(stages) * gpu::properties(executor.device()).sm_count);
+  gpu::launch<run_warps<Kernel>>(executor, args.schedule.ctas(), kLoadThreads,
+                                 Kernel::shared_bytes(stages, stage_bytes),
+                                 WarpParams{stages, stage_bytes, in_keys, args});
+  return args;
 }
 
-}  // namespace anymask::serving
+}  // namespace anymask::decode

@@ -11,31 +11,31 @@
 #include "gpu/sm80/cta.cuh"
 #include "gpu/tile/softmax.cuh"
 
-namespace anymask::portable {
+namespace anymask::sm80 {
 
 struct ForwardParams {
-  Heads q, k, v, out;
-  Setting setting;
+  AsyncTensor q, k, v, out;
+  AttentionParams attn;
   View lse;
-  gpu::WorkOrder order;
+  gpu::RasterOrder order;
   int stages;
 };
 
-template <class Element, int kShapeIndex, bool kWithOptions, Generation kGeneration>
+template <class Element, int kShapeIndex, bool kHasScoreMod, Generation kGeneration>
 class ForwardKernel {
   static constexpr ForwardShape kShape = kForwardShapes[kShapeIndex];
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim;
 
  public:
-  static constexpr int kCells = kShape.query_cells, kThreads = 128;
+  static constexpr int kMaskTiles = kShape.q_mask_tiles, kThreads = 128;
   using Params = ForwardParams;
 
   struct Shared {
     struct Stage {
-      tile::SharedTile<Element, kCell, kDim> k;
-      tile::SharedTile<Element, kCell, kValueDim> v;
+      tile::SharedTile<Element, kMaskTile, kDim> k;
+      tile::SharedTile<Element, kMaskTile, kValueDim> v;
     };
-    tile::SharedTile<Element, kCells * kCell, kDim> q;  // and at the end, O
+    tile::SharedTile<Element, kMaskTiles * kMaskTile, kDim> q;  // and at the end, O
     Stage first_stage;
 
     ANYMASK_DEVICE Stage& stage(int n) { return (&first_stage)[n]; }
@@ -43,107 +43,106 @@ class ForwardKernel {
   static_assert(sizeof(Shared) <= kShape.card && kValueDim <= kDim);
 
   ANYMASK_DEVICE ForwardKernel(const Params& params, Shared& shared)
-      : params_(params), setting_(params.setting), shared_(shared) {}
+      : params_(params), attn_(params.attn), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
-    constexpr int kBlocksPerTile = planning::kTileCells / kCells;
+    constexpr int kCtasPerTile = kMaskTilesPerTile / kMaskTiles;
     const auto [batch, head, rank] = params_.order.at(blockIdx.x);
-    head_ = tile::Head::of(setting_, batch, head);
-    const planning::Piece piece = setting_.plan.longest<Major::kQuery>(head_.band, head_.plane, rank / kBlocksPerTile);
-    row_ = piece.tile * planning::kTileCells + rank % kBlocksPerTile;
-    Walk walk(setting_.plan, row_);
-    walk.start(head_, piece.cells);
-    if (!walk.done()) attend(walk);
-    store();
+    head_ = tile::Head::of(attn_, batch, head);
+    const planning::WorkTile work = attn_.plan.longest<Major::kQuery>(head_.band, head_.mask_head, rank / kCtasPerTile);
+    row_ = work.tile * kMaskTilesPerTile + rank % kCtasPerTile;
+    TileIterator tiles(attn_.plan, row_);
+    tiles.start(head_, work.mask_tiles);
+    if (!tiles.done()) mainloop(tiles);
+    epilogue();
   }
 
  private:
-  using Walk = tile::Walk<Major::kQuery, kCells>;
+  using TileIterator = tile::TileIterator<Major::kQuery, kMaskTiles>;
   using Softmax = tile::Softmax<Element>;
 
-  ANYMASK_DEVICE void attend(Walk& walk) {
-    const Range live_keys = setting_.plan.extent(head_.band, head_.batch).keys;
-    const int kv_head = setting_.kv_head(head_.head);
-    const auto load = [&](const Heads& tensor, auto& tile, int column) {
-      tensor.load<kThreads>(tile, head_.batch, kv_head, column * kCell, live_keys);
+  ANYMASK_DEVICE void mainloop(TileIterator& tiles) {
+    const Range valid_keys = attn_.plan.valid_ranges(head_.band, head_.batch).keys;
+    const int kv_head = attn_.kv_head(head_.head);
+    const auto load = [&](const AsyncTensor& tensor, auto& tile, int column) {
+      tensor.load<kThreads>(tile, head_.batch, kv_head, column * kMaskTile, valid_keys);
     };
     const bool staged = params_.stages > 1;
-    typename Walk::Stop stop = walk.next(head_);
-    params_.q.load<kThreads>(shared_.q, head_.batch, head_.head, row_ * kCell, {0, setting_.shape.q_len});
-    load(params_.k, shared_.stage(0).k, stop.index);
-    if (staged) load(params_.v, shared_.stage(0).v, stop.index);
+    typename TileIterator::Tile kv = tiles.next(head_);
+    params_.q.load<kThreads>(shared_.q, head_.batch, head_.head, row_ * kMaskTile, {0, attn_.shape.q_len});
+    load(params_.k, shared_.stage(0).k, kv.index);
+    if (staged) load(params_.v, shared_.stage(0).v, kv.index);
 
     for (int stage = 0;;) {
       auto& now = shared_.stage(stage);
       auto& next = shared_.stage(stage ^= staged);
-      const bool more = !walk.done();
-      uint32_t visible[kCells];
-      const bool mixed = fetch_bits(stop, visible);
+      const bool more = !tiles.done();
+      uint32_t visible[kMaskTiles];
+      const bool partial = fetch_bits(kv, visible);
       wait_for_tiles();
-      if (staged && more) load(params_.k, next.k, walk.next_index());
-      if (!staged || more) load(params_.v, next.v, staged ? walk.next_index() : stop.index);
+      if (staged && more) load(params_.k, next.k, tiles.next_index());
+      if (!staged || more) load(params_.v, next.v, staged ? tiles.next_index() : kv.index);
 
-      tile::Accumulator<kCell> scores[kCells] = {};
-      tile::add_product<kDim>(scores, tile::left(shared_.q, warp_row()), tile::right(now.k));
+      tile::Accumulator<kMaskTile> scores[kMaskTiles] = {};
+      tile::warp_gemm<kDim>(scores, tile::operand_a(shared_.q, warp_row()), tile::operand_b(now.k));
       if (!staged) {
         wait_for_tiles();
-        if (more) load(params_.k, next.k, walk.next_index());
+        if (more) load(params_.k, next.k, tiles.next_index());
       }
-      tile::Packed<kCell> weights[kCells];
+      tile::Packed<kMaskTile> p[kMaskTiles];
 #pragma unroll
-      for (int cell = 0; cell < kCells; ++cell)
-        weigh(cell, stop.index, mixed, visible[cell], scores[cell], weights[cell]);
-      tile::add_product<kCell>(out_, weights, tile::right<true>(now.v));
+      for (int m = 0; m < kMaskTiles; ++m) softmax_step(m, kv.index, partial, visible[m], scores[m], p[m]);
+      tile::warp_gemm<kMaskTile>(out_, p, tile::operand_b<true>(now.v));
       if (!more) return;
-      stop = walk.next(head_);
+      kv = tiles.next(head_);
     }
   }
 
   ANYMASK_DEVICE static int warp_row() { return ptx::thread_index() / 32 * tile::kWarpRows; }
 
-  ANYMASK_DEVICE tile::CellShare<Major::kQuery> share(int cell, int column) const {
-    return {setting_, head_, row_ + cell, column, ptx::thread_in_warpgroup()};
+  ANYMASK_DEVICE tile::TileFragment<Major::kQuery> fragment(int m, int column) const {
+    return {attn_, head_, row_ + m, column, ptx::thread_in_warpgroup()};
   }
 
   /// Says whether any pair is hidden.
-  ANYMASK_DEVICE bool fetch_bits(const typename Walk::Stop& stop, uint32_t (&visible)[kCells]) const {
-    const bool mixed = stop.slots[0] != planning::kFullSlot || stop.slots[kCells - 1] != planning::kFullSlot;
+  ANYMASK_DEVICE bool fetch_bits(const typename TileIterator::Tile& kv, uint32_t (&visible)[kMaskTiles]) const {
+    const bool partial = kv.refs[0] != kFullRef || kv.refs[kMaskTiles - 1] != kFullRef;
 #pragma unroll
-    for (int cell = 0; cell < kCells; ++cell) {
-      visible[cell] = mixed ? share(cell, stop.index).visible(stop.slots[cell]) : planning::kAllVisible;
+    for (int m = 0; m < kMaskTiles; ++m) {
+      visible[m] = partial ? fragment(m, kv.index).visible(kv.refs[m]) : kAllVisible;
     }
-    return mixed;
+    return partial;
   }
 
-  ANYMASK_DEVICE void weigh(int cell, int column, bool mixed, uint32_t visible, tile::Accumulator<kCell>& scores,
-                            tile::Packed<kCell>& weights) {
-    float unused[32], factor[2] = {1, 1};
-    if constexpr (kWithOptions) share(cell, column).apply_options(scores, 0, visible, unused);
-    if (mixed) tile::keep<32>(scores, visible, -kInfinity);
-    if (softmax_[cell].weigh(scores, weights, factor, scale())) tile::scale_rows(out_[cell], factor);
-    if (kWithOptions && setting_.dropout) tile::keep(weights, share(cell, column).kept());
+  ANYMASK_DEVICE void softmax_step(int m, int column, bool partial, uint32_t visible,
+                                   tile::Accumulator<kMaskTile>& scores, tile::Packed<kMaskTile>& p) {
+    float unused[32], rescale[2] = {1, 1};
+    if constexpr (kHasScoreMod) fragment(m, column).apply_options(scores, 0, visible, unused);
+    if (partial) tile::apply_mask<32>(scores, visible, -kInfinity);
+    if (softmax_[m].step(scores, p, rescale, scale())) tile::scale_rows(out_[m], rescale);
+    if (kHasScoreMod && attn_.dropout) tile::apply_mask(p, fragment(m, column).kept());
   }
 
-  ANYMASK_DEVICE float scale() const { return kWithOptions ? 1 : setting_.scoring.scale; }
+  ANYMASK_DEVICE float scale() const { return kHasScoreMod ? 1 : attn_.score_options.scale; }
 
-  ANYMASK_DEVICE void store() {
+  ANYMASK_DEVICE void epilogue() {
     __syncwarp();
 #pragma unroll
-    for (int cell = 0; cell < kCells; ++cell) {
-      float factor[2];
-      softmax_[cell].finish(factor, scale(), setting_, params_.lse, head_.batch, head_.head, row_ + cell);
-      const int row = cell * kCell + warp_row();
-      params_.out.store(shared_.q, row, 0, head_.batch, head_.head, row_ * kCell + row, out_[cell], factor);
+    for (int m = 0; m < kMaskTiles; ++m) {
+      float rescale[2];
+      softmax_[m].finish(rescale, scale(), attn_, params_.lse, head_.batch, head_.head, row_ + m);
+      const int row = m * kMaskTile + warp_row();
+      params_.out.store(shared_.q, row, 0, head_.batch, head_.head, row_ * kMaskTile + row, out_[m], rescale);
     }
   }
 
   const Params& params_;
-  const Setting& setting_;
+  const AttentionParams& attn_;
   Shared& shared_;
   tile::Head head_;
   int row_;
-  Softmax softmax_[kCells];
-  tile::Accumulator<kValueDim> out_[kCells] = {};
+  Softmax softmax_[kMaskTiles];
+  tile::Accumulator<kValueDim> out_[kMaskTiles] = {};
 };
 
-}  // namespace anymask::portable
+}  // namespace anymask::sm80

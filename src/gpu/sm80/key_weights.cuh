@@ -5,13 +5,13 @@
 #include "gpu/common/raster_order.h"
 #include "gpu/sm80/cta.cuh"
 
-namespace anymask::portable {
+namespace anymask::sm80 {
 
 struct KeyWeightsParams {
-  Heads q, k;
-  Setting setting;
+  AsyncTensor q, k;
+  AttentionParams attn;
   View lse, totals;
-  gpu::WorkOrder order;
+  gpu::RasterOrder order;
 };
 
 template <class Element, Generation kGeneration>
@@ -23,68 +23,67 @@ class KeyWeightsKernel {
   struct Shared {
     /// There is one for each 64 columns of the head dim.
     struct Stage {
-      tile::SharedTile<Element, kCell, kCell> q, k;
+      tile::SharedTile<Element, kMaskTile, kMaskTile> q, k;
     };
-    float lse[kCell];
+    float lse[kMaskTile];
     Stage first_stage;
 
-    ANYMASK_DEVICE Stage& at(int column) { return (&first_stage)[column / kCell]; }
+    ANYMASK_DEVICE Stage& at(int column) { return (&first_stage)[column / kMaskTile]; }
   };
 
   ANYMASK_DEVICE KeyWeightsKernel(const Params& params, Shared& shared)
-      : params_(params), setting_(params.setting), shared_(shared) {}
+      : params_(params), attn_(params.attn), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
     const auto [batch, head_index, column] = params_.order.at(blockIdx.x);
-    const tile::Head head = tile::Head::of(setting_, batch, head_index);
+    const tile::Head head = tile::Head::of(attn_, batch, head_index);
     const int thread = ptx::thread_index(), dim = params_.k.dim;
-    tile::Walk<Major::kKey, 1> walk(setting_.plan, column);
-    walk.start(head, planning::cells_of(head.band.seen_from<Major::kKey>().seen_by(planning::tokens_of(column))));
-    for (int d = 0; d < dim && !walk.done(); d += kCell) {
-      params_.k.from_column(d).load<kThreads>(shared_.at(d).k, head.batch, setting_.kv_head(head.head), column * kCell,
-                                              {0, setting_.shape.kv_len});
+    tile::TileIterator<Major::kKey, 1> tiles(attn_.plan, column);
+    tiles.start(head, mask_tiles_of(head.band.seen_from<Major::kKey>().seen_by(tokens_of(column))));
+    for (int d = 0; d < dim && !tiles.done(); d += kMaskTile) {
+      params_.k.from_column(d).load<kThreads>(shared_.at(d).k, head.batch, attn_.kv_head(head.head), column * kMaskTile,
+                                              {0, attn_.shape.kv_len});
     }
     float totals[2] = {};
-    while (!walk.done()) {
-      const auto stop = walk.next(head);
-      const int first = stop.index * kCell;
-      for (int d = 0; d < dim; d += kCell)
-        params_.q.from_column(d).load<kThreads>(shared_.at(d).q, head.batch, head.head, first,
-                                                {0, setting_.shape.q_len});
-      if (thread < kCell)
-        shared_.lse[thread] = lse_or_infinity(setting_, params_.lse, head.batch, head.head, first + thread);
-      add_cell(totals, {setting_, head, stop.index, column, thread}, stop.slots[0]);
+    while (!tiles.done()) {
+      const auto q_tile = tiles.next(head);
+      const int first = q_tile.index * kMaskTile;
+      for (int d = 0; d < dim; d += kMaskTile)
+        params_.q.from_column(d).load<kThreads>(shared_.at(d).q, head.batch, head.head, first, {0, attn_.shape.q_len});
+      if (thread < kMaskTile)
+        shared_.lse[thread] = lse_or_infinity(attn_, params_.lse, head.batch, head.head, first + thread);
+      add_tile(totals, {attn_, head, q_tile.index, column, thread}, q_tile.refs[0]);
       __syncthreads();
     }
     for (int half = 0; half < 2; ++half) {
       const float total = tile::row_sum(totals[half]);
-      const int key = column * kCell + planning::cell_row(thread, 2 * half);
-      if (thread % 4 == 0 && key < setting_.shape.kv_len)
+      const int key = column * kMaskTile + fragment_row(thread, 2 * half);
+      if (thread % 4 == 0 && key < attn_.shape.kv_len)
         params_.totals.as<float>()[params_.totals.offset(head.batch, head.head, key)] = total;
     }
   }
 
  private:
-  ANYMASK_DEVICE void add_cell(float (&totals)[2], const tile::CellShare<Major::kKey>& share, int slot) const {
-    const uint32_t visible = share.visible(slot);
+  ANYMASK_DEVICE void add_tile(float (&totals)[2], const tile::TileFragment<Major::kKey>& fragment, int ref) const {
+    const uint32_t visible = fragment.visible(ref);
     wait_for_tiles();
-    tile::Accumulator<kCell> scores[1] = {}, unused;
-    for (int d = 0; d < params_.k.dim; d += kCell) {
-      tile::add_product<kCell>(scores, tile::left(shared_.at(d).k, share.thread / 32 * tile::kWarpRows),
-                               tile::right(shared_.at(d).q));
+    tile::Accumulator<kMaskTile> scores[1] = {}, unused;
+    for (int d = 0; d < params_.k.dim; d += kMaskTile) {
+      tile::warp_gemm<kMaskTile>(scores, tile::operand_a(shared_.at(d).k, fragment.thread / 32 * tile::kWarpRows),
+                                 tile::operand_b(shared_.at(d).q));
     }
-    share.apply_options(scores[0], 0, visible, unused);
-    tile::keep<32>(scores[0], visible, -kInfinity);
+    fragment.apply_options(scores[0], 0, visible, unused);
+    tile::apply_mask<32>(scores[0], visible, -kInfinity);
 #pragma unroll
     for (int n = 0; n < 32; ++n) {
-      const float exponent = (scores[0][n] - shared_.lse[planning::cell_column(share.thread, n)]) * kLog2E;
+      const float exponent = (scores[0][n] - shared_.lse[fragment_column(fragment.thread, n)]) * kLog2E;
       totals[tile::half_of(n)] += ptx::exp2(exponent > 0 ? 0 : exponent);
     }
   }
 
   const Params& params_;
-  const Setting& setting_;
+  const AttentionParams& attn_;
   Shared& shared_;
 };
 
-}  // namespace anymask::portable
+}  // namespace anymask::sm80

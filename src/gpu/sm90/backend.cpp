@@ -4,7 +4,7 @@
 #include "gpu/sm90/passes.h"
 #include "gpu/sm90/variants.h"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 namespace {
 
 BackendStatus status(Device device) {
@@ -18,10 +18,10 @@ void check(Device /*device*/, DType dtype, int64_t /*dim*/) { gpu::check_element
 /// With 8-bit inputs only Q Kᵀ is an 8-bit product. 16-bit weights and 32-bit sums keep long rows accurate.
 /// With score options, those bound the kernel, and it gains nothing from 8 bits.
 void forward_float8(Executor& executor, ForwardProblem problem) {
-  problem.v = widen(executor, problem.v, problem.scales.v, 1);
-  if (problem.setting.is_plain()) return launch_forward<Float8>(executor, problem);
-  problem.q = widen(executor, problem.q, problem.scales.q, problem.setting.group());
-  problem.k = widen(executor, problem.k, problem.scales.k, 1);
+  problem.v = dequantise(executor, problem.v, problem.descales.v, 1);
+  if (problem.attn.is_plain()) return launch_forward<Float8>(executor, problem);
+  problem.q = dequantise(executor, problem.q, problem.descales.q, problem.attn.group());
+  problem.k = dequantise(executor, problem.k, problem.descales.k, 1);
   launch_forward<BFloat16>(executor, problem);
 }
 
@@ -34,25 +34,25 @@ void backward(Executor& executor, const BackwardProblem& problem) {
   gpu::with_element(problem.q.dtype, [&]<class Element>() { launch_backward<Element>(executor, problem); });
 }
 
-void serve(Executor& executor, const serving::Problem& problem) {
+void decode(Executor& executor, const decode::Problem& problem) {
   if (problem.k.dtype == DType::kFloat8E4M3) {
-    serving::Problem own = problem;
-    if (own.q.dtype == DType::kFloat8E4M3) own.q = widen(executor, own.q, {}, 1);
-    return launch_serving<Float8>(executor, own);
+    decode::Problem own = problem;
+    if (own.q.dtype == DType::kFloat8E4M3) own.q = dequantise(executor, own.q, {}, 1);
+    return launch_decode<Float8>(executor, own);
   }
   // Latent keys leave no room for values of their own.
-  if (problem.k.shape[3] > kMaxHeadDim && !problem.values_in_keys())
-    return portable::kImplementation.serve(executor, problem);
-  gpu::with_element(problem.q.dtype, [&]<class Element>() { launch_serving<Element>(executor, problem); });
+  if (problem.k.shape[3] > kMaxHeadDim && !problem.v_aliases_k())
+    return sm80::kImplementation.decode(executor, problem);
+  gpu::with_element(problem.q.dtype, [&]<class Element>() { launch_decode<Element>(executor, problem); });
 }
 
 void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
-  portable::kImplementation.key_weights(executor, problem);
+  sm80::kImplementation.key_weights(executor, problem);
 }
 
 }  // namespace
 
 const Implementation kImplementation{Backend::kHopper, status, check,       forward,
-                                     backward,         serve,  key_weights, planning::TokenOrder::kAny};
+                                     backward,         decode, key_weights, planning::TokenOrder::kAny};
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

@@ -4,162 +4,163 @@
 #include "gpu/common/tile_iterator.cuh"
 #include "gpu/sm90/backward_state.cuh"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
 /// Claims keys, and queues them and the queries that see them.
 template <class Config>
 class BackwardScheduler {
  public:
   ANYMASK_DEVICE BackwardScheduler(const BackwardParams& params, typename Config::Shared& shared)
-      : work_(params.work), setting_(params.setting), shared_(shared) {}
+      : schedule_(params.schedule), attn_(params.attn), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
     int count = 0;
-    for (int ticket; (ticket = ptx::claim(work_.next_ticket)) < work_.tickets; ++count) {
+    for (int work_index; (work_index = ptx::claim(schedule_.next_work)) < schedule_.work_count; ++count) {
       tile::Head head;
-      const gpu::KeyWork keys = gpu::KeyWork::of(setting_, work_, ticket, head);
-      if (keys.exists()) schedule(keys, head, ticket);
+      const gpu::KvWorkTile keys = gpu::KvWorkTile::of(attn_, schedule_, work_index, head);
+      if (keys.exists()) schedule(keys, head, work_index);
     }
     shared_.ended.arrive_once();
-    queue(BackwardItem{});
-    for (int warp = 0; warp < delivering_warps(work_.deterministic); ++warp)
-      queue(BackwardStep{.cell = BackwardStep::kEnd, .ticket = count});
+    queue(BackwardWork{});
+    for (int warp = 0; warp < dq_writer_warps(schedule_.deterministic); ++warp)
+      queue(BackwardIteration{.dq_tile = BackwardIteration::kEnd, .work_index = count});
   }
 
  private:
-  using Walk = tile::Walk<Major::kKey, Config::kKeyCells>;
+  using TileIterator = tile::TileIterator<Major::kKey, Config::kKvMaskTiles>;
 
-  ANYMASK_DEVICE void schedule(const gpu::KeyWork& keys, tile::Head head, int ticket) {
-    const planning::Extent live = setting_.plan.extent(head.band, keys.batch);
-    Walk walk(setting_.plan, keys.column);
+  ANYMASK_DEVICE void schedule(const gpu::KvWorkTile& keys, tile::Head head, int work_index) {
+    const planning::ValidRanges valid = attn_.plan.valid_ranges(head.band, keys.batch);
+    TileIterator tiles(attn_.plan, keys.column);
     // Moves on to the next head that has any steps.
     const auto start_heads_from = [&](int first) {
 #pragma unroll 1
       for (head.head = first; head.head < keys.heads.end; ++head.head) {
-        head.plane = setting_.plan.plane(keys.batch, head.head, setting_.shape.heads);
-        walk.start(head, keys.rows);
-        if (!walk.done()) return;
+        head.mask_head = attn_.plan.mask_head(keys.batch, head.head, attn_.shape.heads);
+        tiles.start(head, keys.rows);
+        if (!tiles.done()) return;
       }
     };
     start_heads_from(keys.heads.begin);
-    queue(BackwardItem{keys, live, !walk.done()});
-    while (!walk.done()) {
-      const typename Walk::Stop stop = walk.next(head);
-      const int first = stop.slots[0], last = stop.slots[Config::kKeyCells - 1];
-      const int cell = setting_.unit(head.batch, head.head) * setting_.plan.rows + stop.index;
-      const int skips = (first == planning::kEmptySlot ? 1 : 0) | (last == planning::kEmptySlot ? 2 : 0);
-      BackwardStep step{{first, last}, cell, 0, stop.index, keys.column, ticket, skips, head};
-      if (walk.done()) start_heads_from(head.head + 1);
-      step.last = walk.done();
-      queue(step);
+    queue(BackwardWork{keys, valid, !tiles.done()});
+    while (!tiles.done()) {
+      const typename TileIterator::Tile next = tiles.next(head);
+      const int first = next.refs[0], last = next.refs[Config::kKvMaskTiles - 1];
+      const int dq_tile = attn_.batch_head(head.batch, head.head) * attn_.plan.rows + next.index;
+      const int skips = (first == kEmptyRef ? 1 : 0) | (last == kEmptyRef ? 2 : 0);
+      BackwardIteration iteration{{first, last}, dq_tile, 0, next.index, keys.column, work_index, skips, head};
+      if (tiles.done()) start_heads_from(head.head + 1);
+      iteration.last = tiles.done();
+      queue(iteration);
     }
   }
 
   // Every lane writes the same.
 
-  ANYMASK_DEVICE void queue(const BackwardItem& item) {
-    shared_.queued_items.acquire(item_);
-    shared_.item_queue[shared_.queued_items.stage(item_)] = item;
-    shared_.queued_items.publish(item_++);
+  ANYMASK_DEVICE void queue(const BackwardWork& kv) {
+    shared_.queued_kv.acquire(kv_count_);
+    shared_.kv_queue[shared_.queued_kv.stage(kv_count_)] = kv;
+    shared_.queued_kv.publish(kv_count_++);
   }
 
-  ANYMASK_DEVICE void queue(const BackwardStep& step) {
-    shared_.queued_steps.acquire(n_);
-    shared_.step_queue[shared_.queued_steps.stage(n_)] = step;
-    shared_.queued_steps.publish(n_++);
+  ANYMASK_DEVICE void queue(const BackwardIteration& iteration) {
+    shared_.queued_iterations.acquire(count_);
+    shared_.iteration_queue[shared_.queued_iterations.stage(count_)] = iteration;
+    shared_.queued_iterations.publish(count_++);
   }
 
-  const gpu::BackwardWork& work_;
-  const Setting& setting_;
+  const gpu::BackwardSchedule& schedule_;
+  const AttentionParams& attn_;
   typename Config::Shared& shared_;
-  uint32_t item_ = 0, n_ = 0;
+  uint32_t kv_count_ = 0, count_ = 0;
 };
 
 template <class Config>
 class BackwardLoader {
  public:
   ANYMASK_DEVICE BackwardLoader(const BackwardParams& params, typename Config::Shared& shared)
-      : params_(params), setting_(params.setting), shared_(shared), filler_(shared.landed) {}
+      : params_(params), attn_(params.attn), shared_(shared), zero_filling_(shared.landed) {}
 
   ANYMASK_DEVICE void run() {
-    for (;; ++item_) {
-      shared_.queued_items.wait(item_);
-      const BackwardItem item = shared_.item_queue[shared_.queued_items.stage(item_)];
-      shared_.queued_items.release(item_);
-      shared_.keys.acquire(item_);
-      shared_.items[shared_.keys.stage(item_)] = item;  // every lane writes the same
-      if (item.has_steps) {
-        load_item(item);
+    for (;; ++kv_count_) {
+      shared_.queued_kv.wait(kv_count_);
+      const BackwardWork kv = shared_.kv_queue[shared_.queued_kv.stage(kv_count_)];
+      shared_.queued_kv.release(kv_count_);
+      shared_.keys.acquire(kv_count_);
+      shared_.kv_work[shared_.keys.stage(kv_count_)] = kv;  // every lane writes the same
+      if (kv.has_iterations) {
+        load_work_tile(kv);
         continue;
       }
-      shared_.keys.publish(item_);
-      if (!item.work.exists()) return;
-      shared_.values.acquire(item_);
-      shared_.values.publish(item_);
+      shared_.keys.publish(kv_count_);
+      if (!kv.work.exists()) return;
+      shared_.values.acquire(kv_count_);
+      shared_.values.publish(kv_count_);
     }
   }
 
  private:
   /// The values' stage is the last to come free, so the first queries go ahead of them.
-  ANYMASK_DEVICE void load_item(const BackwardItem& item) {
-    load_owned(shared_.k, shared_.keys, params_.k, item);
+  ANYMASK_DEVICE void load_work_tile(const BackwardWork& kv) {
+    load_owned(shared_.k, shared_.keys, params_.k, kv);
     for (bool first = true, more = true; more; first = false) {
-      more = load_queries(item.live.queries);
-      if (first) load_owned(shared_.v, shared_.values, params_.v, item);
+      more = load_queries(kv.valid.queries);
+      if (first) load_owned(shared_.v, shared_.values, params_.v, kv);
     }
   }
 
   /// Fills a stage of keys or of values.
   template <class Tile, int kStages>
-  ANYMASK_DEVICE void load_owned(Tile (&tiles)[kStages], tile::Pipeline<kStages>& stages, const HeadsMap& tensor,
-                                 const BackwardItem& item) {
-    const gpu::KeyWork& work = item.work;
-    const Range tokens = planning::tokens_of(work.column, Config::kKeyCells);
-    const HeadsMap::Box first = tensor.box(work.batch, work.kv_head, tokens.begin),
-                        last = tensor.box(work.batch, work.kv_head, tokens.end - kCell);
-    Tile& tile = tiles[stages.stage(item_)];
-    stages.acquire(item_);
-    filler_.fill(
-        stages.full(item_), sizeof(tile), has_dead_tokens(tokens, item.live.keys, setting_.shape.kv_len),
-        [&](ptx::Barrier& barrier) { tensor.load_cells(tile, first, last, barrier, ptx::Reuse::kNone); },
-        [&] { zero_dead_rows(tile, 0, Config::kKeys, item.live.keys - tokens.begin); });
+  ANYMASK_DEVICE void load_owned(Tile (&tiles)[kStages], tile::Pipeline<kStages>& stages, const TmaTensor& tensor,
+                                 const BackwardWork& kv) {
+    const gpu::KvWorkTile& work = kv.work;
+    const Range tokens = tokens_of(work.column, Config::kKvMaskTiles);
+    const TmaTensor::Box first = tensor.box(work.batch, work.kv_head, tokens.begin),
+                         last = tensor.box(work.batch, work.kv_head, tokens.end - kMaskTile);
+    Tile& tile = tiles[stages.stage(kv_count_)];
+    stages.acquire(kv_count_);
+    zero_filling_.fill(
+        stages.full(kv_count_), sizeof(tile), has_invalid_tokens(tokens, kv.valid.keys, attn_.shape.kv_len),
+        [&](ptx::Mbarrier& barrier) { tensor.load_tiles(tile, first, last, barrier, ptx::Reuse::kNone); },
+        [&] { zero_invalid_rows(tile, 0, Config::kKeys, kv.valid.keys - tokens.begin); });
   }
 
   /// Says whether the item has another step.
-  ANYMASK_DEVICE bool load_queries(Range live) {
-    const uint32_t stage = shared_.queries.stage(n_);
-    shared_.queued_steps.wait(n_);
-    const BackwardStep& step = shared_.step_queue[shared_.queued_steps.stage(n_)];
-    tile::prefetch_bits(setting_.plan, step.slots);
-    const Range tokens = planning::tokens_of(step.row);
-    const HeadsMap::Box q_box = params_.q.box(step.head.batch, step.head.head, tokens.begin),
-                        d_out_box = params_.d_out.box(step.head.batch, step.head.head, tokens.begin);
-    const bool has_dead_rows = has_dead_tokens(tokens, live, setting_.shape.q_len), more = !step.last;
+  ANYMASK_DEVICE bool load_queries(Range valid) {
+    const uint32_t stage = shared_.queries.stage(count_);
+    shared_.queued_iterations.wait(count_);
+    const BackwardIteration& iteration = shared_.iteration_queue[shared_.queued_iterations.stage(count_)];
+    tile::prefetch_bits(attn_.plan, iteration.refs);
+    const Range tokens = tokens_of(iteration.row);
+    const TmaTensor::Box q_box = params_.q.box(iteration.head.batch, iteration.head.head, tokens.begin),
+                         d_out_box = params_.d_out.box(iteration.head.batch, iteration.head.head, tokens.begin);
+    const bool has_invalid_rows = has_invalid_tokens(tokens, valid, attn_.shape.q_len), more = !iteration.last;
     auto& q = shared_.q[stage];
     auto& d_out = shared_.d_out[stage];
-    const auto load = [&](ptx::Barrier& barrier) {
+    const auto load = [&](ptx::Mbarrier& barrier) {
       params_.q.load(q, 0, q_box, barrier);
       params_.d_out.load(d_out, 0, d_out_box, barrier);
-      ptx::load_bytes(&shared_.statistics[stage], params_.statistics + step.cell, sizeof(RowStatistics), barrier);
-      shared_.steps[stage] = step;
+      ptx::bulk_load(&shared_.statistics[stage], params_.statistics + iteration.dq_tile, sizeof(RowStatistics),
+                     barrier);
+      shared_.iterations[stage] = iteration;
     };
-    const auto trim = [&] {
-      zero_dead_rows(q, 0, kCell, live - tokens.begin);
-      zero_dead_rows(d_out, 0, kCell, live - tokens.begin);
+    const auto zero_fill = [&] {
+      zero_invalid_rows(q, 0, kMaskTile, valid - tokens.begin);
+      zero_invalid_rows(d_out, 0, kMaskTile, valid - tokens.begin);
     };
-    shared_.queries.acquire(n_);
-    filler_.fill(shared_.queries.full(n_), sizeof(q) + sizeof(d_out) + sizeof(RowStatistics), has_dead_rows, load,
-                 trim);
+    shared_.queries.acquire(count_);
+    zero_filling_.fill(shared_.queries.full(count_), sizeof(q) + sizeof(d_out) + sizeof(RowStatistics),
+                       has_invalid_rows, load, zero_fill);
     __syncwarp();
-    shared_.queued_steps.release(n_++);
+    shared_.queued_iterations.release(count_++);
     return more;
   }
 
   const BackwardParams& params_;
-  const Setting& setting_;
+  const AttentionParams& attn_;
   typename Config::Shared& shared_;
-  Filler filler_;
-  uint32_t item_ = 0, n_ = 0;
+  ZeroFillingLoad zero_filling_;
+  uint32_t kv_count_ = 0, count_ = 0;
 };
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

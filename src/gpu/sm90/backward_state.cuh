@@ -7,12 +7,12 @@
 #include "gpu/sm90/cta.cuh"
 #include "gpu/sm90/variants.h"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
 struct BackwardParams {
-  HeadsMap q, k, v, d_out, dk, dv;
-  Setting setting;
-  gpu::BackwardWork work;
+  TmaTensor q, k, v, d_out, dk, dv;
+  AttentionParams attn;
+  gpu::BackwardSchedule schedule;
   const RowStatistics* statistics;
   View d_bias;
   /// Always 0, which the compiler cannot know.
@@ -20,82 +20,82 @@ struct BackwardParams {
 };
 
 /// Warps that see dQ into the sums. Waiting for turns takes two, and leaves none for the upkeep of the sums.
-ANYMASK_HD constexpr int delivering_warps(bool deterministic) { return deterministic ? 2 : 1; }
+ANYMASK_HD constexpr int dq_writer_warps(bool deterministic) { return deterministic ? 2 : 1; }
 
 /// The keys that a block owns for a while. One that does not exist ends the kernel.
-struct BackwardItem {
-  gpu::KeyWork work;
-  planning::Extent live;
-  bool has_steps;
+struct BackwardWork {
+  gpu::KvWorkTile work;
+  planning::ValidRanges valid;
+  bool has_iterations;
 };
 
 /// One cell of queries of one head.
-struct alignas(16) BackwardStep {
+struct alignas(16) BackwardIteration {
   static constexpr int kEnd = -1;
-  int slots[2];
+  int refs[2];
   /// unit * rows + row; or kEnd.
-  int cell;
+  int dq_tile;
   int last;
   int row, column;
   /// With kEnd, how many the block has had.
-  int ticket;
+  int work_index;
   /// A bit for each warpgroup whose cell is empty.
   int skips;
   tile::Head head;
 };
 
 /// The sums of a cell, from one quarter on.
-struct Unrounded {
-  int cell, quarter = 0;
+struct Unconverted {
+  int dq_tile, quarter = 0;
 };
 
 template <class ElementType, int kShapeIndex, bool kOptions>
 struct BackwardConfig {
   using Element = ElementType;
-  static constexpr bool kWithOptions = kOptions;
+  static constexpr bool kHasScoreMod = kOptions;
   static constexpr BackwardShape kShape = kBackwardShapes[kShapeIndex];
-  static constexpr BlockShape kBlock{.producer_registers = 40};
-  static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kKeyCells = kShape.key_cells;
+  static constexpr CtaShape kCta{.producer_registers = 40};
+  static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kKvMaskTiles = kShape.kv_mask_tiles;
   static constexpr int kKeyStages = kShape.key_stages, kValueStages = kShape.value_stages;
   static constexpr int kQueryStages = kShape.query_stages;
-  static constexpr int kKeys = kKeyCells * kCell;
+  static constexpr int kKeys = kKvMaskTiles * kMaskTile;
   /// The warpgroups share one cell of keys.
-  static constexpr bool kSharesKeys = kKeyCells == 1;
+  static constexpr bool kSharesKeys = kKvMaskTiles == 1;
   /// The warpgroups take turns at dQ, rather than half of it each.
   static constexpr bool kAlternatesDq = kDim == 64;
   /// dQ goes through shared memory and TMA, if there is room. Otherwise the math warps add it themselves.
   static constexpr bool kStagesDq = !kSharesKeys;
 
   /// The scheduler runs far enough ahead of the loads to hide the start of an item.
-  static constexpr int kQueuedSteps = 8, kQueuedItems = 2;
+  static constexpr int kQueuedIterations = 8, kQueuedKv = 2;
 
   struct Shared {
     tile::SharedTile<Element, kKeys, kDim> k[kKeyStages];
     tile::SharedTile<Element, kKeys, kValueDim> v[kValueStages];
-    tile::SharedTile<Element, kCell, kDim> q[kQueryStages];
-    tile::SharedTile<Element, kCell, kValueDim> d_out[kQueryStages];
+    tile::SharedTile<Element, kMaskTile, kDim> q[kQueryStages];
+    tile::SharedTile<Element, kMaskTile, kValueDim> d_out[kQueryStages];
     /// A slab each for dSᵀ of even and of odd steps; with shared keys, the same for Pᵀ. At the end, dV.
-    tile::SharedTile<Element, kKeys, (kSharesKeys ? 4 : 2) * kCell> exchange;
-    float4 dq[kStagesDq ? kCell * kDim / 4 : 1];
+    tile::SharedTile<Element, kKeys, (kSharesKeys ? 4 : 2) * kMaskTile> exchange;
+    float4 dq[kStagesDq ? kMaskTile * kDim / 4 : 1];
     RowStatistics statistics[kQueryStages];
-    BackwardStep steps[kQueryStages];
-    BackwardItem items[kKeyStages];
-    BackwardStep step_queue[kQueuedSteps];
-    BackwardItem item_queue[kQueuedItems];
-    tile::Pipeline<kQueuedSteps> queued_steps;
-    tile::Pipeline<kQueuedItems> queued_items;
+    BackwardIteration iterations[kQueryStages];
+    BackwardWork kv_work[kKeyStages];
+    BackwardIteration iteration_queue[kQueuedIterations];
+    BackwardWork kv_queue[kQueuedKv];
+    tile::Pipeline<kQueuedIterations> queued_iterations;
+    tile::Pipeline<kQueuedKv> queued_kv;
     tile::Pipeline<kKeyStages> keys;
     tile::Pipeline<kValueStages> values;
     tile::Pipeline<kQueryStages> queries;
     /// Published when the math warps may put a step's dQ; released when they have.
-    tile::Pipeline<2> dq_turns;
+    tile::Pipeline<2> dq_handoff;
     /// A phase for each step: every math warp has offered its dS, and is done reading that of the step before.
-    ptx::Barrier exchanged;
-    ptx::Barrier landed;
+    ptx::Mbarrier exchanged;
+    ptx::Mbarrier landed;
     /// The block has queued its last step; and its keeper has stopped, at `left_over`.
-    ptx::Barrier ended, keeper_stopped;
-    Unrounded left_over;
+    ptx::Mbarrier ended, postprocessor_stopped;
+    Unconverted left_over;
   };
 };
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

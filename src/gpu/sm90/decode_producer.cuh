@@ -8,134 +8,138 @@
 
 #include "gpu/sm90/decode_state.cuh"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
 template <class Config>
-ANYMASK_DEVICE void schedule_items(const serving::Job& job, typename Config::Shared& shared) {
+ANYMASK_DEVICE void schedule_work(const decode::DecodeArgs& args, typename Config::Shared& shared) {
   uint32_t n = 0;
   shared.found.wait(0);
-  job.schedule.for_each_item<Config::kCall>(
-      job.scene, blockIdx.x, shared.finder.start(), ptx::lane() == 0, [&](const serving::Item& item) {
-        shared.items.acquire(n);
-        shared.item(n) = item;  // every lane writes the same
-        shared.items.publish(n);
+  args.schedule.for_each_work_tile<Config::kPath>(
+      args.call, blockIdx.x, shared.finder.start(), ptx::lane() == 0, [&](const decode::WorkTile& work) {
+        shared.work_tiles.acquire(n);
+        shared.work(n) = work;  // every lane writes the same
+        shared.work_tiles.publish(n);
         shared.queries.acquire(n);
-        const serving::Tile& own = shared.item(n).tile;
+        const decode::QTile& own = shared.work(n).tile;
 #pragma unroll 1
         for (int row = 0; row < own.rows.size(); row += tile::kWarpRows) {
-          job.q.copy<tile::kWarpRows>(
-              shared.q, row, job.q.query(job.scene, own, own.rows.begin + row + ptx::lane() % tile::kWarpRows));
+          args.q.copy<tile::kWarpRows>(
+              shared.q, row, args.q.query(args.call, own, own.rows.begin + row + ptx::lane() % tile::kWarpRows));
         }
-        shared.queries.full(n).await_copies();
+        shared.queries.full(n).track_cp_async();
         shared.queries.publish(n++);
       });
-  shared.items.acquire(n);
-  shared.item(n).tile.rows = {};
-  shared.items.publish(n);
+  shared.work_tiles.acquire(n);
+  shared.work(n).tile.rows = {};
+  shared.work_tiles.publish(n);
 }
 
 template <class Config>
-class ServingLoader {
+class DecodeLoader {
  public:
-  ANYMASK_DEVICE ServingLoader(const ServingParams& params, typename Config::Shared& shared, int warp)
-      : params_(params), job_(params.job), shared_(shared), first_(warp * 32) {}
+  ANYMASK_DEVICE DecodeLoader(const DecodeKernelParams& params, typename Config::Shared& shared, int warp)
+      : params_(params), args_(params.args), shared_(shared), first_(warp * 32) {}
 
   ANYMASK_DEVICE void run() {
     shared_.found.wait(0);
     if (shared_.finder.start().total > 0)
-      job_.prefetch_page(shared_.finder.start().strands.request.batch, (first_ + ptx::lane()) * 32);
-    shared_.for_each_item([&](const serving::Item& item, uint32_t /*turn*/) {
-      const int end = item.steps.end;
-      for (int step = item.steps.begin; step < end; step += kSteps) {
-        Config::kUsual || job_.run != 0 ? load_boxes(item, step, lesser(end - step, kSteps))
-                                        : copy_keys(item, step, lesser(end - step, kSteps));
-        job_.prefetch_pages(item, step + kSteps);
+      args_.prefetch_page(shared_.finder.start().sets.request.batch, (first_ + ptx::lane()) * 32);
+    shared_.for_each_work_tile([&](const decode::WorkTile& work, uint32_t /*n_work*/) {
+      const int end = work.iterations.end;
+      for (int iteration = work.iterations.begin; iteration < end; iteration += kIterations) {
+        Config::kFast || args_.contiguous_keys != 0 ? load_boxes(work, iteration, min(end - iteration, kIterations))
+                                                    : copy_keys(work, iteration, min(end - iteration, kIterations));
+        args_.prefetch_pages(work, iteration + kIterations);
       }
     });
   }
 
  private:
-  static constexpr int kSteps = 16;
+  static constexpr int kIterations = 16;
 
   /// A box with no key to show comes from outside the tensor, as zeros.
-  ANYMASK_DEVICE void load_boxes(const serving::Item& item, int first_step, int count) {
-    const int box = job_.run, boxes = box == 16 ? 2 : box == 32 || first_ == 0 ? 1 : 0, kv_head = item.tile.kv_head;
-    const int lane = ptx::lane(), cell = item.cells.at(first_step + lane / 2), key = first_ + lane % 2 * box;
+  ANYMASK_DEVICE void load_boxes(const decode::WorkTile& work, int first_iteration, int count) {
+    const int box = args_.contiguous_keys,
+              boxes = box == 16                  ? 2
+                      : box == 32 || first_ == 0 ? 1
+                                                 : 0,
+              kv_head = work.tile.kv_head;
+    const int lane = ptx::lane(), kv_tile = work.kv_tiles.at(first_iteration + lane / 2), key = first_ + lane % 2 * box;
     const bool wanted = lane / 2 < count && lane % 2 < boxes &&
-                        (item.reach.bits(cell) & serving::bits_of({key, key + box}, 0)) != 0 &&
-                        !job_.scene.skips<Config::kCall>(item.tile, cell);
-    const serving::Slot slot = wanted ? job_.scene.pages.find(item.tile.request.batch, cell * kCell + key)
-                                      : serving::Slot{serving::Slot::kNoPage, 0};
+                        (work.bounds.bits(kv_tile) & decode::bits_of({key, key + box}, 0)) != 0 &&
+                        !args_.call.skips<Config::kPath>(work.tile, kv_tile);
+    const decode::Slot slot = wanted ? args_.call.page_table.find(work.tile.request.batch, kv_tile * kMaskTile + key)
+                                     : decode::Slot{decode::Slot::kNoPage, 0};
     // A row before the page's first lies outside the tensor even if its pages are all one.
-    const int own_row = slot.exists() ? slot.row : -kCell;
+    const int own_row = slot.exists() ? slot.row : -kMaskTile;
 #pragma unroll 1
-    for (int step = 0; step < count; ++step, ++n_) {
-      const uint32_t stage = shared_.cells.stage(n_);
-      ptx::Barrier& full = shared_.cells.full(n_);
+    for (int iteration = 0; iteration < count; ++iteration, ++count_) {
+      const uint32_t stage = shared_.kv_tiles.stage(count_);
+      ptx::Mbarrier& full = shared_.kv_tiles.full(count_);
       int pages[2], rows[2];
       for (int n = 0; n < 2; ++n)
-        pages[n] = __shfl_sync(ptx::kAllLanes, slot.page, 2 * step + n),
-        rows[n] = __shfl_sync(ptx::kAllLanes, own_row, 2 * step + n);
-      shared_.cells.acquire(n_);
-      if (!ptx::elect()) continue;
-      full.arrive_expecting(boxes * box * Config::kKeyBytes);
+        pages[n] = __shfl_sync(ptx::kAllLanes, slot.page, 2 * iteration + n),
+        rows[n] = __shfl_sync(ptx::kAllLanes, own_row, 2 * iteration + n);
+      shared_.kv_tiles.acquire(count_);
+      if (!ptx::elect_one()) continue;
+      full.arrive_expect_tx(boxes * box * Config::kKeyBytes);
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         if (n >= boxes) break;
         params_.k.load(shared_.k[stage], first_ + 16 * n, params_.k.row_box(pages[n], kv_head, rows[n]), full,
                        params_.reuse);
-        if (!Config::kLatent)
+        if (!Config::kMla)
           params_.v.load(shared_.v(stage), first_ + 16 * n, params_.v.row_box(pages[n], kv_head, rows[n]), full,
                          params_.reuse);
       }
     }
   }
 
-  ANYMASK_DEVICE void copy_keys(const serving::Item& item, int first_step, int count) {
-    const int kv_head = item.tile.kv_head;
+  ANYMASK_DEVICE void copy_keys(const decode::WorkTile& work, int first_iteration, int count) {
+    const int kv_head = work.tile.kv_head;
 #pragma unroll 1
-    for (int step = first_step; step < first_step + count; ++step) {
-      const serving::Slot slot = job_.find(item, item.cells.at(step) * kCell + first_ + ptx::lane());
-      const uint32_t stage = shared_.cells.stage(n_);
-      shared_.cells.acquire(n_);
-      job_.k.copy<32>(shared_.k[stage], first_, job_.k.cached(slot, kv_head));
-      if (!Config::kLatent) job_.v.copy<32>(shared_.v(stage), first_, job_.v.cached(slot, kv_head));
-      shared_.cells.full(n_).await_copies();
-      shared_.cells.publish(n_++);
+    for (int iteration = first_iteration; iteration < first_iteration + count; ++iteration) {
+      const decode::Slot slot = args_.find(work, work.kv_tiles.at(iteration) * kMaskTile + first_ + ptx::lane());
+      const uint32_t stage = shared_.kv_tiles.stage(count_);
+      shared_.kv_tiles.acquire(count_);
+      args_.k.copy<32>(shared_.k[stage], first_, args_.k.cached(slot, kv_head));
+      if (!Config::kMla) args_.v.copy<32>(shared_.v(stage), first_, args_.v.cached(slot, kv_head));
+      shared_.kv_tiles.full(count_).track_cp_async();
+      shared_.kv_tiles.publish(count_++);
     }
   }
 
-  const ServingParams& params_;
-  const serving::Job& job_;
+  const DecodeKernelParams& params_;
+  const decode::DecodeArgs& args_;
   typename Config::Shared& shared_;
   int first_;
-  uint32_t n_ = 0;
+  uint32_t count_ = 0;
 };
 
 /// Works out what each token sees of each cell that is not full. A step takes a power of two of places, one for each
 /// token, and the lanes take 32 places at a time.
 template <class Config>
-ANYMASK_DEVICE void mask_cells(const serving::Scene& scene, typename Config::Shared& shared) {
+ANYMASK_DEVICE void compute_mask_bits(const decode::DecodeParams& call, typename Config::Shared& shared) {
   uint32_t n = 0;
-  shared.for_each_item([&](const serving::Item& item, uint32_t /*turn*/) {
-    const Range tokens = scene.tokens(item.tile), steps = item.steps;
+  shared.for_each_work_tile([&](const decode::WorkTile& work, uint32_t /*n_work*/) {
+    const Range tokens = call.tokens(work.tile), iterations = work.iterations;
     const int shift = highest_bit(2 * tokens.size() - 1), places = 1 << shift;
-    for (int step = steps.begin, first_place = 0; step < steps.end;) {
+    for (int iteration = iterations.begin, first_place = 0; iteration < iterations.end;) {
       const int ahead = ptx::lane() >> shift, place = first_place + (ptx::lane() & (places - 1)),
-                cell = item.cells.at(step + ahead);
-      const bool wanted = step + ahead < steps.end && place < tokens.size() && !item.full.contains(cell);
-      const serving::KeyBits bits = wanted ? scene.bits<Config::kCall>(item.tile, tokens.begin + place, cell) : 0;
-      const int count = lesser(greater(32 >> shift, 1), steps.end - step);
+                kv_tile = work.kv_tiles.at(iteration + ahead);
+      const bool wanted = iteration + ahead < iterations.end && place < tokens.size() && !work.full.contains(kv_tile);
+      const decode::KeyBits bits = wanted ? call.bits<Config::kPath>(work.tile, tokens.begin + place, kv_tile) : 0;
+      const int count = min(max(32 >> shift, 1), iterations.end - iteration);
       const bool ends = first_place + 32 >= tokens.size() || !__any_sync(ptx::kAllLanes, wanted);
 #pragma unroll 1
       for (int own = 0; own < count; ++own) {
-        shared.cells.acquire(n);
-        if (wanted && own == ahead) shared.bits[shared.cells.stage(n)][place] = bits;
-        if (ends) shared.cells.publish(n++), ++step;
+        shared.kv_tiles.acquire(n);
+        if (wanted && own == ahead) shared.bits[shared.kv_tiles.stage(n)][place] = bits;
+        if (ends) shared.kv_tiles.publish(n++), ++iteration;
       }
       first_place = ends ? 0 : first_place + 32;
     }
   });
 }
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

@@ -8,74 +8,74 @@
 #include "gpu/sm90/cta.cuh"
 #include "gpu/sm90/variants.h"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
-inline constexpr int kLoaders = kCell / 32;
+inline constexpr int kLoaders = kMaskTile / 32;
 
-struct ServingParams {
+struct DecodeKernelParams {
   /// Their boxes have `job.run` rows. If that is 0, keys and values come by cp.async.
-  HeadsMap k, v;
-  serving::Job job;
+  TmaTensor k, v;
+  decode::DecodeArgs args;
   /// Keys are read again only if a key head has several tiles of rows.
   ptx::Reuse reuse;
 };
 
 /// What a warp that has scored a cell tells the one that has the same rows of the other columns.
 struct Handover {
-  uint4 weights[kCell / 16][32];
+  uint4 p[kMaskTile / 16][32];
   /// For each lane's two rows, what O must first be multiplied by. At the end, what it must last be.
   float2 factors[8];
-  tile::Pipeline<1> turns;
+  tile::Pipeline<1> pipeline;
 };
 
-template <class ElementType, int kShapeIndex, serving::Call kCallKind>
-struct ServingConfig {
+template <class ElementType, int kShapeIndex, decode::Path kPathKind>
+struct DecodeConfig {
   using Element = ElementType;
-  static constexpr serving::Call kCall = kCallKind;
-  static constexpr bool kUsual = kCall == serving::Call::kUsual;
-  static constexpr ServingShape kShape = kServingShapes[kShapeIndex];
+  static constexpr decode::Path kPath = kPathKind;
+  static constexpr bool kFast = kPath == decode::Path::kFast;
+  static constexpr DecodeShape kShape = kDecodeShapes[kShapeIndex];
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kStages = kShape.stages;
   /// The values are the keys' first columns, and the warpgroups share their rows.
-  static constexpr bool kLatent = kDim == serving::kLatentDim;
+  static constexpr bool kMla = kDim == decode::kMlaDim;
   /// Whether there are registers for Q, which frees its buffer for the next item's.
   static constexpr bool kHoldsQueries = kDim <= 128;
-  static constexpr int kRows = kLatent ? kCell : 2 * kCell;
+  static constexpr int kRows = kMla ? kMaskTile : 2 * kMaskTile;
 
-  static constexpr int kKeyBytes = (kDim + (kLatent ? 0 : kValueDim)) * sizeof(Element);
-  static constexpr int kItems = 3;
+  static constexpr int kKeyBytes = (kDim + (kMla ? 0 : kValueDim)) * sizeof(Element);
+  static constexpr int kQueuedWork = 3;
 
-  using Values = tile::SharedTile<Element, kCell, kValueDim>;
+  using Values = tile::SharedTile<Element, kMaskTile, kValueDim>;
 
   struct Shared {
     tile::SharedTile<Element, kRows, kDim> q;
-    tile::SharedTile<Element, kCell, kDim> k[kStages];
-    std::conditional_t<kLatent, Handover[4], Values[kStages]> more;
+    tile::SharedTile<Element, kMaskTile, kDim> k[kStages];
+    std::conditional_t<kMla, Handover[4], Values[kStages]> more;
     /// For each of the tile's tokens.
-    serving::KeyBits bits[kStages][kRows];
+    decode::KeyBits bits[kStages][kRows];
     /// One without rows ends the kernel.
-    serving::Item item_ring[kItems];
-    serving::StartFinder finder;
-    ptx::Barrier found;
-    tile::Pipeline<kItems> items;
+    decode::WorkTile ring[kQueuedWork];
+    decode::StartFinder finder;
+    ptx::Mbarrier found;
+    tile::Pipeline<kQueuedWork> work_tiles;
     tile::Pipeline<1> queries;
-    tile::Pipeline<kStages> cells;
+    tile::Pipeline<kStages> kv_tiles;
 
-    ANYMASK_DEVICE serving::Item& item(uint32_t turn) { return item_ring[items.stage(turn)]; }
+    ANYMASK_DEVICE decode::WorkTile& work(uint32_t n_work) { return ring[work_tiles.stage(n_work)]; }
 
     /// Calls `visit(item, turn)` for each item that the scheduler sends.
     template <class Visit>
-    ANYMASK_DEVICE void for_each_item(Visit visit) {
+    ANYMASK_DEVICE void for_each_work_tile(Visit visit) {
       // With the test at the top, the compiler takes the loop for divergent, and keeps no descriptor in a uniform
       // register.
-      items.wait(0);
-      for (uint32_t turn = 0; !item(turn).tile.rows.empty(); items.wait(++turn)) {
-        visit(item(turn), turn);
-        items.release(turn);
+      work_tiles.wait(0);
+      for (uint32_t n_work = 0; !work(n_work).tile.rows.empty(); work_tiles.wait(++n_work)) {
+        visit(work(n_work), n_work);
+        work_tiles.release(n_work);
       }
     }
 
     ANYMASK_DEVICE Values& v(uint32_t stage) {
-      if constexpr (kLatent) {
+      if constexpr (kMla) {
         return reinterpret_cast<Values&>(k[stage]);
       } else {
         return more[stage];
@@ -84,4 +84,4 @@ struct ServingConfig {
   };
 };
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

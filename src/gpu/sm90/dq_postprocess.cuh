@@ -11,81 +11,82 @@
 #include "gpu/ptx/counter.cuh"
 #include "gpu/sm90/backward_state.cuh"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
 /// Later than any ticket.
-inline constexpr int kNoTicket = INT32_MAX / 2;
+inline constexpr int kNoWork = INT32_MAX / 2;
 
 template <class Config>
-class DqKeeper {
+class DqPostprocessor {
  public:
-  ANYMASK_DEVICE DqKeeper(const BackwardParams& params, typename Config::Shared& shared)
-      : setting_(params.setting), work_(params.work), upkeep_(work_.upkeep), shared_(shared) {}
+  ANYMASK_DEVICE DqPostprocessor(const BackwardParams& params, typename Config::Shared& shared)
+      : attn_(params.attn), schedule_(params.schedule), fused_(schedule_.fused), shared_(shared) {}
 
   /// The spare warp.
   ANYMASK_DEVICE void run() {
-    int to_clear = ptx::claim(upkeep_.next_to_clear);
-    Unrounded to_round = claim_to_round();
+    int to_clear = ptx::claim(fused_.next_to_clear);
+    Unconverted to_convert = claim_to_convert();
     for (;;) {
       const bool ended = shared_.ended.has_passed(0);
-      const int next_ticket = ptx::uniform(ptx::Counter(*work_.next_ticket).load(cuda::memory_order_relaxed));
-      if (to_clear < cells_of(work_.order.units_begun(next_ticket + lead()))) {
+      const int next_work = ptx::uniform(ptx::Counter(*schedule_.next_work).load(cuda::memory_order_relaxed));
+      if (to_clear < dq_tiles_of(schedule_.order.heads_begun(next_work + lead()))) {
         clear(to_clear);
-        to_clear = ptx::claim(upkeep_.next_to_clear);
+        to_clear = ptx::claim(fused_.next_to_clear);
       } else if (ended) {
         break;
-      } else if (is_finished(to_round.cell) && is_cleared(to_round.cell)) {
-        if (round<1>(to_round, [&] { return shared_.ended.has_passed(0); })) to_round = claim_to_round();
+      } else if (is_finished(to_convert.dq_tile) && is_cleared(to_convert.dq_tile)) {
+        if (convert<1>(to_convert, [&] { return shared_.ended.has_passed(0); })) to_convert = claim_to_convert();
       } else {
         __nanosleep(kNapNanoseconds);
       }
     }
-    shared_.left_over = to_round;  // every lane writes the same
-    shared_.keeper_stopped.arrive_once();
+    shared_.left_over = to_convert;  // every lane writes the same
+    shared_.postprocessor_stopped.arrive_once();
   }
 
   /// Each math warp, when it has no other work.
-  ANYMASK_DEVICE void round_the_rest(int warp) {
-    if (warp >= kLastRounders) return;
-    if (warp == 0) shared_.keeper_stopped.wait(0);
-    const int cells = setting_.shape.batch * setting_.shape.kv_heads * work_.cells_per_kv_head;
-    for (Unrounded own = warp == 0 ? shared_.left_over : claim_to_round(); own.cell < cells; own = claim_to_round()) {
-      while (!ptx::has_reached(*upkeep_.ended_tickets, work_.tickets) && !is_finished(own.cell))
+  ANYMASK_DEVICE void convert_the_rest(int warp) {
+    if (warp >= kLastConverters) return;
+    if (warp == 0) shared_.postprocessor_stopped.wait(0);
+    const int dq_tiles = attn_.shape.batch * attn_.shape.kv_heads * schedule_.dq_tiles_per_kv_head;
+    for (Unconverted own = warp == 0 ? shared_.left_over : claim_to_convert(); own.dq_tile < dq_tiles;
+         own = claim_to_convert()) {
+      while (!ptx::has_reached(*fused_.ended_work, schedule_.work_count) && !is_finished(own.dq_tile))
         __nanosleep(kNapNanoseconds / 2);
-      while (!is_cleared(own.cell)) continue;
-      round<Config::kDim / 32>(own, [] { return false; });
+      while (!is_cleared(own.dq_tile)) continue;
+      convert<Config::kDim / 32>(own, [] { return false; });
     }
   }
 
  private:
   static constexpr int kNapNanoseconds = 1000;
   /// So many cells at once keep a multiprocessor busy. With more, the first blocks to end would take them all.
-  static constexpr int kLastRounders = 512 / Config::kDim;
-  static constexpr int kFours = kCell * Config::kDim / 4;
+  static constexpr int kLastConverters = 512 / Config::kDim;
+  static constexpr int kFours = kMaskTile * Config::kDim / 4;
 
   /// How many tickets early a head is cleared. Where the math warps add dQ themselves, all other stores are slow.
   ANYMASK_DEVICE static int lead() { return Config::kStagesDq ? 0 : gridDim.x / 4; }
 
-  ANYMASK_DEVICE int cells_of(int kv_units) const { return kv_units * work_.cells_per_kv_head; }
+  ANYMASK_DEVICE int dq_tiles_of(int kv_heads) const { return kv_heads * schedule_.dq_tiles_per_kv_head; }
 
-  ANYMASK_DEVICE Unrounded claim_to_round() const { return {ptx::claim(upkeep_.next_to_round)}; }
+  ANYMASK_DEVICE Unconverted claim_to_convert() const { return {ptx::claim(fused_.next_to_convert)}; }
 
   /// Whether the tickets show that no block will add to a cell any more. They never show it of the last set of heads.
-  ANYMASK_DEVICE bool is_finished(int cell) {
-    if (cell < finished_) return true;
-    int oldest = kNoTicket;
+  ANYMASK_DEVICE bool is_finished(int dq_tile) {
+    if (dq_tile < finished_) return true;
+    int oldest = kNoWork;
 #pragma unroll 1
-    for (int first = 0, blocks = gridDim.x; first < blocks; first += 32) {
-      const ptx::Counter of_block(upkeep_.oldest_tickets[lesser(first + ptx::lane(), blocks - 1)]);
-      oldest = lesser(oldest, of_block.load(cuda::memory_order_relaxed));
+    for (int first = 0, ctas = gridDim.x; first < ctas; first += 32) {
+      const ptx::Counter of_block(fused_.oldest_work[min(first + ptx::lane(), ctas - 1)]);
+      oldest = min(oldest, of_block.load(cuda::memory_order_relaxed));
     }
-    finished_ = cells_of(work_.order.units_ended(__reduce_min_sync(ptx::kAllLanes, oldest)));
-    return cell < finished_;
+    finished_ = dq_tiles_of(schedule_.order.heads_ended(__reduce_min_sync(ptx::kAllLanes, oldest)));
+    return dq_tile < finished_;
   }
 
   /// A finished cell may not be, if its head sees nothing: no add has then waited for it.
-  ANYMASK_DEVICE bool is_cleared(int cell) const {
-    return ptx::has_reached(upkeep_.cleared[cell / work_.rows], work_.rows);
+  ANYMASK_DEVICE bool is_cleared(int dq_tile) const {
+    return ptx::has_reached(fused_.cleared[dq_tile / schedule_.rows], schedule_.rows);
   }
 
   ANYMASK_DEVICE static void fence() {
@@ -95,36 +96,37 @@ class DqKeeper {
   }
 
   ANYMASK_DEVICE void clear(int index) const {
-    if (gpu::DqCell::at(setting_, work_, index).is_live) {
-      float4* sums = gpu::dq_sums(work_, Config::kDim, index) + ptx::lane();
+    if (gpu::DqTile::at(attn_, schedule_, index).is_valid) {
+      float4* sums = gpu::dq_accumulator(schedule_, Config::kDim, index) + ptx::lane();
 #pragma unroll 4
       for (int four = 0; four < kFours; four += 32) sums[four] = {};
       fence();
     }
-    if (ptx::elect()) atomicAdd(upkeep_.cleared + index / work_.rows, 1);
+    if (ptx::elect_one()) atomicAdd(fused_.cleared + index / schedule_.rows, 1);
     __syncwarp();
   }
 
   /// Says whether it got to the end of the cell before it `must_stop`.
   template <int kAtOnce, class MustStop>
-  ANYMASK_DEVICE bool round(Unrounded& rest, MustStop must_stop) const {
-    const gpu::DqCell cell = gpu::DqCell::at(setting_, work_, rest.cell);
-    if (cell.is_live) {
+  ANYMASK_DEVICE bool convert(Unconverted& rest, MustStop must_stop) const {
+    const gpu::DqTile dq_tile = gpu::DqTile::at(attn_, schedule_, rest.dq_tile);
+    if (dq_tile.is_valid) {
       fence();
-      if (rest.quarter == 0 && ptx::elect())
-        ptx::prefetch_bytes(gpu::dq_sums(work_, Config::kDim, rest.cell), kFours * sizeof(float4));
+      if (rest.quarter == 0 && ptx::elect_one())
+        ptx::bulk_prefetch(gpu::dq_accumulator(schedule_, Config::kDim, rest.dq_tile), kFours * sizeof(float4));
     }
-    gpu::DqRounder<typename Config::Element, gpu::DqOrder::kByFours> rounder(setting_, work_, cell, rest.quarter);
+    gpu::DqConverter<typename Config::Element, gpu::DqOrder::kByFours> converter(attn_, schedule_, dq_tile,
+                                                                                 rest.quarter);
 #pragma unroll 1
-    for (; rest.quarter < 4 && !must_stop(); ++rest.quarter) rounder.template round_quarter<kAtOnce>();
+    for (; rest.quarter < 4 && !must_stop(); ++rest.quarter) converter.template convert_quarter<kAtOnce>();
     return rest.quarter == 4;
   }
 
-  const Setting& setting_;
-  const gpu::BackwardWork& work_;
-  const gpu::DqUpkeep& upkeep_;
+  const AttentionParams& attn_;
+  const gpu::BackwardSchedule& schedule_;
+  const gpu::FusedDqCounters& fused_;
   typename Config::Shared& shared_;
   int finished_ = 0;
 };
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

@@ -4,96 +4,97 @@
 #include "gpu/sm90/backward_state.cuh"
 #include "gpu/sm90/dq_postprocess.cuh"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
 template <class Config>
-class DqDelivery {
+class DqWriter {
  public:
-  ANYMASK_DEVICE DqDelivery(const BackwardParams& params, typename Config::Shared& shared)
-      : setting_(params.setting), work_(params.work), shared_(shared) {}
+  ANYMASK_DEVICE DqWriter(const BackwardParams& params, typename Config::Shared& shared)
+      : attn_(params.attn), schedule_(params.schedule), shared_(shared) {}
 
   /// One warp adds in whatever order the blocks come. It looks at a step while the add before is under way.
   ANYMASK_DEVICE void run() {
-    int told_ticket = 0, cleared_unit = -1;
-    for (uint32_t n = 0, told_at = 0;; ++n) {
-      const BackwardStep step = take_step(n);
-      if (step.cell == BackwardStep::kEnd) return end(step.ticket);
-      if constexpr (Config::kStagesDq) wait_for_stores(), shared_.dq_turns.publish(n);
-      if (step.ticket != told_ticket && n - told_at >= kStepsBetweenTellings) {
-        tell_keepers(told_ticket = step.ticket);
-        told_at = n;
+    int reported_work = 0, cleared_head = -1;
+    for (uint32_t n = 0, reported_at = 0;; ++n) {
+      const BackwardIteration iteration = take_iteration(n);
+      if (iteration.dq_tile == BackwardIteration::kEnd) return end(iteration.work_index);
+      if constexpr (Config::kStagesDq) wait_for_stores(), shared_.dq_handoff.publish(n);
+      if (iteration.work_index != reported_work && n - reported_at >= kIterationsPerReport) {
+        report_progress(reported_work = iteration.work_index);
+        reported_at = n;
       }
-      const int unit = setting_.unit(step.head.batch, step.head.head);
-      if (unit != cleared_unit) wait_until_cleared(cleared_unit = unit);
-      Config::kStagesDq ? add(n, step.cell) : let_math_add(n);
+      const int batch_head = attn_.batch_head(iteration.head.batch, iteration.head.head);
+      if (batch_head != cleared_head) wait_until_cleared(cleared_head = batch_head);
+      Config::kStagesDq ? add(n, iteration.dq_tile) : let_consumers_add(n);
     }
   }
 
   /// Two warps, each for every second step from `n` on, wait for this block's turn at the sums.
-  ANYMASK_DEVICE void run_in_turns(uint32_t n) {
-    if (Config::kStagesDq && n == 0) shared_.dq_turns.publish(0);
+  ANYMASK_DEVICE void run_deterministic(uint32_t n) {
+    if (Config::kStagesDq && n == 0) shared_.dq_handoff.publish(0);
     for (;; n += 2) {
-      const BackwardStep step = take_step(n);
-      if (step.cell == BackwardStep::kEnd) return;
-      const gpu::Turnstile turnstile(work_.dq_turns[step.cell]);
-      const int turn = gpu::dq_turn<Config::kKeyCells>(setting_.plan, step.head, step.row, step.column);
-      turnstile.wait_for(turn);
+      const BackwardIteration iteration = take_iteration(n);
+      if (iteration.dq_tile == BackwardIteration::kEnd) return;
+      const gpu::OrderedSemaphore semaphore(schedule_.dq_semaphores[iteration.dq_tile]);
+      const int position =
+          gpu::dq_position<Config::kKvMaskTiles>(attn_.plan, iteration.head, iteration.row, iteration.column);
+      semaphore.wait_for(position);
       if constexpr (Config::kStagesDq) {
-        ptx::order_global_copies();
-        add(n, step.cell);
+        ptx::fence_proxy_async_global();
+        add(n, iteration.dq_tile);
         wait_for_stores();
-        shared_.dq_turns.publish(n + 1);
-        ptx::wait_for_store_targets();
+        shared_.dq_handoff.publish(n + 1);
+        ptx::bulk_wait();
       } else {
-        let_math_add(n);
+        let_consumers_add(n);
       }
-      turnstile.pass_on(turn);
+      semaphore.pass_on(position);
     }
   }
 
  private:
   /// Telling is slow, since it waits for the adds to land.
-  static constexpr uint32_t kStepsBetweenTellings = 8;
+  static constexpr uint32_t kIterationsPerReport = 8;
 
-  ANYMASK_DEVICE BackwardStep take_step(uint32_t n) const {
-    shared_.queued_steps.wait(n);
-    const BackwardStep step = shared_.step_queue[shared_.queued_steps.stage(n)];
-    shared_.queued_steps.release(n);
-    return step;
+  ANYMASK_DEVICE BackwardIteration take_iteration(uint32_t n) const {
+    shared_.queued_iterations.wait(n);
+    const BackwardIteration iteration = shared_.iteration_queue[shared_.queued_iterations.stage(n)];
+    shared_.queued_iterations.release(n);
+    return iteration;
   }
 
-  ANYMASK_DEVICE void wait_for_math(uint32_t n) const { shared_.dq_turns.acquire(n + 2); }
+  ANYMASK_DEVICE void wait_for_consumers(uint32_t n) const { shared_.dq_handoff.acquire(n + 2); }
 
-  ANYMASK_DEVICE void let_math_add(uint32_t n) const {
-    shared_.dq_turns.publish(n);
-    wait_for_math(n);
+  ANYMASK_DEVICE void let_consumers_add(uint32_t n) const {
+    shared_.dq_handoff.publish(n);
+    wait_for_consumers(n);
   }
 
-  ANYMASK_DEVICE void add(uint32_t n, int cell) const {
-    float* sums = &gpu::dq_sums(work_, Config::kDim, cell)->x;
-    wait_for_math(n);
-    start_stores([&] { ptx::add_floats(sums, &shared_.dq->x, sizeof(shared_.dq)); });
+  ANYMASK_DEVICE void add(uint32_t n, int dq_tile) const {
+    float* sums = &gpu::dq_accumulator(schedule_, Config::kDim, dq_tile)->x;
+    wait_for_consumers(n);
+    start_stores([&] { ptx::bulk_reduce_add(sums, &shared_.dq->x, sizeof(shared_.dq)); });
   }
 
-  ANYMASK_DEVICE void tell_keepers(int oldest_ticket) const {
-    ptx::wait_for_store_targets();
-    if (ptx::elect())
-      ptx::Counter(work_.upkeep.oldest_tickets[blockIdx.x]).store(oldest_ticket, cuda::memory_order_release);
+  ANYMASK_DEVICE void report_progress(int oldest_work) const {
+    ptx::bulk_wait();
+    if (ptx::elect_one())
+      ptx::Counter(schedule_.fused.oldest_work[blockIdx.x]).store(oldest_work, cuda::memory_order_release);
   }
 
-  ANYMASK_DEVICE void end(int tickets) const {
-    tell_keepers(kNoTicket);
-    if (ptx::elect()) ptx::Counter(*work_.upkeep.ended_tickets).fetch_add(tickets, cuda::memory_order_release);
+  ANYMASK_DEVICE void end(int work_count) const {
+    report_progress(kNoWork);
+    if (ptx::elect_one()) ptx::Counter(*schedule_.fused.ended_work).fetch_add(work_count, cuda::memory_order_release);
   }
 
-  ANYMASK_DEVICE void wait_until_cleared(int unit) const {
-    ptx::wait_until(work_.upkeep.cleared[unit], work_.rows);
-    ptx::order_global_copies();
+  ANYMASK_DEVICE void wait_until_cleared(int batch_head) const {
+    ptx::wait_until(schedule_.fused.cleared[batch_head], schedule_.rows);
+    ptx::fence_proxy_async_global();
   }
 
-  const Setting& setting_;
-  const gpu::BackwardWork& work_;
+  const AttentionParams& attn_;
+  const gpu::BackwardSchedule& schedule_;
   typename Config::Shared& shared_;
 };
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

@@ -4,115 +4,115 @@
 #include "gpu/common/tile_iterator.cuh"
 #include "gpu/sm90/forward_state.cuh"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
 /// Claims tiles of queries, and turns the plan into a stream of steps.
 template <class Config>
 class ForwardScheduler {
  public:
   ANYMASK_DEVICE ForwardScheduler(const ForwardParams& params, typename Config::Shared& shared)
-      : params_(params), setting_(params.setting), shared_(shared) {}
+      : params_(params), attn_(params.attn), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
     for (uint32_t chunk = ptx::lane(); chunk < std::size(shared_.zeros); chunk += 32) shared_.zeros[chunk] = {};
-    ptx::publish_shared_writes();
+    ptx::fence_proxy_async();
     tile::Head head{.batch = -1};
-    int ticket = blockIdx.x;
-    while (ticket < params_.order.tickets()) {
-      const auto [batch, head_index, rank] = params_.order.at(ticket);
+    int work_index = blockIdx.x;
+    while (work_index < params_.order.work_count()) {
+      const auto [batch, head_index, rank] = params_.order.at(work_index);
       if (batch != head.batch) {
-        head = tile::Head::of(setting_, batch, 0);
-        live_keys_ = setting_.plan.extent(head.band, batch).keys;
+        head = tile::Head::of(attn_, batch, 0);
+        valid_keys_ = attn_.plan.valid_ranges(head.band, batch).keys;
       }
-      head.head = head_index, head.plane = setting_.plan.plane(batch, head_index, setting_.shape.heads);
-      const planning::Piece piece = setting_.plan.longest<Major::kQuery>(head.band, head.plane, rank / kBlocksPerTile);
+      head.head = head_index, head.mask_head = attn_.plan.mask_head(batch, head_index, attn_.shape.heads);
+      const planning::WorkTile work = attn_.plan.longest<Major::kQuery>(head.band, head.mask_head, rank / kCtasPerTile);
       // Claiming early hides the counter's latency, but would commit this block too soon to follow a long tile.
-      const bool early = n_ != 0 && piece.cells.size() <= Config::kSteps * Config::kStepCells;
-      if (early) ticket = claim();
-      schedule(head, piece.tile * planning::kTileCells + rank % kBlocksPerTile, piece.cells);
-      if (!early) ticket = claim();
-      ticket = ptx::uniform(ticket);
+      const bool early = count_ != 0 && work.mask_tiles.size() <= Config::kIterations * Config::kKvMaskTiles;
+      if (early) work_index = claim();
+      schedule(head, work.tile * kMaskTilesPerTile + rank % kCtasPerTile, work.mask_tiles);
+      if (!early) work_index = claim();
+      work_index = ptx::uniform(work_index);
     }
-    params_.tickets.close(ticket);
-    for (int loader = 0; loader < kValueLoaders; ++loader, ++n_) {
-      shared_.steps.acquire(n_);
-      const int flags = ForwardStep::kFirst | ForwardStep::kEnd | ends_tile();
-      shared_.step(n_).groups[own_group()] = for_group(planning::kFullSlot, planning::kEmptySlot, flags, 1);
+    params_.counter.close(work_index);
+    for (int loader = 0; loader < kValueLoaders; ++loader, ++count_) {
+      shared_.iterations.acquire(count_);
+      const int flags = ForwardIteration::kFirst | ForwardIteration::kEnd | ends_tile();
+      shared_.iteration(count_).warpgroups[own_warpgroup()] = for_warpgroup(kFullRef, kEmptyRef, flags, 1);
       __syncwarp();
-      shared_.steps.publish(n_);
+      shared_.iterations.publish(count_);
     }
     wait_for_stores();
   }
 
  private:
-  static constexpr int kBlocksPerTile = planning::kTileCells / Config::kGroups;
-  using Walk = tile::Walk<Major::kQuery, Config::kGroups>;
+  static constexpr int kCtasPerTile = kMaskTilesPerTile / Config::kWarpgroups;
+  using TileIterator = tile::TileIterator<Major::kQuery, Config::kWarpgroups>;
 
   /// Even lanes speak for the first math warpgroup, and odd ones for the second.
-  ANYMASK_DEVICE static int own_group() { return ptx::lane() % Config::kGroups; }
+  ANYMASK_DEVICE static int own_warpgroup() { return ptx::lane() % Config::kWarpgroups; }
 
   ANYMASK_DEVICE int claim() const {
-    shared_.tickets_open.wait(0);
-    return ptx::lane() == 0 ? params_.tickets.claim() : 0;
+    shared_.counter_open.wait(0);
+    return ptx::lane() == 0 ? params_.counter.claim() : 0;
   }
 
   /// Tells step n of the tile that the step before it belonged to, if there was one.
   ANYMASK_DEVICE int ends_tile() const {
-    if (n_ == 0) return 0;
-    shared_.step(n_).ended = shared_.step(n_ - 1).queries;
-    return ForwardStep::kEndsTile;
+    if (count_ == 0) return 0;
+    shared_.iteration(count_).ended = shared_.iteration(count_ - 1).queries;
+    return ForwardIteration::kEndsTile;
   }
 
-  ANYMASK_DEVICE void schedule(const tile::Head& head, int row, Range cells) {
-    const QueryTile queries{head.batch, head.head, row, setting_.kv_head(head.head)};
-    Walk walk(setting_.plan, row);
-    walk.start(head, cells);
+  ANYMASK_DEVICE void schedule(const tile::Head& head, int row, Range range) {
+    const QTile queries{head.batch, head.head, row, attn_.kv_head(head.head)};
+    TileIterator tiles(attn_.plan, row);
+    tiles.start(head, range);
     const float scale =
-        setting_.scoring.scale * (Config::kFloat8 ? params_.scales.of_products(head.batch, queries.kv_head) : 1);
-    if (walk.done()) write_empty(queries);
-    for (bool first = true; !walk.done(); first = false, ++n_) {
+        attn_.score_options.scale * (Config::kFloat8 ? params_.descales.of_qk(head.batch, queries.kv_head) : 1);
+    if (tiles.done()) write_empty(queries);
+    for (bool first = true; !tiles.done(); first = false, ++count_) {
       // A cell past the end of the keys makes up an odd number. TMA fills it with zeros.
-      int columns[2] = {0, setting_.plan.columns}, slots[2] = {0, planning::kEmptySlot};
+      int columns[2] = {0, attn_.plan.columns}, refs[2] = {0, kEmptyRef};
 #pragma unroll 1
-      for (int cell = 0; cell < Config::kStepCells && !walk.done(); ++cell) {
-        const typename Walk::Stop stop = walk.next(head);
-        const int slot = own_group() == 0 ? stop.slots[0] : stop.slots[Config::kGroups - 1];
-        cell == 0 ? (columns[0] = stop.index, slots[0] = slot) : (columns[1] = stop.index, slots[1] = slot);
+      for (int half = 0; half < Config::kKvMaskTiles && !tiles.done(); ++half) {
+        const typename TileIterator::Tile next = tiles.next(head);
+        const int ref = own_warpgroup() == 0 ? next.refs[0] : next.refs[Config::kWarpgroups - 1];
+        half == 0 ? (columns[0] = next.index, refs[0] = ref) : (columns[1] = next.index, refs[1] = ref);
       }
-      shared_.steps.acquire(n_);
-      int flags = (first ? ForwardStep::kFirst | ends_tile() : 0) | (walk.done() ? ForwardStep::kLast : 0);
-      if (Config::kFloat8 && !score::Scoring::is_ordinary(scale)) flags |= ForwardStep::kOddScale;
-      ForwardStep& step = shared_.step(n_);
-      step.groups[own_group()] = for_group(slots[0], slots[1], flags, scale);
-      step.columns[0] = columns[0], step.columns[1] = columns[1];
-      step.live_keys = live_keys_;
-      step.head = head;
-      step.queries = queries;
+      shared_.iterations.acquire(count_);
+      int flags = (first ? ForwardIteration::kFirst | ends_tile() : 0) | (tiles.done() ? ForwardIteration::kLast : 0);
+      if (Config::kFloat8 && !ScoreOptions::is_ordinary(scale)) flags |= ForwardIteration::kOddScale;
+      ForwardIteration& iteration = shared_.iteration(count_);
+      iteration.warpgroups[own_warpgroup()] = for_warpgroup(refs[0], refs[1], flags, scale);
+      iteration.columns[0] = columns[0], iteration.columns[1] = columns[1];
+      iteration.valid_keys = valid_keys_;
+      iteration.head = head;
+      iteration.queries = queries;
       __syncwarp();
-      shared_.steps.publish(n_);
+      shared_.iterations.publish(count_);
     }
   }
 
-  ANYMASK_DEVICE ForwardStep::ForGroup for_group(int first, int last, int flags, float scale) {
+  ANYMASK_DEVICE ForwardIteration::ForWarpgroup for_warpgroup(int first, int last, int flags, float scale) {
     int skips = 0;
-    if constexpr (Config::kSkipsCells) {
-      skips = (first == planning::kEmptySlot ? 1 : 0) | (last == planning::kEmptySlot ? 2 : 0);
+    if constexpr (Config::kSkipPerWarpgroup) {
+      skips = (first == kEmptyRef ? 1 : 0) | (last == kEmptyRef ? 2 : 0);
       // A tile's first step keeps a cell, whose product restarts the output.
-      if (skips == 3 && (flags & ForwardStep::kFirst)) skips = 2;
+      if (skips == 3 && (flags & ForwardIteration::kFirst)) skips = 2;
       if (skips == 1) first = last;
-      flags |= skips << ForwardStep::kSkips | skipped_ << ForwardStep::kSkipped;
+      flags |= skips << ForwardIteration::kSkips | skipped_ << ForwardIteration::kSkipped;
       skipped_ = skips;
     }
-    if (first != planning::kFullSlot) flags |= ForwardStep::kMixed;
-    if (Config::kStepCells > 1 && last != planning::kFullSlot) flags |= ForwardStep::kMixed << 1;
+    if (first != kFullRef) flags |= ForwardIteration::kPartial;
+    if (Config::kKvMaskTiles > 1 && last != kFullRef) flags |= ForwardIteration::kPartial << 1;
     return {{first, last}, flags, scale};
   }
 
   /// A tile that sees nothing never reaches the math warps.
-  ANYMASK_DEVICE void write_empty(const QueryTile& queries) const {
-    const Range rows = planning::tokens_of(queries.row, Config::kGroups) & Range{0, setting_.shape.q_len};
+  ANYMASK_DEVICE void write_empty(const QTile& queries) const {
+    const Range rows = tokens_of(queries.row, Config::kWarpgroups) & Range{0, attn_.shape.q_len};
     const View& lse = params_.lse;
-    if (ptx::elect()) {
+    if (ptx::elect_one()) {
 #pragma unroll 1
       for (int row = rows.begin; row < rows.end; row += tile::kWarpRows) {
 #pragma unroll
@@ -120,40 +120,42 @@ class ForwardScheduler {
           params_.out.store(shared_.zeros, queries.batch, queries.head, row, column);
         }
       }
-      ptx::commit_stores();
+      ptx::bulk_commit();
     }
     if (!lse) return;
 #pragma unroll 1
     for (int row = rows.begin + ptx::lane(); row < rows.end; row += 32) {
-      lse.as<float>()[lse.offset(queries.batch, queries.head, setting_.plan.patches.token(row))] =
-          setting_.scoring.sink(queries.head);
+      lse.as<float>()[lse.offset(queries.batch, queries.head, attn_.plan.permutation.token(row))] =
+          attn_.score_options.sink(queries.head);
     }
   }
 
   const ForwardParams& params_;
-  const Setting& setting_;
+  const AttentionParams& attn_;
   typename Config::Shared& shared_;
-  uint32_t n_ = 0;
-  Range live_keys_;
+  uint32_t count_ = 0;
+  Range valid_keys_;
   int skipped_ = 0;
 };
 
 /// All blocks start at once, and memory is then the bound; so the first values wait for the first queries and keys.
 using FirstLoads = ptx::NamedBarrier<1, 2 * 32>;
 
-ANYMASK_DEVICE HeadsMap::Box key_box(const HeadsMap& tensor, const ForwardStep& step, int cell) {
-  return tensor.box(step.queries.batch, step.queries.kv_head, step.columns[cell] * kCell);
+ANYMASK_DEVICE TmaTensor::Box key_box(const TmaTensor& tensor, const ForwardIteration& iteration, int half) {
+  return tensor.box(iteration.queries.batch, iteration.queries.kv_head, iteration.columns[half] * kMaskTile);
 }
 
 template <class Config>
-ANYMASK_DEVICE void load_queries(const ForwardParams& params, typename Config::Shared& shared, QueryTile queries,
+ANYMASK_DEVICE void load_queries(const ForwardParams& params, typename Config::Shared& shared, QTile queries,
                                  uint32_t tile) {
-  const auto box = [&](int cell) { return params.q.box(queries.batch, queries.head, (queries.row + cell) * kCell); };
-  const HeadsMap::Box first = box(0), last = box(Config::kGroups - 1);
+  const auto box = [&](int half) {
+    return params.q.box(queries.batch, queries.head, (queries.row + half) * kMaskTile);
+  };
+  const TmaTensor::Box first = box(0), last = box(Config::kWarpgroups - 1);
   shared.queries.acquire(tile);
-  if (!ptx::elect()) return;
-  params.q.load_cells(shared.q[shared.queries.stage(tile)], first, last, shared.queries.full(tile), ptx::Reuse::kNone);
-  shared.queries.full(tile).arrive_expecting(sizeof(shared.q[0]));
+  if (!ptx::elect_one()) return;
+  params.q.load_tiles(shared.q[shared.queries.stage(tile)], first, last, shared.queries.full(tile), ptx::Reuse::kNone);
+  shared.queries.full(tile).arrive_expect_tx(sizeof(shared.q[0]));
 }
 
 /// Keys need no zeroing: whatever a dead key makes of its scores, they are replaced. Where cells are skipped,
@@ -161,30 +163,31 @@ ANYMASK_DEVICE void load_queries(const ForwardParams& params, typename Config::S
 template <class Config>
 ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename Config::Shared& shared) {
   for (uint32_t n = 0, tile = 0;; ++n) {
-    shared.steps.wait(n);
-    if (Config::kSkipsCells && n > 0) shared.keys.publish(n - 1);
-    const ForwardStep& step = shared.step(n);
-    const int flags = step.groups[0].flags;
-    const HeadsMap::Box first = key_box(params.k, step, 0), last = key_box(params.k, step, Config::kStepCells - 1);
+    shared.iterations.wait(n);
+    if (Config::kSkipPerWarpgroup && n > 0) shared.keys.publish(n - 1);
+    const ForwardIteration& iteration = shared.iteration(n);
+    const int flags = iteration.warpgroups[0].flags;
+    const TmaTensor::Box first = key_box(params.k, iteration, 0),
+                         last = key_box(params.k, iteration, Config::kKvMaskTiles - 1);
     shared.keys.acquire(n);
-    if (flags & ForwardStep::kEnd) {
+    if (flags & ForwardIteration::kEnd) {
       shared.queries.acquire(tile);
       shared.queries.publish(tile);
       shared.keys.publish(n);
-      if (Config::kSkipsCells) shared.keys.publish(n);
+      if (Config::kSkipPerWarpgroup) shared.keys.publish(n);
       if (n == 0) FirstLoads::arrive();
       return;
     }
-    if (ptx::elect()) {
-      params.k.load_cells(shared.k[shared.keys.stage(n)], first, last, shared.keys.full(n));
-      shared.keys.full(n).arrive_expecting(sizeof(shared.k[0]));
+    if (ptx::elect_one()) {
+      params.k.load_tiles(shared.k[shared.keys.stage(n)], first, last, shared.keys.full(n));
+      shared.keys.full(n).arrive_expect_tx(sizeof(shared.k[0]));
     }
-    if (flags & ForwardStep::kFirst) load_queries<Config>(params, shared, step.queries, tile++);
+    if (flags & ForwardIteration::kFirst) load_queries<Config>(params, shared, iteration.queries, tile++);
     if (n == 0) FirstLoads::arrive();
-    if (!params.setting.plan.has_cells()) continue;
+    if (!params.attn.plan.is_planned()) continue;
 #pragma unroll
-    for (int group = 0; group < Config::kGroups; ++group)
-      tile::prefetch_bits(params.setting.plan, step.groups[group].slots);
+    for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup)
+      tile::prefetch_bits(params.attn.plan, iteration.warpgroups[warpgroup].refs);
   }
 }
 
@@ -192,40 +195,42 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
 /// that has rows to zero must wait for them to land.
 template <class Config>
 ANYMASK_DEVICE void load_values(const ForwardParams& params, typename Config::Shared& shared, int loader) {
-  Filler filler(shared.values_landed[loader]);
+  ZeroFillingLoad zero_filling(shared.values_landed[loader]);
   if (loader == 0) {
     shared.values.publish(0);
     FirstLoads::sync();
   } else {
-    if (ptx::elect()) params.tickets.open();
-    shared.tickets_open.arrive_once();
+    if (ptx::elect_one()) params.counter.open();
+    shared.counter_open.arrive_once();
   }
   for (uint32_t n = 1 + loader;; n += kValueLoaders) {
-    shared.steps.wait(n - 1);
-    const ForwardStep& step = shared.step(n - 1);
-    const int flags = step.groups[0].flags;
-    if (flags & ForwardStep::kEnd) return;
-    const HeadsMap::Box first = key_box(params.v, step, 0), last = key_box(params.v, step, Config::kStepCells - 1);
-    int has_dead_keys = 0;
+    shared.iterations.wait(n - 1);
+    const ForwardIteration& iteration = shared.iteration(n - 1);
+    const int flags = iteration.warpgroups[0].flags;
+    if (flags & ForwardIteration::kEnd) return;
+    const TmaTensor::Box first = key_box(params.v, iteration, 0),
+                         last = key_box(params.v, iteration, Config::kKvMaskTiles - 1);
+    int has_invalid_keys = 0;
 #pragma unroll
-    for (int cell = 0; cell < Config::kStepCells; ++cell) {
-      has_dead_keys |=
-          has_dead_tokens(planning::tokens_of(step.columns[cell]), step.live_keys, params.setting.shape.kv_len);
+    for (int half = 0; half < Config::kKvMaskTiles; ++half) {
+      has_invalid_keys |=
+          has_invalid_tokens(tokens_of(iteration.columns[half]), iteration.valid_keys, params.attn.shape.kv_len);
     }
-    ptx::pin(has_dead_keys);
+    ptx::fence_registers(has_invalid_keys);
     auto& values = shared.v[shared.values.stage(n)];
-    const auto load = [&](ptx::Barrier& barrier) { params.v.load_cells(values, first, last, barrier); };
-    const auto trim = [&] {
+    const auto load = [&](ptx::Mbarrier& barrier) { params.v.load_tiles(values, first, last, barrier); };
+    const auto zero_fill = [&] {
 #pragma unroll 1
-      for (int cell = 0; cell < Config::kStepCells; ++cell) {
-        zero_dead_rows(values, cell * kCell, kCell, step.live_keys - step.columns[cell] * kCell);
+      for (int half = 0; half < Config::kKvMaskTiles; ++half) {
+        zero_invalid_rows(values, half * kMaskTile, kMaskTile,
+                          iteration.valid_keys - iteration.columns[half] * kMaskTile);
       }
     };
     shared.values.acquire(n);
-    filler.fill(shared.values.full(n), sizeof(values), has_dead_keys, load, trim);
+    zero_filling.fill(shared.values.full(n), sizeof(values), has_invalid_keys, load, zero_fill);
     // The math warps have let go of turn n - kKeyStages, so everyone is done with the step before that.
-    if (n > Config::kKeyStages) shared.steps.release(n - Config::kKeyStages - 1);
+    if (n > Config::kKeyStages) shared.iterations.release(n - Config::kKeyStages - 1);
   }
 }
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

@@ -10,50 +10,50 @@
 #include "gpu/sm90/tile_counter.cuh"
 #include "gpu/sm90/variants.h"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
 inline constexpr int kValueLoaders = 2;
 
 struct ForwardParams {
-  HeadsMap q, k, v, out;
-  Setting setting;
+  TmaTensor q, k, v, out;
+  AttentionParams attn;
   View lse;
-  Scales scales;
-  gpu::WorkOrder order;
-  TicketCounter tickets;
+  Descales descales;
+  gpu::RasterOrder order;
+  TileCounter counter;
   /// Always 0, which the compiler cannot know.
   uint32_t zero;
   /// Worked out here, so that an FMA takes it straight from the constants.
-  float scale_in_bits = setting.scoring.scale * kLog2E;
+  float scale_log2 = attn.score_options.scale * kLog2E;
 };
 
 /// One tile of queries of one head.
-struct alignas(16) QueryTile {
+struct alignas(16) QTile {
   int batch, head;
   int row;  // its first cell
   int kv_head;
 };
 
 /// Up to two cells of keys, which need not be neighbours, for one tile of queries.
-struct ForwardStep {
+struct ForwardIteration {
   /// kMixed is for the first cell, and twice it for the second.
-  enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kOddScale = 16, kMixed = 32 };
+  enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kOddScale = 16, kPartial = 32 };
   /// Where the flags hold a bit for each cell that a warpgroup skips, in this step and in the one before.
   static constexpr int kSkips = 8, kSkipped = 10;
 
-  struct alignas(16) ForGroup {
+  struct alignas(16) ForWarpgroup {
     /// Those of the cells that are not skipped come first.
-    int slots[2];
+    int refs[2];
     int flags;
     /// With 8-bit inputs, all that q·k is multiplied by. With kOddScale, softmax cannot take it as it is.
     float scale;
-  } groups[2];
+  } warpgroups[2];
   int columns[2];
-  Range live_keys;
+  Range valid_keys;
   tile::Head head;
-  QueryTile queries;
+  QTile queries;
   /// With kEndsTile: the tile whose last step came before this one.
-  QueryTile ended;
+  QTile ended;
 };
 
 template <class ElementType, ForwardShape kShape, bool kOptions>
@@ -62,35 +62,35 @@ struct ForwardConfig {
   using Scored = ElementType;
   static constexpr bool kFloat8 = sizeof(Scored) == 1;
   using Element = std::conditional_t<kFloat8, BFloat16, Scored>;
-  static constexpr bool kWithOptions = kOptions;
-  static constexpr int kGroups = kShape.query_cells, kQueryRows = kGroups * kCell;
-  static constexpr BlockShape kBlock = kGroups == 2
-                                           ? BlockShape{.producer_registers = 40}
-                                           : BlockShape{.producer_registers = 32, .math_groups = 1, .neighbours = 3};
+  static constexpr bool kHasScoreMod = kOptions;
+  static constexpr int kWarpgroups = kShape.q_mask_tiles, kQTile = kWarpgroups * kMaskTile;
+  static constexpr CtaShape kCta = kWarpgroups == 2
+                                       ? CtaShape{.producer_registers = 40}
+                                       : CtaShape{.producer_registers = 32, .consumer_warpgroups = 1, .ctas_per_sm = 3};
   static constexpr int kDim = round_up(kShape.dim, 128 / int{sizeof(Scored)}), kValueDim = kShape.value_dim,
-                       kStepCells = kShape.step_cells;
+                       kKvMaskTiles = kShape.kv_mask_tiles;
   static constexpr int kQueryStages = kShape.query_stages, kKeyStages = kShape.key_stages;
   static constexpr int kStagedColumns = kShape.staged_columns;
-  static constexpr int kStepKeys = kStepCells * kCell;
-  static constexpr bool kSkipsCells = kShape.skips_cells;
+  static constexpr int kKvTile = kKvMaskTiles * kMaskTile;
+  static constexpr bool kSkipPerWarpgroup = kShape.skip_per_warpgroup;
   /// The scheduler runs ahead of the loads to hide its own latency. Any further would unbalance the blocks.
-  static constexpr int kSteps = kKeyStages + kGroups + 2;
+  static constexpr int kIterations = kKeyStages + kWarpgroups + 2;
 
   struct Shared {
-    tile::SharedTile<Scored, kQueryRows, kDim> q[kQueryStages];
-    tile::SharedTile<Scored, kStepKeys, kDim> k[kKeyStages];
-    tile::SharedTile<Element, kStepKeys, kValueDim> v[kKeyStages];
-    tile::SharedTile<Element, kQueryRows, kStagedColumns> out;
+    tile::SharedTile<Scored, kQTile, kDim> q[kQueryStages];
+    tile::SharedTile<Scored, kKvTile, kDim> k[kKeyStages];
+    tile::SharedTile<Element, kKvTile, kValueDim> v[kKeyStages];
+    tile::SharedTile<Element, kQTile, kStagedColumns> out;
     /// One box of the output, for the tiles that see nothing.
     uint4 zeros[tile::kWarpRows * kSlabColumns * sizeof(Element) / 16];
-    ForwardStep step_ring[kSteps];
-    tile::Pipeline<kSteps> steps;
+    ForwardIteration ring[kIterations];
+    tile::Pipeline<kIterations> iterations;
     tile::Pipeline<kQueryStages> queries;
     tile::Pipeline<kKeyStages> keys, values;
-    ptx::Barrier values_landed[kValueLoaders], tickets_open;
+    ptx::Mbarrier values_landed[kValueLoaders], counter_open;
 
-    ANYMASK_DEVICE ForwardStep& step(uint32_t n) { return step_ring[steps.stage(n)]; }
+    ANYMASK_DEVICE ForwardIteration& iteration(uint32_t n) { return ring[iterations.stage(n)]; }
   };
 };
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

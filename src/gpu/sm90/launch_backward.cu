@@ -1,39 +1,39 @@
 // Compiled once for each ANYMASK_ELEMENT.
 #include "gpu/sm90/backward.cuh"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 namespace {
 
-template <class Element, bool kWithOptions, int kShapeIndex = 0>
+template <class Element, bool kHasScoreMod, int kShapeIndex = 0>
 void launch_first_that_fits(Executor& executor, const BackwardProblem& problem) {
-  using Config = BackwardConfig<Element, kShapeIndex, kWithOptions>;
+  using Config = BackwardConfig<Element, kShapeIndex, kHasScoreMod>;
   if constexpr (kShapeIndex + 1 < kBackwardShapes.size()) {
     if (problem.k.shape[3] > Config::kDim || problem.v.shape[3] > Config::kValueDim) {
-      return launch_first_that_fits<Element, kWithOptions, kShapeIndex + 1>(executor, problem);
+      return launch_first_that_fits<Element, kHasScoreMod, kShapeIndex + 1>(executor, problem);
     }
   }
-  const int multiprocessors = gpu::properties(executor.device()).multiprocessors;
-  const gpu::BackwardWork work = gpu::share_backward(executor, problem, Config::kKeyCells, Config::kDim,
-                                                     Config::kValueDim, multiprocessors, !problem.deterministic);
+  const int sm_count = gpu::properties(executor.device()).sm_count;
+  const gpu::BackwardSchedule schedule = gpu::schedule_backward(executor, problem, Config::kKvMaskTiles, Config::kDim,
+                                                                Config::kValueDim, sm_count, !problem.deterministic);
   const auto map = [&](const Tensor& tensor, int rows) {
-    return HeadsMap::of(tensor, rows, problem.setting.plan.patches);
+    return TmaTensor::of(tensor, rows, problem.attn.plan.permutation);
   };
-  launch_blocks<BackwardKernel<Config>>(
-      executor, lesser(work.tickets, multiprocessors),
-      {map(problem.q, kCell), map(problem.k, kCell), map(problem.v, kCell), map(problem.d_out, kCell),
-       map(problem.dk, tile::kWarpRows), map(problem.dv, tile::kWarpRows), problem.setting, work,
-       problem.rows.statistics, problem.d_bias});
-  if (problem.deterministic) gpu::finish_dq(executor, problem, work, gpu::DqOrder::kByFours);
+  launch_ctas<BackwardKernel<Config>>(
+      executor, min(schedule.work_count, sm_count),
+      {map(problem.q, kMaskTile), map(problem.k, kMaskTile), map(problem.v, kMaskTile), map(problem.d_out, kMaskTile),
+       map(problem.dk, tile::kWarpRows), map(problem.dv, tile::kWarpRows), problem.attn, schedule,
+       problem.preprocess.statistics, problem.d_bias});
+  if (problem.deterministic) gpu::postprocess_dq(executor, problem, schedule, gpu::DqOrder::kByFours);
 }
 
 }  // namespace
 
 template <class Element>
 void launch_backward(Executor& executor, const BackwardProblem& problem) {
-  if (!problem.setting.is_plain()) return launch_first_that_fits<Element, true>(executor, problem);
+  if (!problem.attn.is_plain()) return launch_first_that_fits<Element, true>(executor, problem);
   launch_first_that_fits<Element, false>(executor, problem);
 }
 
 template void launch_backward<ANYMASK_ELEMENT>(Executor& executor, const BackwardProblem& problem);
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

@@ -3,13 +3,13 @@
 #include "gpu/sm90/passes.h"
 #include "gpu/sm90/variants.h"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
 template <>
-void launch_serving<Float8>(Executor& executor, const serving::Problem& problem) {
-  const serving::Job job =
-      serving::launch_warps<Float8>(executor, problem, gpu::properties(executor.device()).shared_bytes);
-  join_parts_early(executor, job.scene, job.schedule, job.results);
+void launch_decode<Float8>(Executor& executor, const decode::Problem& problem) {
+  const decode::DecodeArgs args =
+      decode::launch_warps<Float8>(executor, problem, gpu::properties(executor.device()).shared_bytes);
+  combine_splits_early(executor, args.call, args.schedule, args.outputs);
 }
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

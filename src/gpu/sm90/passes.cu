@@ -3,21 +3,21 @@
 #include "gpu/common/launch.cuh"
 #include "gpu/ptx/basics.cuh"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 namespace {
 
 /// Some rows of one head. A thread takes eight elements of several at a time, so that their loads overlap.
-struct WidenRows {
+struct DequantiseRows {
   using Workers = Team<kPassThreads>;
   static constexpr int kRows = 64, kAtOnce = 8;
-  View to, from, scales;
+  View to, from, descales;
   int heads, group, length, chunks;
 
   ANYMASK_DEVICE void operator()(int64_t index) const {
     const Index4 at(index, ceil_div(length, kRows), heads);
     const int head = static_cast<int>(at.c), first = static_cast<int>(at.b) * kRows,
-              count = lesser(kRows, length - first) * chunks;
-    const float scale = Scales::of(scales, static_cast<int>(at.a), head / group);
+              count = min(kRows, length - first) * chunks;
+    const float scale = Descales::of(descales, static_cast<int>(at.a), head / group);
     const auto* source = from.as<Float8>() + from.offset(at.a, head, first);
     auto* target = reinterpret_cast<uint4*>(to.as<BFloat16>() + to.offset(at.a, head, first));
     const auto pair = [&](uint32_t halves) {
@@ -28,12 +28,12 @@ struct WidenRows {
       uint2 held[kAtOnce];
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        const int own = lesser(base + n * kPassThreads, count - 1);
+        const int own = min(base + n * kPassThreads, count - 1);
         held[n] = __ldcs(reinterpret_cast<const uint2*>(source + own / chunks * from.strides[2]) + own % chunks);
       }
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        const uint2 low = ptx::widen_float8(held[n].x), high = ptx::widen_float8(held[n].y);
+        const uint2 low = ptx::cvt_e4m3_to_f16(held[n].x), high = ptx::cvt_e4m3_to_f16(held[n].y);
         if (base + n * kPassThreads < count)
           target[base + n * kPassThreads] = {pair(low.x), pair(low.y), pair(high.x), pair(high.y)};
       }
@@ -49,32 +49,32 @@ struct Counted {
 
 template <class Pass>
 __global__ __launch_bounds__(kPassThreads) void run_dependent_pass(const __grid_constant__ Counted<Pass> all) {
-  ptx::wait_for_kernel_before();
+  ptx::griddep_wait();
   run_share(all.count, all.pass);
 }
 
 template <class Pass>
 void launch_pass(const Executor& executor, int64_t count, const Pass& pass) {
   if (count > 0)
-    gpu::launch<run_dependent_pass<Pass>>(executor, blocks_for<Pass>(count), kPassThreads, 0,
-                                          Counted<Pass>{count, pass}, gpu::Start::kEarly);
+    gpu::launch<run_dependent_pass<Pass>>(executor, ctas_for<Pass>(count), kPassThreads, 0, Counted<Pass>{count, pass},
+                                          gpu::Start::kEarly);
 }
 
 }  // namespace
 
-Tensor widen(Executor& executor, const Tensor& tensor, const View& scales, int group) {
+Tensor dequantise(Executor& executor, const Tensor& tensor, const View& descales, int group) {
   const auto& shape = tensor.shape;
   const Tensor wide = executor.scratch_tensor(DType::kBFloat16, {shape[0], shape[1], shape[2], shape[3]});
-  launch_pass(executor, shape[0] * shape[1] * ceil_div(shape[2], WidenRows::kRows),
-              WidenRows{View(wide), View(tensor), scales, static_cast<int>(shape[1]), group, static_cast<int>(shape[2]),
-                        static_cast<int>(shape[3] / 8)});
+  launch_pass(executor, shape[0] * shape[1] * ceil_div(shape[2], DequantiseRows::kRows),
+              DequantiseRows{View(wide), View(tensor), descales, static_cast<int>(shape[1]), group,
+                             static_cast<int>(shape[2]), static_cast<int>(shape[3] / 8)});
   return wide;
 }
 
-void join_parts_early(const Executor& executor, const serving::Scene& scene, const serving::Schedule& schedule,
-                      const serving::Results& results) {
-  serving::with_join_pass(scene, schedule, results,
-                          [&](int64_t count, const auto& pass) { launch_pass(executor, count, pass); });
+void combine_splits_early(const Executor& executor, const decode::DecodeParams& call, const decode::StreamK& schedule,
+                          const decode::Outputs& results) {
+  decode::with_combine_pass(call, schedule, results,
+                            [&](int64_t count, const auto& pass) { launch_pass(executor, count, pass); });
 }
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

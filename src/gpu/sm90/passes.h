@@ -4,13 +4,13 @@
 #include "attention/split_kv.h"
 #include "core/executor.h"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
 /// A bfloat16 copy of an 8-bit tensor, times `scales`, of which each serves `group` heads.
-Tensor widen(Executor& executor, const Tensor& tensor, const View& scales, int group);
+Tensor dequantise(Executor& executor, const Tensor& tensor, const View& descales, int group);
 
 /// As serving::join_parts, but launched while the kernel before it still runs.
-void join_parts_early(const Executor& executor, const serving::Scene& scene, const serving::Schedule& schedule,
-                      const serving::Results& results);
+void combine_splits_early(const Executor& executor, const decode::DecodeParams& call, const decode::StreamK& schedule,
+                          const decode::Outputs& results);
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

@@ -10,13 +10,13 @@
 #include "core/executor.h"
 #include "gpu/ptx/basics.cuh"
 
-namespace anymask::hopper {
+namespace anymask::sm90 {
 
-class TicketCounter {
+class TileCounter {
  public:
   /// Each block starts with the ticket of its own number.
-  TicketCounter(Executor& executor, int tickets, int blocks)
-      : state_(tickets > blocks ? executor.scratch<State>(1) : nullptr), seal_(draw_seal()), tickets_(tickets) {}
+  TileCounter(Executor& executor, int work_count, int ctas)
+      : state_(work_count > ctas ? executor.scratch<State>(1) : nullptr), seal_(draw_seal()), tickets_(work_count) {}
 
   /// One thread of each block calls this before it claims.
   ANYMASK_DEVICE void open() const {
@@ -34,8 +34,8 @@ class TicketCounter {
   ANYMASK_DEVICE int claim() const { return state_ == nullptr ? tickets_ : atomicAdd(&state_->next, 1); }
 
   /// It then passes that ticket here.
-  ANYMASK_DEVICE void close(int ticket) const {
-    if (state_ != nullptr && ticket == tickets_ + gridDim.x - 1)
+  ANYMASK_DEVICE void close(int work_index) const {
+    if (state_ != nullptr && work_index == tickets_ + gridDim.x - 1)
       Seal(state_->seal).store(0, cuda::memory_order_relaxed);
   }
 
@@ -57,4 +57,4 @@ class TicketCounter {
   int tickets_;
 };
 
-}  // namespace anymask::hopper
+}  // namespace anymask::sm90

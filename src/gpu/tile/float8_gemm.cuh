@@ -17,7 +17,7 @@ ANYMASK_DEVICE constexpr int float8_column(int lane, int n) {
 
 /// scores += Q Kᵀ
 template <int kDepth, class Queries, class Keys>
-ANYMASK_DEVICE void add_float8_scores(Accumulator<16>& scores, const Queries& queries, const Keys& keys) {
+ANYMASK_DEVICE void float8_qk_gemm(Accumulator<16>& scores, const Queries& queries, const Keys& keys) {
   Accumulator<16> sums[2] = {};  // two chains of products, which wait less on each other
 #pragma unroll
   for (int k = 0; k < kDepth; k += 32) {
@@ -28,7 +28,7 @@ ANYMASK_DEVICE void add_float8_scores(Accumulator<16>& scores, const Queries& qu
       queries.load(left, 0, k + 16 * step);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint2 right = ptx::widen_float8(stored[2 * half + step]);
+        const uint2 right = ptx::cvt_e4m3_to_f16(stored[2 * half + step]);
         ptx::mma<Float16>(sums[step] + 4 * half, left, &right.x);
       }
     }
@@ -38,7 +38,7 @@ ANYMASK_DEVICE void add_float8_scores(Accumulator<16>& scores, const Queries& qu
 
 /// out += P V
 template <int kCount, class Values>
-ANYMASK_DEVICE void add_float8_values(float (&out)[kCount], const Packed<16>& weights, const Values& values) {
+ANYMASK_DEVICE void float8_pv_gemm(float (&out)[kCount], const Packed<16>& p, const Values& values) {
 #pragma unroll
   for (int column = 0; column < 2 * kCount; column += 32) {
     uint32_t stored[4];
@@ -46,11 +46,11 @@ ANYMASK_DEVICE void add_float8_values(float (&out)[kCount], const Packed<16>& we
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       // A register has two columns of two keys. Its bytes are sorted into the even column and the odd one.
-      const uint2 first = ptx::widen_float8(__byte_perm(stored[2 * block], 0, 0x3120));
-      const uint2 second = ptx::widen_float8(__byte_perm(stored[2 * block + 1], 0, 0x3120));
+      const uint2 first = ptx::cvt_e4m3_to_f16(__byte_perm(stored[2 * block], 0, 0x3120));
+      const uint2 second = ptx::cvt_e4m3_to_f16(__byte_perm(stored[2 * block + 1], 0, 0x3120));
       const uint32_t even[2] = {first.x, second.x}, odd[2] = {first.y, second.y};
-      ptx::mma<Float16>(out + column / 2 + 8 * block, weights, even);
-      ptx::mma<Float16>(out + column / 2 + 8 * block + 4, weights, odd);
+      ptx::mma<Float16>(out + column / 2 + 8 * block, p, even);
+      ptx::mma<Float16>(out + column / 2 + 8 * block + 4, p, odd);
     }
   }
 }

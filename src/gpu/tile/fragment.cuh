@@ -51,13 +51,13 @@ ANYMASK_DEVICE void scale_rows(float (&values)[kCount], const float (&factor)[2]
 
 /// Replaces each value whose bit is clear.
 template <int kCount>
-ANYMASK_DEVICE void keep(float* values, uint32_t bits, float otherwise) {
+ANYMASK_DEVICE void apply_mask(float* values, uint32_t bits, float otherwise) {
 #pragma unroll
   for (int n = 0; n < kCount; ++n) values[n] = (bits >> n & 1) != 0 ? values[n] : otherwise;
 }
 
 /// Zeroes each of 32 packed values whose bit is clear.
-ANYMASK_DEVICE void keep(uint32_t* pairs, uint32_t bits) {
+ANYMASK_DEVICE void apply_mask(uint32_t* pairs, uint32_t bits) {
 #pragma unroll
   for (int n = 0; n < 16; ++n) {
     if ((bits >> 2 * n & 1) == 0) pairs[n] &= 0xffff0000;

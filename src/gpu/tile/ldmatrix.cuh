@@ -23,9 +23,9 @@ enum class Quarters { kDownFirst, kAcrossFirst };
 /// This lane's address for ldmatrix or stmatrix, in the blocks of a tile from some corner on. Unless the corner
 /// begins a slab, they must stay within its half of the slab.
 template <class Tile, Quarters kOrder = Quarters::kDownFirst>
-class Blocks {
+class LdmatrixAddress {
  public:
-  ANYMASK_DEVICE Blocks(const Tile& tile, int row, int column) {
+  ANYMASK_DEVICE LdmatrixAddress(const Tile& tile, int row, int column) {
     const int lane = ptx::lane(), first = lane & 8, second = lane / 16 * 8;
     constexpr bool kDown = kOrder == Quarters::kDownFirst;
     corner_ = ptx::shared_address(&tile) +
@@ -42,27 +42,25 @@ class Blocks {
 template <int kColumns, class Tile>
 ANYMASK_DEVICE void write_rows(Tile& tile, int first_row, int first_column, const uint32_t* pairs) {
 #if __CUDA_ARCH__ >= 900
-  const Blocks<Tile> blocks(tile, first_row, first_column);
+  const LdmatrixAddress<Tile> address(tile, first_row, first_column);
 #pragma unroll
-  for (int column = 0; column < kColumns; column += 16) ptx::store_matrices(blocks.at(0, column), pairs + column / 4);
+  for (int column = 0; column < kColumns; column += 16) ptx::stmatrix(address.at(0, column), pairs + column / 4);
 #else
   const int lane = ptx::lane();
-  const uint32_t corner = ptx::shared_address(&tile) + Tile::offset(first_row + planning::cell_row(lane, 0),
-                                                                    first_column + planning::cell_column(lane, 0));
+  const uint32_t corner = ptx::shared_address(&tile) +
+                          Tile::offset(first_row + fragment_row(lane, 0), first_column + fragment_column(lane, 0));
 #pragma unroll
   for (int n = 0; n < kColumns / 4; ++n) {
-    ptx::at_shared<uint32_t>(moved<Tile>(corner, planning::cell_row(0, 2 * n), planning::cell_column(0, 2 * n))) =
-        pairs[n];
+    ptx::at_shared<uint32_t>(moved<Tile>(corner, fragment_row(0, 2 * n), fragment_column(0, 2 * n))) = pairs[n];
   }
 #endif
 }
 
 template <class Tile>
 ANYMASK_DEVICE void read_rows(Packed<Tile::kColumns>& pairs, const Tile& tile, int first_row) {
-  const Blocks<Tile> blocks(tile, first_row, 0);
+  const LdmatrixAddress<Tile> address(tile, first_row, 0);
 #pragma unroll
-  for (int column = 0; column < Tile::kColumns; column += 16)
-    ptx::load_matrices(pairs + column / 4, blocks.at(0, column));
+  for (int column = 0; column < Tile::kColumns; column += 16) ptx::ldmatrix(pairs + column / 4, address.at(0, column));
 }
 
 /// Scales a warp's 16 rows, each by its own factor, and rounds them into a tile.

@@ -14,26 +14,26 @@ namespace anymask::tile {
 template <int kStages>
 class Pipeline {
  public:
-  ANYMASK_DEVICE static constexpr uint32_t stage(uint32_t turn) { return turn % kStages; }
+  ANYMASK_DEVICE static constexpr uint32_t stage(uint32_t count) { return count % kStages; }
 
   /// One thread calls this, before the block synchronises.
   ANYMASK_DEVICE void init(int consumer_warps, int producer_warps = 1) {
     for (int n = 0; n < kStages; ++n) full_[n].init(producer_warps), empty_[n].init(consumer_warps);
   }
 
-  ANYMASK_DEVICE void acquire(uint32_t turn) { empty_[stage(turn)].wait(parity(turn) ^ 1); }
-  ANYMASK_DEVICE ptx::Barrier& full(uint32_t turn) { return full_[stage(turn)]; }
-  ANYMASK_DEVICE void publish(uint32_t turn) { full(turn).arrive_once(); }
+  ANYMASK_DEVICE void acquire(uint32_t count) { empty_[stage(count)].wait(parity(count) ^ 1); }
+  ANYMASK_DEVICE ptx::Mbarrier& full(uint32_t count) { return full_[stage(count)]; }
+  ANYMASK_DEVICE void publish(uint32_t count) { full(count).arrive_once(); }
 
-  ANYMASK_DEVICE void wait(uint32_t turn) { full(turn).wait(parity(turn)); }
+  ANYMASK_DEVICE void wait(uint32_t count) { full(count).wait(parity(count)); }
   /// If so, `wait` is not needed.
-  ANYMASK_DEVICE bool is_full(uint32_t turn) { return full(turn).test(parity(turn)); }
-  ANYMASK_DEVICE void release(uint32_t turn) { empty_[stage(turn)].arrive_once(); }
+  ANYMASK_DEVICE bool is_full(uint32_t count) { return full(count).test(parity(count)); }
+  ANYMASK_DEVICE void release(uint32_t count) { empty_[stage(count)].arrive_once(); }
 
  private:
-  ANYMASK_DEVICE static constexpr uint32_t parity(uint32_t turn) { return turn / kStages % 2; }
+  ANYMASK_DEVICE static constexpr uint32_t parity(uint32_t count) { return count / kStages % 2; }
 
-  ptx::Barrier full_[kStages], empty_[kStages];
+  ptx::Mbarrier full_[kStages], empty_[kStages];
 };
 
 }  // namespace anymask::tile

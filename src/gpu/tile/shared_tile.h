@@ -46,7 +46,7 @@ struct alignas(8 * ptx::width_of(kSwizzleMode)) SharedTile {
 
 /// One instruction consumes this many elements of the axis that is summed over, K.
 template <class Element>
-inline constexpr int kProductDepth = 32 / sizeof(Element);
+inline constexpr int kMmaK = 32 / sizeof(Element);
 
 /// A tile as an operand whose columns are K, such as Q and K in Q Kᵀ.
 template <class Tile>
@@ -62,7 +62,7 @@ struct KMajor {
 
   /// The operand of step `k`, from M or N index `first` on.
   ANYMASK_HD constexpr Descriptor at(int k, int first = 0) const {
-    return start.advanced(Tile::plain_offset(first, k * kProductDepth<Element>));
+    return start.advanced(Tile::plain_offset(first, k * kMmaK<Element>));
   }
 };
 
@@ -79,7 +79,7 @@ struct MnMajor {
               kPlain ? Tile::kSlabBytes : 8 * Tile::kRowBytes, Tile::kSwizzle) {}
 
   ANYMASK_HD constexpr Descriptor at(int k, int first = 0) const {
-    return start.advanced(Tile::plain_offset(k * kProductDepth<Element>, first));
+    return start.advanced(Tile::plain_offset(k * kMmaK<Element>, first));
   }
 
  private:

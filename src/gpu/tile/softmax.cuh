@@ -15,7 +15,7 @@
 namespace anymask::tile {
 
 /// What a caller must wait for, to be sure that the early weights have been worked out.
-struct Latest {
+struct EarlyResults {
   static constexpr int kCount = 6;
   float values[kCount];
 };
@@ -29,104 +29,100 @@ class Softmax {
   ANYMASK_DEVICE Softmax(uint32_t zero = 0) : zero_(zero) { restart(); }  // NOLINT: arrays of them start as {}
 
   ANYMASK_DEVICE void restart() {
-    reference_[0] = reference_[1] = -kInfinity;
+    max_[0] = max_[1] = -kInfinity;
     sum_[0] = sum_[1] = 0;
-    settled_ = false;
+    can_skip_max_ = false;
   }
 
   /// Turns scores into weights, exp(scale * score) for a positive scale. If it returns true, the output so far must be
   /// multiplied by `factor`, which it may have made smaller.
   template <int kCount>
-  ANYMASK_DEVICE bool weigh(float (&scores)[kCount], uint32_t (&weights)[kCount / 2], float (&factor)[2], float scale) {
-    return weigh<0, kCount>(scores, true, planning::kAllVisible, weights, factor, scale * kLog2E, nullptr);
+  ANYMASK_DEVICE bool step(float (&scores)[kCount], uint32_t (&p)[kCount / 2], float (&rescale)[2], float scale) {
+    return step<0, kCount>(scores, true, kAllVisible, p, rescale, scale * kLog2E, nullptr);
   }
 
   /// The same while a product still reads `weights`. The first `kEarly` are worked out before `wait` is called for it.
   /// Only the first `kFront` count, unless `whole`. `visible` has a bit in each row that has a score above -infinity.
   template <int kEarly, int kFront, int kCount, class Wait>
-  ANYMASK_DEVICE bool weigh(float (&scores)[kCount], bool whole, uint32_t visible, uint32_t* weights,
-                            float (&factor)[2], float scale_in_bits, Wait wait) {
-    float offset[2] = {reference_[0] * scale_in_bits, reference_[1] * scale_in_bits};
-    bool looked = false, shrinks = false;
-    if (!settled_) {
-      looked = is_wary() || lacks_reference(visible, offset);
-      if (looked) shrinks = move_references<kFront>(scores, whole, scale_in_bits, factor, offset);
+  ANYMASK_DEVICE bool step(float (&scores)[kCount], bool whole, uint32_t visible, uint32_t* p, float (&rescale)[2],
+                           float scale_log2, Wait wait) {
+    float offset[2] = {max_[0] * scale_log2, max_[1] * scale_log2};
+    bool found_max = false, needs_rescale = false;
+    if (!can_skip_max_) {
+      found_max = finds_max_first() || lacks_max(visible, offset);
+      if (found_max) needs_rescale = update_max<kFront>(scores, whole, scale_log2, rescale, offset);
     }
-    float2 added = exponentiate<kEarly, kFront>(scores, whole, weights, scale_in_bits, offset, wait);
-    if (ANYMASK_RARELY(__any_sync(ptx::kAllLanes, !looked && !(added.x + added.y <= kWeightLimit)))) {
-      shrinks = true;
-      added = weigh_again<kFront>(scores, whole, weights, factor, scale_in_bits);
+    float2 added = exponentiate<kEarly, kFront>(scores, whole, p, scale_log2, offset, wait);
+    if (ANYMASK_RARELY(__any_sync(ptx::kAllLanes, !found_max && !(added.x + added.y <= kSumLimit)))) {
+      needs_rescale = true;
+      added = redo_step<kFront>(scores, whole, p, rescale, scale_log2);
     }
     add(added);
-    return shrinks;
+    return needs_rescale;
   }
 
   /// Whether the next tile may be weighed without a look at its scores.
-  ANYMASK_DEVICE bool settled() const { return settled_; }
+  ANYMASK_DEVICE bool can_skip_max() const { return can_skip_max_; }
 
   // `weigh` in its parts, for a warp that is settled: `try_to_weigh`, then `weigh_again` unless `all_fit`, then `add`.
 
-  ANYMASK_DEVICE float2 offsets(float scale_in_bits) const {
-    return {reference_[0] * scale_in_bits, reference_[1] * scale_in_bits};
-  }
+  ANYMASK_DEVICE float2 offsets(float scale_log2) const { return {max_[0] * scale_log2, max_[1] * scale_log2}; }
 
   template <int kEarly, int kCount, class Wait>
-  ANYMASK_DEVICE float2 try_to_weigh(const float (&scores)[kCount], uint32_t* weights, float scale_in_bits,
-                                     float2 offsets, Wait wait) const {
-    return exponentiate<kEarly, kCount>(scores, true, weights, scale_in_bits, {offsets.x, offsets.y}, wait);
+  ANYMASK_DEVICE float2 try_step(const float (&scores)[kCount], uint32_t* p, float scale_log2, float2 offsets,
+                                 Wait wait) const {
+    return exponentiate<kEarly, kCount>(scores, true, p, scale_log2, {offsets.x, offsets.y}, wait);
   }
 
   /// Whether the weights that were tried can stand, and `also` holds. It goes into the limit, which is known early.
   ANYMASK_DEVICE static bool all_fit(float2 added, bool also = true) {
-    float limit = also ? kWeightLimit : -1;
-    ptx::pin(limit);
+    float limit = also ? kSumLimit : -1;
+    ptx::fence_registers(limit);
     return __all_sync(ptx::kAllLanes, added.x + added.y <= limit);
   }
 
   template <int kFront, int kCount>
-  ANYMASK_DEVICE float2 weigh_again(float (&scores)[kCount], bool whole, uint32_t* weights, float (&factor)[2],
-                                    float scale_in_bits) {
+  ANYMASK_DEVICE float2 redo_step(float (&scores)[kCount], bool whole, uint32_t* p, float (&rescale)[2],
+                                  float scale_log2) {
     float offset[2];
-    move_references<kFront>(scores, whole, scale_in_bits, factor, offset);
-    return exponentiate<0, kFront>(scores, whole, weights, scale_in_bits, offset, nullptr);
+    update_max<kFront>(scores, whole, scale_log2, rescale, offset);
+    return exponentiate<0, kFront>(scores, whole, p, scale_log2, offset, nullptr);
   }
 
   ANYMASK_DEVICE void add(float2 added) { sum_[0] += added.x, sum_[1] += added.y; }
 
   /// One of this thread's rows so far. The whole warp calls it.
-  ANYMASK_DEVICE score::RowSum row(int half, float scale) const {
-    return {reference_[half] * scale, row_sum(sum_[half])};
-  }
+  ANYMASK_DEVICE SoftmaxState row(int half, float scale) const { return {max_[half] * scale, row_sum(sum_[half])}; }
 
   /// Ends a row of cells: writes its `lse`, if that is wanted, and gives what its output must be multiplied by.
-  ANYMASK_DEVICE void finish(float (&factor)[2], float scale, const Setting& setting, const View& lse, int batch,
+  ANYMASK_DEVICE void finish(float (&rescale)[2], float scale, const AttentionParams& attn, const View& lse, int batch,
                              int head, int row) const {
-    const score::RowSum sums[2] = {this->row(0, scale), this->row(1, scale)};
-    score::RowTotal totals[2] = {score::finish_row(sums[0]), score::finish_row(sums[1])};
-    if (ANYMASK_RARELY(setting.scoring.sinks)) {
-      const float sink = setting.scoring.sink(head);
-      totals[0] = score::finish_row(sums[0], sink), totals[1] = score::finish_row(sums[1], sink);
-      ptx::pin(totals[0].factor);
+    const SoftmaxState sums[2] = {this->row(0, scale), this->row(1, scale)};
+    RowResult totals[2] = {finish_row(sums[0]), finish_row(sums[1])};
+    if (ANYMASK_RARELY(attn.score_options.sinks)) {
+      const float sink = attn.score_options.sink(head);
+      totals[0] = finish_row(sums[0], sink), totals[1] = finish_row(sums[1], sink);
+      ptx::fence_registers(totals[0].normaliser);
     }
-    factor[0] = totals[0].factor * setting.dropout.gain, factor[1] = totals[1].factor * setting.dropout.gain;
+    rescale[0] = totals[0].normaliser * attn.dropout.gain, rescale[1] = totals[1].normaliser * attn.dropout.gain;
     if (!lse) return;
     // Two of the four lanes that share the rows write one each.
     const int thread = ptx::thread_in_warpgroup(), half = thread % 4;
-    const int query = row * planning::kCell + planning::cell_row(thread, 0) + 8 * half;
-    ptx::store_if(lse.as<float>() + lse.offset(batch, head, setting.plan.patches.token(query)),
-                  half < 2 && query < setting.shape.q_len, half == 0 ? totals[0].lse : totals[1].lse);
+    const int query = row * kMaskTile + fragment_row(thread, 0) + 8 * half;
+    ptx::store_if(lse.as<float>() + lse.offset(batch, head, attn.plan.permutation.token(query)),
+                  half < 2 && query < attn.shape.q_len, half == 0 ? totals[0].lse : totals[1].lse);
   }
 
  private:
   static constexpr int kLimitBits = std::is_same_v<Element, Float16> ? 15 : 60;
-  static constexpr float kWeightLimit = static_cast<float>(uint64_t{1} << kLimitBits);
+  static constexpr float kSumLimit = static_cast<float>(uint64_t{1} << kLimitBits);
   /// Past this, the rounding of reference * scale would show in the weights.
   static constexpr float kLargestOffset = 1024;
 
   /// Peaked scores outgrow float16 often. After one has, the maximum is looked for first in so many tiles.
-  static constexpr int kWaryTiles = std::is_same_v<Element, Float16> ? 16 : 0;
+  static constexpr int kMaxFirstTiles = std::is_same_v<Element, Float16> ? 16 : 0;
 
-  ANYMASK_DEVICE bool is_wary() const { return kWaryTiles > 0 && wary_ > 0; }
+  ANYMASK_DEVICE bool finds_max_first() const { return kMaxFirstTiles > 0 && max_first_tiles_ > 0; }
 
   /// `value`, but not before `first` is known.
   ANYMASK_DEVICE float after(float first, float value) const {
@@ -134,43 +130,43 @@ class Softmax {
   }
 
   /// A row that sees nothing here can do without, and is given an offset of 0.
-  ANYMASK_DEVICE static bool lacks_reference(uint32_t visible, float (&offset)[2]) {
+  ANYMASK_DEVICE static bool lacks_max(uint32_t visible, float (&offset)[2]) {
     uint32_t lacking = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const bool fits = fabsf(offset[half]) <= kLargestOffset;
       offset[half] = fits ? offset[half] : 0;
-      lacking |= fits ? 0 : planning::kFirstRowBits << 2 * half;
+      lacking |= fits ? 0 : kFirstRowBits << 2 * half;
     }
     return __any_sync(ptx::kAllLanes, (visible & lacking) != 0);
   }
 
   template <int kEarly, int kFront, int kCount, class Wait>
-  ANYMASK_DEVICE float2 exponentiate(const float (&scores)[kCount], bool whole, uint32_t* weights, float scale_in_bits,
+  ANYMASK_DEVICE float2 exponentiate(const float (&scores)[kCount], bool whole, uint32_t* p, float scale_log2,
                                      const float (&offset)[2], Wait wait) const {
     float exact[kCount], sums[kCount / 2];
-    raise<0, kEarly>(exact, sums, scores, scale_in_bits, offset);
-    if constexpr (kEarly > 0) wait(latest<kEarly>(exact, sums));
+    exp2_range<0, kEarly>(exact, sums, scores, scale_log2, offset);
+    if constexpr (kEarly > 0) wait(early_results<kEarly>(exact, sums));
     if (whole) {
-      raise<kEarly, kCount>(exact, sums, scores, scale_in_bits, offset);
-      return round<kCount>(weights, exact, sums);
+      exp2_range<kEarly, kCount>(exact, sums, scores, scale_log2, offset);
+      return pack<kCount>(p, exact, sums);
     }
-    raise<kEarly, kFront>(exact, sums, scores, scale_in_bits, offset);
-    return round<kFront>(weights, exact, sums);
+    exp2_range<kEarly, kFront>(exact, sums, scores, scale_log2, offset);
+    return pack<kFront>(p, exact, sums);
   }
 
   /// Pairs of scores belong to the two rows in turn. `sums` has each pair's row so far.
   template <int kBegin, int kEnd>
-  ANYMASK_DEVICE void raise(float* exact, float* sums, const float* scores, float scale_in_bits,
-                            const float (&offset)[2]) const {
+  ANYMASK_DEVICE void exp2_range(float* exact, float* sums, const float* scores, float scale_log2,
+                                 const float (&offset)[2]) const {
     float own[2] = {offset[0], offset[1]};
 #pragma unroll
     for (int n = kBegin; n != kEnd; n += 2) {
       const int pair = n / 2, half = half_of(n);
-      if (kPace > 0 && n >= greater(kBegin + 4, kPace) && n % 8 < 4)
+      if (kPace > 0 && n >= max(kBegin + 4, kPace) && n % 8 < 4)
         own[half] = after(sums[pair - kPace / 2], offset[half]);
-      exact[n] = ptx::exp2(fmaf(scores[n], scale_in_bits, -own[half]));
-      exact[n + 1] = ptx::exp2(fmaf(scores[n + 1], scale_in_bits, -own[half]));
+      exact[n] = ptx::exp2(fmaf(scores[n], scale_log2, -own[half]));
+      exact[n + 1] = ptx::exp2(fmaf(scores[n + 1], scale_log2, -own[half]));
       sums[pair] = exact[n] + exact[n + 1];
       if (pair >= 2) sums[pair] += sums[pair - 2];
     }
@@ -178,23 +174,23 @@ class Softmax {
 
   /// Values that are known only when the first `kCount` weights are. The last four are not yet added up by then.
   template <int kCount>
-  ANYMASK_DEVICE static Latest latest(const float* exact, const float* sums) {
+  ANYMASK_DEVICE static EarlyResults early_results(const float* exact, const float* sums) {
     const float* last = exact + kCount - 4;
     return {sums[kCount / 2 - 4], sums[kCount / 2 - 3], last[0], last[1], last[2], last[3]};
   }
 
   template <int kCount>
-  ANYMASK_DEVICE static float2 round(uint32_t* weights, const float* exact, const float* sums) {
+  ANYMASK_DEVICE static float2 pack(uint32_t* p, const float* exact, const float* sums) {
 #pragma unroll
-    for (int n = 0; n < kCount / 2; ++n) weights[n] = ptx::pack<Element>(exact[2 * n], exact[2 * n + 1]);
+    for (int n = 0; n < kCount / 2; ++n) p[n] = ptx::pack<Element>(exact[2 * n], exact[2 * n + 1]);
     return {sums[kCount / 2 - 2], sums[kCount / 2 - 1]};
   }
 
   /// Moves the reference of each row that has none, or has outgrown it. It is taken off the scores after
   /// scaling, as `offset`; but a huge one is taken off here, before. Says whether any row of the warp had outgrown it.
   template <int kFront, int kCount>
-  ANYMASK_DEVICE bool move_references(float (&scores)[kCount], bool whole, float scale_in_bits, float (&factor)[2],
-                                      float (&offset)[2]) {
+  ANYMASK_DEVICE bool update_max(float (&scores)[kCount], bool whole, float scale_log2, float (&rescale)[2],
+                                 float (&offset)[2]) {
     float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int n = 4; n < kFront; ++n) tops[n % 4] = fmaxf(tops[n % 4], scores[n]);
@@ -207,22 +203,22 @@ class Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float top = row_max(fmaxf(tops[2 * half], tops[2 * half + 1]));
-      const float excess = (top - reference_[half]) * scale_in_bits;
+      const float excess = (top - max_[half]) * scale_log2;
       const bool moves = excess > kLimitBits + 0.5F;
-      const bool shrinks = moves && reference_[half] != -kInfinity;
-      const float shrink = shrinks ? ptx::exp2(-excess) : 1;
-      outgrown |= shrinks;
-      factor[half] *= shrink, sum_[half] *= shrink;
-      reference_[half] = moves ? top : reference_[half];
+      const bool needs_rescale = moves && max_[half] != -kInfinity;
+      const float shrink = needs_rescale ? ptx::exp2(-excess) : 1;
+      outgrown |= needs_rescale;
+      rescale[half] *= shrink, sum_[half] *= shrink;
+      max_[half] = moves ? top : max_[half];
 
-      const bool fits = fabsf(reference_[half] * scale_in_bits) <= kLargestOffset;
-      offset[half] = fits ? reference_[half] * scale_in_bits : 0;
-      huge[half] = fits || reference_[half] == -kInfinity ? 0 : reference_[half];
+      const bool fits = fabsf(max_[half] * scale_log2) <= kLargestOffset;
+      offset[half] = fits ? max_[half] * scale_log2 : 0;
+      huge[half] = fits || max_[half] == -kInfinity ? 0 : max_[half];
       ordinary &= fits;
     }
     outgrown = __any_sync(ptx::kAllLanes, outgrown), ordinary = __all_sync(ptx::kAllLanes, ordinary);
-    if constexpr (kWaryTiles > 0) wary_ = outgrown ? kWaryTiles : greater(wary_ - 1, 0);
-    settled_ = ordinary && !is_wary();
+    if constexpr (kMaxFirstTiles > 0) max_first_tiles_ = outgrown ? kMaxFirstTiles : max(max_first_tiles_ - 1, 0);
+    can_skip_max_ = ordinary && !finds_max_first();
     if (ordinary || __all_sync(ptx::kAllLanes, huge[0] == 0 && huge[1] == 0)) return outgrown;
 #pragma unroll
     for (int n = 0; n < kCount; ++n) scores[n] -= huge[half_of(n)];
@@ -230,10 +226,10 @@ class Softmax {
   }
 
   uint32_t zero_;
-  float reference_[2];  // a score, before scaling
-  float sum_[2];        // this thread's share
-  int settled_;         // every row of the warp has a reference of ordinary size, and it is not wary
-  int wary_ = 0;        // tiles that are still to be looked at first
+  float max_[2];             // a score, before scaling
+  float sum_[2];             // this thread's share
+  int can_skip_max_;         // every row of the warp has a reference of ordinary size, and it is not wary
+  int max_first_tiles_ = 0;  // tiles that are still to be looked at first
 };
 
 }  // namespace anymask::tile

@@ -23,12 +23,12 @@ ANYMASK_DEVICE MnMajor<Tile> mn_major(const Tile& tile, int first_column = 0, in
 /// Starts d = A B, or d += A B, as one wgmma group. A has 64 rows and `kDepth` columns, and is a shared operand or a
 /// Packed array, which must stay unchanged until the product is done. B has as many columns as d.
 template <int kDepth, int kCount, class A, class B>
-ANYMASK_DEVICE void start_product(float (&d)[kCount], const A& a, const B& b, bool accumulate) {
+ANYMASK_DEVICE void issue_gemm(float (&d)[kCount], const A& a, const B& b, bool accumulate) {
   using Element = typename B::Element;
-  constexpr int kN = lesser(2 * kCount, 128);
-  ptx::wgmma_begin(d);
+  constexpr int kN = min(2 * kCount, 128);
+  ptx::wgmma_fence(d);
 #pragma unroll
-  for (int k = 0; k < kDepth / kProductDepth<Element>; ++k) {
+  for (int k = 0; k < kDepth / kMmaK<Element>; ++k) {
 #pragma unroll
     for (int column = 0; column < 2 * kCount; column += kN) {
       const bool add = accumulate || k > 0;
