@@ -1,5 +1,3 @@
-#include "api/paged.h"
-
 #include <algorithm>
 #include <array>
 
@@ -10,8 +8,6 @@
 
 namespace anymask {
 namespace {
-
-constexpr std::string_view kCacheAxes = "[pages, heads, page size, dim]";
 
 void check_kinds(const Mask& mask) {
   constexpr std::array<std::string_view, 6> kCalls = {"causal(",  "sliding_window(", "window(",
@@ -42,44 +38,9 @@ planning::Shape check_queries(const Tensor& q, const PagedCache& cache, const de
 
 }  // namespace
 
-decode::Requests api::check_requests(const Argument& tokens, const PagedCache& cache) {
-  const auto& [k, v, table, lengths, offsets] = cache;
-  const Tensor& q = tokens.has_rank(4, "[batch, heads, length, dim]").is_on(tokens.tensor.device).tensor;
-  Argument{"k_cache", k}.has_rank(4, kCacheAxes).is_on(q.device);
-  Argument{"v_cache", v}.has_rank(4, kCacheAxes).is_on(q.device).has_type(k.dtype);
-  require(std::equal(k.shape.begin(), k.shape.begin() + 3, v.shape.begin()), "v_cache has shape ", v.sizes(),
-          ", but must have the pages, heads and page size of k_cache, which has shape ", k.sizes());
-  require(k.shape[0] <= INT32_MAX && 1 <= k.shape[2] && k.shape[2] <= kMaxLength, "k_cache has shape ", k.sizes(),
-          ", but must have fewer than 2^31 pages of 1 to ", kMaxLength, " tokens");
-  const int64_t heads = q.shape[1], kv_heads = k.shape[1];
-  require(kv_heads == 0 ? heads == 0 : heads % kv_heads == 0, "k_cache has ", kv_heads, " heads, which must divide ",
-          tokens.name, "'s ", heads, "; caches are ", kCacheAxes, ", so transpose one that has the other layout");
-  Argument{"page_table", table}.is_index().has_rank(2, "[requests, most pages]").is_on(q.device);
-  const int64_t batch = table.shape[0],
-                capacity = std::min(std::min(table.shape[1], kMaxLength) * k.shape[2], kMaxLength);
-  require(batch <= kMaxLength && q.shape[2] <= kMaxLength, "there are ", batch, " requests and ", q.shape[2],
-          " tokens, but the most is ", kMaxLength);
-  Argument{"kv_lengths", lengths}.is_index().has_shape({batch}).is_on(q.device).has_values_in(0, capacity);
-  if (offsets) {
-    require(q.shape[0] == 1, tokens.name, " has shape ", q.sizes(),
-            ", but with q_offsets must be [1, heads, all tokens, dim]");
-    Argument{"q_offsets", *offsets}.is_index().has_shape({batch + 1}).is_on(q.device).holds_offsets(q.shape[2]);
-  } else {
-    require(q.shape[0] == batch, tokens.name, " has batch size ", q.shape[0], ", but page_table has ", batch,
-            " requests");
-  }
-  return {static_cast<int>(batch),
-          {static_cast<int>(q.shape[2]), static_cast<int>(capacity), View(lengths)},
-          View(offsets)};
-}
-
-decode::PageTable api::page_table_of(const PagedCache& cache) {
-  return {View(cache.page_table), static_cast<int>(cache.k.shape[0]), static_cast<int>(cache.k.shape[2])};
-}
-
 void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOutputs& outputs,
                      const AttentionOptions& options, const Context& context) {
-  decode::Requests requests = api::check_requests({"q", q}, cache);
+  decode::Requests requests = decode::check_requests({"q", q}, cache);
   const planning::Shape shape = check_queries(q, cache, requests);
   const AttentionInputs inputs{q, cache.k, cache.v};
   api::check_results(inputs, outputs);
@@ -94,7 +55,7 @@ void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOu
   const decode::DecodeParams call{api::make_unmasked_params(shape, q, options),
                                   shape.heads / std::max(shape.kv_heads, 1),
                                   requests,
-                                  api::page_table_of(cache),
+                                  decode::page_table_of(cache),
                                   api::check_descales(inputs, shape, options),
                                   decode::DirectMask(lowered)};
   const Implementation& backend = api::choose_backend(options.backend, inputs);

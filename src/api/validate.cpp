@@ -113,18 +113,10 @@ void check_head_dim(const Argument& input, std::string_view hint) {
           "; ", hint);
 }
 
-View check_descale(std::string_view name, const OptionalTensor& scale, int64_t batch, int64_t kv_heads, Device device) {
-  if (!scale) return {};
-  return View(Argument{name, *scale}
-                  .has_type(DType::kFloat32)
-                  .is_on(device)
-                  .broadcast_to({batch, kv_heads}, "[batch, key heads]"));
-}
-
 Descales check_descales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options) {
   const auto check = [&](std::string_view name, const OptionalTensor& scale, const Tensor& input) {
     require(!scale || is_float8(input), name, " is for an 8-bit input, but that has type ", input.dtype, "; use scale");
-    return check_descale(name, scale, shape.batch, shape.kv_heads, input.device);
+    return Descales::checked(name, scale, shape.batch, shape.kv_heads, input.device);
   };
   return {check("q_scale", options.q_scale, inputs.q), check("k_scale", options.k_scale, inputs.k),
           check("v_scale", options.v_scale, inputs.v)};

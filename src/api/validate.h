@@ -17,7 +17,6 @@ planning::Shape check_inputs(const AttentionInputs& inputs);
 void check_types(const Tensor& q, const Argument& k, const Argument& v, bool float8_cache);
 void check_head_dim(const Argument& input, std::string_view hint);
 
-View check_descale(std::string_view name, const OptionalTensor& scale, int64_t batch, int64_t kv_heads, Device device);
 Descales check_descales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options);
 
 /// `prefix` is "" for results and "d_" for their gradients.

@@ -1,11 +1,9 @@
 // Where each request's new tokens and cached keys are. No index that the user gave is followed out of bounds.
 #pragma once
 
-#include <cstdint>
-
+#include "anymask/serving.h"
+#include "core/check.h"
 #include "core/divisor.h"
-#include "core/portability.h"
-#include "core/view.h"
 #include "plan/band.h"
 
 namespace anymask::decode {
@@ -62,5 +60,9 @@ struct PageTable {
   /// Throws for a key that `find` gave no page. It reads the table, so that must be on the CPU.
   [[noreturn]] void refuse(int batch, int key) const;
 };
+
+/// Checks a cache against `tokens`, which is q or the new keys. The requests' band has their lengths and no mask.
+Requests check_requests(const Argument& tokens, const PagedCache& cache);
+PageTable page_table_of(const PagedCache& cache);
 
 }  // namespace anymask::decode

@@ -1,12 +1,10 @@
 // What a back end is asked to do. All of it has been checked, and no size is 0.
 #pragma once
 
-#include "anymask/tensor.h"
 #include "attention/dropout.h"
 #include "attention/score_mod.h"
+#include "core/check.h"
 #include "core/divisor.h"
-#include "core/portability.h"
-#include "core/view.h"
 #include "plan/lowering.h"
 #include "plan/plan_view.h"
 
@@ -31,6 +29,12 @@ struct AttentionParams {
 /// What turns 8-bit elements into real ones, each float32 [B, Hkv]. An absent one is 1.
 struct Descales {
   View q, k, v;
+
+  static View checked(std::string_view name, const OptionalTensor& given, int64_t batch, int64_t heads, Device device) {
+    if (!given) return {};
+    const Argument argument{name, *given};
+    return View(argument.has_type(DType::kFloat32).is_on(device).broadcast_to({batch, heads}, "[batch, key heads]"));
+  }
 
   ANYMASK_HD static float of(const View& descales, int batch, int kv_head) {
     return descales ? descales.as<float>()[descales.offset(batch, kv_head)] : 1;

@@ -5,10 +5,7 @@
 // The templates take a float or a vector of floats.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-
-#include "core/portability.h"
+#include "core/softmax_state.h"
 #include "core/view.h"
 
 namespace anymask {
@@ -51,28 +48,5 @@ struct ScoreOptions {
 
   ANYMASK_HD float sink(int head) const { return sinks ? sinks.real(head) : -kInfinity; }
 };
-
-/// A row's weights were taken against the score `reference`, and add up to `sum`. The two are kept apart because a
-/// huge score would swallow the logarithm of the sum.
-struct alignas(8) SoftmaxState {
-  float max, sum;
-
-  /// What brings the row's sums to the reference `top`.
-  ANYMASK_HD float rescale(float top) const { return max == top ? 1 : expf(max - top); }
-};
-
-/// What a row's weighted sum of values is multiplied by, and its log-sum-exp.
-struct RowResult {
-  float normaliser, lse;
-};
-
-ANYMASK_HD RowResult finish_row(SoftmaxState row) { return {row.sum == 0 ? 0 : 1 / row.sum, row.max + logf(row.sum)}; }
-
-ANYMASK_HD RowResult finish_row(SoftmaxState row, float sink) {
-  const float top = fmaxf(row.max, sink), own = row.rescale(top), of_sink = expf(sink - top);
-  const float total = row.sum * own + (sink == -kInfinity ? 0 : of_sink);
-  const float factor = own / total, lse = top + logf(total);
-  return {row.sum == 0 ? 0 : factor, row.sum == 0 ? sink : lse};
-}
 
 }  // namespace anymask

@@ -19,10 +19,6 @@
 
 namespace anymask::decode {
 
-ANYMASK_HD Range mask_tiles_within(Range keys) {
-  return keys.empty() ? Range{} : Range{ceil_div(keys.begin, kMaskTile), keys.end / kMaskTile};
-}
-
 /// The cells that a reach touches.
 struct KvTiles {
   Range outer, hidden;

@@ -1,5 +1,5 @@
-#include "api/paged.h"
-#include "api/validate.h"
+#include "attention/paged_kv.h"
+#include "attention/problem.h"
 #include "core/rows.h"
 
 namespace anymask {
@@ -66,7 +66,7 @@ void check_places(const decode::Requests& requests, const decode::PageTable& pag
 
 void append_to_cache(const NewTokens& tokens, const PagedCache& cache, const Context& context) {
   const Tensor& k = tokens.k;
-  const decode::Requests requests = api::check_requests({"k", k}, cache);
+  const decode::Requests requests = decode::check_requests({"k", k}, cache);
   const int64_t heads = cache.k.shape[1];
   const auto side = [&](const Argument& from, const Argument& to, std::string_view scale_name,
                         const OptionalTensor& scale) {
@@ -78,11 +78,11 @@ void append_to_cache(const NewTokens& tokens, const PagedCache& cache, const Con
     require(narrows || !scale, scale_name, " is for rounding wider tokens into an 8-bit cache, but ", from.name,
             " and ", to.name, " both have type ", to.tensor.dtype);
     return AppendToken::Side{View(from.tensor), View(to.tensor),
-                             api::check_descale(scale_name, scale, requests.batch, heads, k.device),
+                             Descales::checked(scale_name, scale, requests.batch, heads, k.device),
                              static_cast<int>(to.tensor.shape[3])};
   };
   AppendToken pass{requests,
-                   api::page_table_of(cache),
+                   decode::page_table_of(cache),
                    static_cast<int>(heads),
                    side({"k", k}, {"k_cache", cache.k}, "k_scale", tokens.k_scale),
                    {}};

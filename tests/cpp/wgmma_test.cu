@@ -4,7 +4,6 @@
 #include "gpu/ptx/tma.cuh"
 #include "gpu/tile/warpgroup_gemm.cuh"
 #include "on_gpu.cuh"
-#include "plan/mask_tile.h"
 
 namespace anymask::tile {
 namespace {

@@ -199,7 +199,7 @@ ANYMASK_DEVICE void apply_options(const DecodeParams& call, const QTile& tile, i
     const auto update = [&](auto change) {
 #pragma unroll
       for (int n = 0; n < kCount; ++n) {
-        if (tile::half_of(n) == half) values[n] = change(values[n], fragment_column(0, n));
+        if (half_of(n) == half) values[n] = change(values[n], fragment_column(0, n));
       }
     };
     if (score_options.bias)
@@ -218,7 +218,7 @@ ANYMASK_DEVICE void mask_scores(float (&scores)[kCount], KeyBits top, KeyBits bo
   const KeyBits own[2] = {top >> first, bottom >> first};
 #pragma unroll
   for (int n = 0; n < kCount; ++n) {
-    if ((own[tile::half_of(n)] >> fragment_column(0, n) & 1) == 0) scores[n] = -kInfinity;
+    if ((own[half_of(n)] >> fragment_column(0, n) & 1) == 0) scores[n] = -kInfinity;
   }
 }
 

@@ -190,7 +190,7 @@ class BackwardKernel {
     for (int part = 0; part < kOwnColumns; part += kAtOnce) {
       const int column = warp() / 4 * kOwnColumns + part;
       tile::Accumulator<kAtOnce> dq[1] = {};
-      tile::warp_gemm<kKeys>(dq, tile::operand_a<true>(exchange(), warp() % 4 * tile::kWarpRows),
+      tile::warp_gemm<kKeys>(dq, tile::operand_a<true>(exchange(), warp() % 4 * kWarpRows),
                              tile::operand_b<true>(shared_.k, column));
       gpu::add_dq_by_floats<kDim>(params_.schedule, dq_tile, warp() % 4, column, dq[0]);
     }
@@ -230,7 +230,7 @@ class BackwardKernel {
 
   ANYMASK_DEVICE static int warp() { return ptx::thread_index() / 32; }
   ANYMASK_DEVICE static bool is_second() { return kWarps > 4 && warp() >= 4; }
-  ANYMASK_DEVICE static int warp_row() { return warp() % (4 * kKvMaskTiles) * tile::kWarpRows; }
+  ANYMASK_DEVICE static int warp_row() { return warp() % (4 * kKvMaskTiles) * kWarpRows; }
   ANYMASK_DEVICE static int first_column() { return kShares == 1 ? 0 : warp() / (4 * kKvMaskTiles) * kColumns; }
   ANYMASK_DEVICE QueryStage& stage(int n) const { return (&shared_.first_stage)[n]; }
 

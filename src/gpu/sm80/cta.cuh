@@ -57,7 +57,7 @@ struct AsyncTensor {
     __syncwarp();
     uint16_t* to = view.as<uint16_t>() + view.offset(batch, head, first);
 #pragma unroll 4
-    for (int n = ptx::lane(); n < tile::kWarpRows * kChunks; n += 32) {
+    for (int n = ptx::lane(); n < kWarpRows * kChunks; n += 32) {
       const int down = n / kChunks, across = column + n % kChunks * kChunk;
       if (first + down >= length || across >= dim) continue;
       *reinterpret_cast<uint4*>(to + down * view.strides[2] + across) =

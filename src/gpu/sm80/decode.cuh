@@ -54,15 +54,15 @@ class DecodeKernel {
 
   /// The warps' results, which take the place of the stages when an item ends.
   struct Sums {
-    float values[kLoadWarps][tile::kWarpRows][kColumns + 8];
-    SoftmaxState rows[kLoadWarps][tile::kWarpRows];
+    float values[kLoadWarps][kWarpRows][kColumns + 8];
+    SoftmaxState rows[kLoadWarps][kWarpRows];
   };
 
  public:
   using KeyTile = tile::SharedTile<Element, kKeys, kDim / kPerWord, kSwizzle>;
   using ValueTile = tile::SharedTile<Element, kKeys, kShape.value_dim / kPerWord, kSwizzle>;
   static constexpr int kCtas = kShape.ctas, kMaxStages = 6;
-  static constexpr int kQueryBytes = kHoldsQueries ? 0 : tile::kWarpRows * kDim * 2;
+  static constexpr int kQueryBytes = kHoldsQueries ? 0 : kWarpRows * kDim * 2;
 
   static constexpr int shared_bytes(int stages, int stage_bytes) {
     return kQueryBytes + max<int>(stages * stage_bytes, sizeof(Sums));
@@ -79,7 +79,7 @@ class DecodeKernel {
     const Start start = finder.start();
     args_.schedule.for_each_work_tile(call_, blockIdx.x, start, threadIdx.x == 0, [&](const WorkTile& work) {
       const int rows = work.tile.rows.size();
-      row_warps_ = rows <= tile::kWarpRows ? 1 : rows <= 2 * tile::kWarpRows ? 2 : 4;
+      row_warps_ = rows <= kWarpRows ? 1 : rows <= 2 * kWarpRows ? 2 : 4;
       __syncthreads();
       mainloop(work);
       __syncthreads();
@@ -176,7 +176,7 @@ class DecodeKernel {
 
   ANYMASK_DEVICE int worker() const { return warp_ / kShares; }
   ANYMASK_DEVICE int first_row(const QTile& tile) const {
-    return tile.rows.begin + (worker() & (row_warps_ - 1)) * tile::kWarpRows;
+    return tile.rows.begin + (worker() & (row_warps_ - 1)) * kWarpRows;
   }
   ANYMASK_DEVICE int key_shares() const { return kWorkers >> row_warps_ / 2; }
 
@@ -287,7 +287,7 @@ class DecodeKernel {
 
   /// A warp joins the sums of the warps that shared a row.
   ANYMASK_DEVICE void write_row(const WorkTile& work, int index) const {
-    const int row = index % tile::kWarpRows, first = index / tile::kWarpRows * kShares, step = row_warps_ * kShares;
+    const int row = index % kWarpRows, first = index / kWarpRows * kShares, step = row_warps_ * kShares;
     SoftmaxState all{-kInfinity, 0};
     for (int warp = first; warp < kLoadWarps; warp += step) all.max = fmaxf(all.max, sums().rows[warp][row].max);
     for (int warp = first; warp < kLoadWarps; warp += step)

@@ -7,9 +7,8 @@
 // holds O (128 registers) and S (64), and two blocks share a multiprocessor.
 #pragma once
 
-#include "gpu/common/raster_order.h"
+#include "gpu/common/forward.cuh"
 #include "gpu/sm80/cta.cuh"
-#include "gpu/tile/softmax.cuh"
 
 namespace anymask::sm80 {
 
@@ -98,7 +97,7 @@ class ForwardKernel {
     }
   }
 
-  ANYMASK_DEVICE static int warp_row() { return ptx::thread_index() / 32 * tile::kWarpRows; }
+  ANYMASK_DEVICE static int warp_row() { return ptx::thread_index() / 32 * kWarpRows; }
 
   ANYMASK_DEVICE tile::TileFragment<Major::kQuery> fragment(int m, int column) const {
     return {attn_, head_, row_ + m, column, ptx::thread_in_warpgroup()};
@@ -130,7 +129,7 @@ class ForwardKernel {
 #pragma unroll
     for (int m = 0; m < kMaskTiles; ++m) {
       float rescale[2];
-      softmax_[m].finish(rescale, scale(), attn_, params_.lse, head_.batch, head_.head, row_ + m);
+      gpu::finish_rows(rescale, softmax_[m], scale(), attn_, params_.lse, head_.batch, head_.head, row_ + m);
       const int row = m * kMaskTile + warp_row();
       params_.out.store(shared_.q, row, 0, head_.batch, head_.head, row_ * kMaskTile + row, out_[m], rescale);
     }

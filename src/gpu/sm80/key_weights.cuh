@@ -69,7 +69,7 @@ class KeyWeightsKernel {
     wait_for_tiles();
     tile::Accumulator<kMaskTile> scores[1] = {}, unused;
     for (int d = 0; d < params_.k.dim; d += kMaskTile) {
-      tile::warp_gemm<kMaskTile>(scores, tile::operand_a(shared_.at(d).k, fragment.thread / 32 * tile::kWarpRows),
+      tile::warp_gemm<kMaskTile>(scores, tile::operand_a(shared_.at(d).k, fragment.thread / 32 * kWarpRows),
                                  tile::operand_b(shared_.at(d).q));
     }
     fragment.apply_options(scores[0], 0, visible, unused);
@@ -77,7 +77,7 @@ class KeyWeightsKernel {
 #pragma unroll
     for (int n = 0; n < 32; ++n) {
       const float exponent = (scores[0][n] - shared_.lse[fragment_column(fragment.thread, n)]) * kLog2E;
-      totals[tile::half_of(n)] += ptx::exp2(exponent > 0 ? 0 : exponent);
+      totals[half_of(n)] += ptx::exp2(exponent > 0 ? 0 : exponent);
     }
   }
 

@@ -290,7 +290,7 @@ class BackwardConsumer {
   ANYMASK_DEVICE bool owes_dq() const { return skipped_ != kBothSkipped && (!kAlternates || count_ % 2 == warpgroup_); }
   ANYMASK_DEVICE int first_key() const { return kSharesKeys ? 0 : warpgroup_ * kMaskTile; }
   ANYMASK_DEVICE int share() const { return kSharesKeys ? warpgroup_ : 0; }
-  ANYMASK_DEVICE int warp_row() const { return first_key() + warp_ % 4 * tile::kWarpRows; }
+  ANYMASK_DEVICE int warp_row() const { return first_key() + warp_ % 4 * kWarpRows; }
   ANYMASK_DEVICE int first_accumulator() const { return share() * kQueries / 2; }
   ANYMASK_DEVICE static int ds_column(uint32_t n) { return n % 2 * kMaskTile; }
   ANYMASK_DEVICE uint32_t stage() const { return shared_.queries.stage(count_); }

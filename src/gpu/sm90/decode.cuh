@@ -52,7 +52,7 @@ class DecodeConsumer {
   ANYMASK_DEVICE bool has_options() const { return !Config::kFast && !args_.is_plain; }
   ANYMASK_DEVICE int first_row() const { return kMla || alternates_ ? 0 : warpgroup_ * kMaskTile; }
   ANYMASK_DEVICE int split(const decode::WorkTile& work) const { return work.split + (alternates_ ? warpgroup_ : 0); }
-  ANYMASK_DEVICE int warp_row() const { return first_row() + warp_ % 4 * tile::kWarpRows; }
+  ANYMASK_DEVICE int warp_row() const { return first_row() + warp_ % 4 * kWarpRows; }
   ANYMASK_DEVICE int first_column() const { return kMla ? warpgroup_ * kColumns : 0; }
 
   ANYMASK_DEVICE void lead(const decode::WorkTile& work, uint32_t n_work, uint32_t end, float (&factor)[2]) {

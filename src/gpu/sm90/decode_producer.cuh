@@ -22,9 +22,9 @@ ANYMASK_DEVICE void schedule_work(const decode::DecodeArgs& args, typename Confi
         shared.queries.acquire(n);
         const decode::QTile& own = shared.work(n).tile;
 #pragma unroll 1
-        for (int row = 0; row < own.rows.size(); row += tile::kWarpRows) {
-          args.q.copy<tile::kWarpRows>(
-              shared.q, row, args.q.query(args.call, own, own.rows.begin + row + ptx::lane() % tile::kWarpRows));
+        for (int row = 0; row < own.rows.size(); row += kWarpRows) {
+          args.q.copy<kWarpRows>(shared.q, row,
+                                 args.q.query(args.call, own, own.rows.begin + row + ptx::lane() % kWarpRows));
         }
         shared.queries.full(n).track_cp_async();
         shared.queries.publish(n++);

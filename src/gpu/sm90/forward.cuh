@@ -22,8 +22,6 @@
 #pragma once
 
 #include "gpu/sm90/forward_producer.cuh"
-#include "gpu/sm90/forward_state.cuh"
-#include "gpu/tile/softmax.cuh"
 
 namespace anymask::sm90 {
 
@@ -298,12 +296,12 @@ class ForwardConsumer {
   // The end of a tile.
 
   ANYMASK_DEVICE void finish_rows(const QTile& ended) {
-    softmax_.finish(rescale_, scale(), attn_, params_.lse, ended.batch, ended.head, ended.row + warpgroup());
+    gpu::finish_rows(rescale_, softmax_, scale(), attn_, params_.lse, ended.batch, ended.head, ended.row + warpgroup());
     softmax_.restart();
   }
 
   ANYMASK_DEVICE void epilogue(const QTile& ended) const {
-    const int row = warp_ * tile::kWarpRows;
+    const int row = warp_ * kWarpRows;
 #pragma unroll
     for (int column = 0; column < Config::kValueDim; column += Config::kStagedColumns) {
       wait_for_stores();

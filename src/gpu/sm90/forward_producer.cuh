@@ -114,7 +114,7 @@ class ForwardScheduler {
     const View& lse = params_.lse;
     if (ptx::elect_one()) {
 #pragma unroll 1
-      for (int row = rows.begin; row < rows.end; row += tile::kWarpRows) {
+      for (int row = rows.begin; row < rows.end; row += kWarpRows) {
 #pragma unroll
         for (int column = 0; column < Config::kValueDim; column += kSlabColumns) {
           params_.out.store(shared_.zeros, queries.batch, queries.head, row, column);

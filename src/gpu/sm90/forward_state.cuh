@@ -4,8 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "gpu/common/raster_order.h"
-#include "gpu/common/tile_fragment.cuh"
+#include "gpu/common/forward.cuh"
 #include "gpu/sm90/cta.cuh"
 #include "gpu/sm90/tile_counter.cuh"
 #include "gpu/sm90/variants.h"
@@ -82,7 +81,7 @@ struct ForwardConfig {
     tile::SharedTile<Element, kKvTile, kValueDim> v[kKeyStages];
     tile::SharedTile<Element, kQTile, kStagedColumns> out;
     /// One box of the output, for the tiles that see nothing.
-    uint4 zeros[tile::kWarpRows * kSlabColumns * sizeof(Element) / 16];
+    uint4 zeros[kWarpRows * kSlabColumns * sizeof(Element) / 16];
     ForwardIteration ring[kIterations];
     tile::Pipeline<kIterations> iterations;
     tile::Pipeline<kQueryStages> queries;

@@ -21,8 +21,8 @@ void launch_first_that_fits(Executor& executor, const BackwardProblem& problem) 
   launch_ctas<BackwardKernel<Config>>(
       executor, min(schedule.work_count, sm_count),
       {map(problem.q, kMaskTile), map(problem.k, kMaskTile), map(problem.v, kMaskTile), map(problem.d_out, kMaskTile),
-       map(problem.dk, tile::kWarpRows), map(problem.dv, tile::kWarpRows), problem.attn, schedule,
-       problem.preprocess.statistics, problem.d_bias});
+       map(problem.dk, kWarpRows), map(problem.dv, kWarpRows), problem.attn, schedule, problem.preprocess.statistics,
+       problem.d_bias});
   if (problem.deterministic) gpu::postprocess_dq(executor, problem, schedule, gpu::DqOrder::kByFours);
 }
 

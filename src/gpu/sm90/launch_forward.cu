@@ -14,10 +14,10 @@ void launch(Executor& executor, const ForwardProblem& problem) {
   const gpu::RasterOrder order(attn.shape.batch, attn.shape.heads, ranks, attn.group(), kLastTilesPerCta * room);
   const int ctas = min(order.work_count(), room);
   const auto map = [&](const Tensor& tensor, int rows) { return TmaTensor::of(tensor, rows, attn.plan.permutation); };
-  launch_ctas<ForwardKernel<Config>>(executor, ctas,
-                                     {map(problem.q, kMaskTile), map(problem.k, kMaskTile), map(problem.v, kMaskTile),
-                                      map(problem.out, tile::kWarpRows), attn, problem.lse, problem.descales, order,
-                                      TileCounter(executor, order.work_count(), ctas), 0});
+  launch_ctas<ForwardKernel<Config>>(
+      executor, ctas,
+      {map(problem.q, kMaskTile), map(problem.k, kMaskTile), map(problem.v, kMaskTile), map(problem.out, kWarpRows),
+       attn, problem.lse, problem.descales, order, TileCounter(executor, order.work_count(), ctas), 0});
 }
 
 bool fits(const ForwardProblem& problem, int dim, int value_dim) {

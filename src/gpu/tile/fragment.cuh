@@ -5,20 +5,16 @@
 
 #include <cstdint>
 
+#include "core/fragment_layout.h"
 #include "gpu/ptx/basics.cuh"
 
 namespace anymask::tile {
-
-inline constexpr int kWarpRows = 16;
 
 template <int kColumns>
 using Accumulator = float[kColumns / 2];
 
 template <int kColumns>
 using Packed = uint32_t[kColumns / 4];
-
-/// Which of its thread's two rows an accumulator is in.
-ANYMASK_DEVICE constexpr int half_of(int n) { return n / 2 % 2; }
 
 /// A row is spread over four neighbouring lanes.
 ANYMASK_DEVICE float row_sum(float value) {

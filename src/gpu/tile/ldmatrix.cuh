@@ -5,7 +5,6 @@
 
 #include "gpu/tile/fragment.cuh"
 #include "gpu/tile/shared_tile.h"
-#include "plan/mask_tile.h"
 
 namespace anymask::tile {
 

@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "attention/problem.h"
+#include "core/softmax_state.h"
 #include "gpu/tile/fragment.cuh"
 
 namespace anymask::tile {
@@ -93,25 +93,6 @@ class Softmax {
 
   /// One of this thread's rows so far. The whole warp calls it.
   ANYMASK_DEVICE SoftmaxState row(int half, float scale) const { return {max_[half] * scale, row_sum(sum_[half])}; }
-
-  /// Ends a row of cells: writes its `lse`, if that is wanted, and gives what its output must be multiplied by.
-  ANYMASK_DEVICE void finish(float (&rescale)[2], float scale, const AttentionParams& attn, const View& lse, int batch,
-                             int head, int row) const {
-    const SoftmaxState sums[2] = {this->row(0, scale), this->row(1, scale)};
-    RowResult totals[2] = {finish_row(sums[0]), finish_row(sums[1])};
-    if (ANYMASK_RARELY(attn.score_options.sinks)) {
-      const float sink = attn.score_options.sink(head);
-      totals[0] = finish_row(sums[0], sink), totals[1] = finish_row(sums[1], sink);
-      ptx::fence_registers(totals[0].normaliser);
-    }
-    rescale[0] = totals[0].normaliser * attn.dropout.gain, rescale[1] = totals[1].normaliser * attn.dropout.gain;
-    if (!lse) return;
-    // Two of the four lanes that share the rows write one each.
-    const int thread = ptx::thread_in_warpgroup(), half = thread % 4;
-    const int query = row * kMaskTile + fragment_row(thread, 0) + 8 * half;
-    ptx::store_if(lse.as<float>() + lse.offset(batch, head, attn.plan.permutation.token(query)),
-                  half < 2 && query < attn.shape.q_len, half == 0 ? totals[0].lse : totals[1].lse);
-  }
 
  private:
   static constexpr int kLimitBits = std::is_same_v<Element, Float16> ? 15 : 60;

@@ -51,7 +51,7 @@ ANYMASK_DEVICE void warp_gemm(float (&d)[kMTiles][kCount], const A& a, const B& 
 #pragma unroll
         for (int n = 0; n < 4; ++n) rows[m][n] = a[m][k / 4 + n];
       } else {
-        a.load(rows[m], m * kMaskTile, k);
+        a.load(rows[m], m * kWarpgroupRows, k);
       }
     }
 #pragma unroll
