@@ -6,9 +6,12 @@
 #include "core/check.h"
 #include "core/divisor.h"
 #include "plan/lowering.h"
-#include "plan/plan_view.h"
+#include "plan/tile_iterator.h"
 
 namespace anymask {
+
+using planning::HeadMask;
+using planning::TileIterator;
 
 inline constexpr int kMaxHeadDim = 256;
 
@@ -22,6 +25,7 @@ struct AttentionParams {
 
   ANYMASK_HD int group() const { return heads_in_group; }
   ANYMASK_HD int kv_head(int head) const { return head / heads_in_group; }
+  ANYMASK_HD HeadMask head_mask(int batch, int head) const { return plan.head_mask(batch, head, shape.heads); }
   ANYMASK_HD int batch_head(int batch, int head) const { return batch * shape.heads + head; }
   bool is_plain() const { return score_options.is_plain() && !dropout; }
 };

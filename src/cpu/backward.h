@@ -30,14 +30,13 @@ class BackwardWorkspace {
     read_both_ways(d_out, d_outs, d_outs_by_dim_.whole());
     clear(dq, dim, kMaskTile);
 
-    const Range own = plan.queries(row), columns = mask_tiles_of(plan.band.seen_by(own) & plan.valid.keys);
-    for (int column = columns.begin; column < columns.end; ++column) {
-      const int ref = plan.mask_ref(row, column);
-      if (ref == kEmptyRef) continue;
+    const Range own = plan.queries(row);
+    for (TileIterator<Major::kQuery> tiles(attn.plan, row, plan); !tiles.done();) {
+      const auto [column, refs] = tiles.next(plan);
       const Range valid = plan.valid_keys(column);
       k.read(keys, valid, valid.begin);
       v.read(values, valid, valid.begin);
-      scores_.compute(plan, row, column, ref, keys, queries_by_dim_.whole(), dim);
+      scores_.compute(plan, row, column, refs[0], keys, queries_by_dim_.whole(), dim);
       gemm(ds, values, d_outs_by_dim_.whole(), {valid.size(), own.size(), value_dim}, Into::kOverwrite);
       compute_p_and_ds(problem, plan, row);
       gemm(dq, keys.transposed(), ds, {dim, own.size(), valid.size()}, Into::kAdd);

@@ -67,7 +67,7 @@ inline void write_rows(const ForwardProblem& problem, const HeadPlan& plan, int 
   const Head q(problem.q, batch, head), k(problem.k, batch, attn.kv_head(head)),
       v(problem.v, batch, attn.kv_head(head));
   const Matrix keys = memory.keys.with_columns(k.dim()), values = memory.values.with_columns(v.dim());
-  const planning::WorkTile work = attn.plan.longest<Major::kQuery>(plan.band, plan.mask_head, rank);
+  const planning::WorkTile work = attn.plan.longest<Major::kQuery>(plan, rank);
   const int first_row = work.tile * kMaskTilesPerTile;
   const int row_count = min(kMaskTilesPerTile, attn.plan.rows - first_row);
 
@@ -75,14 +75,14 @@ inline void write_rows(const ForwardProblem& problem, const HeadPlan& plan, int 
     plan.read_transposed(q, rows[n].queries.whole(), first_row + n);
     rows[n].start(v.dim());
   }
-  for (int column = work.mask_tiles.begin; column < work.mask_tiles.end; ++column) {
-    bool loaded = false;
+  TileIterator<Major::kQuery, kMaskTilesPerTile> tiles(attn.plan, first_row);
+  for (tiles.start(plan, work.mask_tiles); !tiles.done();) {
+    const auto [column, refs] = tiles.next(plan);
+    const Range valid = plan.valid_keys(column);
+    k.read(keys, valid, valid.begin), v.read(values, valid, valid.begin);
     for (int n = 0; n < row_count; ++n) {
-      const int ref = plan.mask_ref(first_row + n, column);
-      if (ref == kEmptyRef) continue;
-      const Range valid = plan.valid_keys(column);
-      if (!loaded) k.read(keys, valid, valid.begin), v.read(values, valid, valid.begin), loaded = true;
-      scores.compute(plan, first_row + n, column, ref, keys, rows[n].queries.whole(), q.dim());
+      if (refs[n] == kEmptyRef) continue;
+      scores.compute(plan, first_row + n, column, refs[n], keys, rows[n].queries.whole(), q.dim());
       rows[n].softmax_step(scores, v.dim());
       if (attn.dropout) {
         scores.update([&](Floats weight, int key, int query) { return scores.after_dropout(weight, key, query); });

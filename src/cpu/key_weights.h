@@ -22,12 +22,10 @@ struct KeyWeightsWorkspace {
   k.read(keys, valid, valid.begin);
 
   Floats totals[kMaskTile] = {};
-  const Range rows = mask_tiles_of(plan.band.seen_from<Major::kKey>().seen_by(valid));
-  for (int row = rows.begin; row < rows.end; ++row) {
-    const int ref = plan.mask_ref(row, column);
-    if (ref == kEmptyRef) continue;
+  for (TileIterator<Major::kKey> tiles(attn.plan, column, plan); !tiles.done();) {
+    const auto [row, refs] = tiles.next(plan);
     plan.read_transposed(q, queries, row);
-    tile_scores.compute(plan, row, column, ref, keys, queries, q.dim());
+    tile_scores.compute(plan, row, column, refs[0], keys, queries, q.dim());
     float lse[kMaskTile];
     for (int n = 0; n < kMaskTile; ++n) lse[n] = lse_or_infinity(attn, problem.lse, batch, head, row * kMaskTile + n);
     tile_scores.update([&](Floats score, int key, int query) {

@@ -30,15 +30,13 @@ class LaneBits {
   uint32_t by_query_[4][kMaskTile];
 };
 
-/// One head's view of the plan.
-struct HeadPlan {
+/// One head's mask, with the ranges of tokens that the kernels read and write.
+struct HeadPlan : HeadMask {
   const AttentionParams& attn;
-  int batch, head;
-  int mask_head = attn.plan.mask_head(batch, head, attn.shape.heads);
-  planning::Band band = attn.plan.bands.of(batch);
   planning::ValidRanges valid = attn.plan.valid_ranges(band, batch);
 
-  int mask_ref(int row, int column) const { return attn.plan.mask_ref(band, mask_head, row, column); }
+  HeadPlan(const AttentionParams& attn, int batch, int head) : HeadMask(attn.head_mask(batch, head)), attn(attn) {}
+
   Range queries(int row) const { return tokens_of(row) & Range{0, attn.shape.q_len}; }
   Range valid_keys(int column) const { return tokens_of(column) & valid.keys; }
 
@@ -59,7 +57,7 @@ class TileScores {
     gemm(values(), keys, queries, {keys_.size(), queries_.size(), dim}, Into::kOverwrite);
     apply_options(plan);
     if (ref != kFullRef) {
-      bits_.assign([&](int thread) { return attn.plan.word(plan.band, plan.mask_head, row, column, ref, thread); });
+      bits_.assign([&](int thread) { return attn.plan.word(plan, row, column, ref, thread); });
       update([&](Floats score, int key, int query) { return bits_.select(in_tile(key), query, score, -kInfinity); });
     }
     if (attn.dropout) {

@@ -13,10 +13,10 @@ using Count = unsigned long long;
 /// The cells of one plane.
 struct HeadTiles {
   const PlanView& plan;
-  int mask_head;
-  planning::Band band = plan.bands.of(mask_head / plan.heads);
+  planning::HeadMask head;
 
-  ANYMASK_HD Range columns_near(int row) const { return mask_tiles_of(band.seen_by(tokens_of(row))); }
+  ANYMASK_HD HeadTiles(const PlanView& plan, int mask_head)
+      : plan(plan), head(plan.head_mask(mask_head / plan.heads, mask_head % plan.heads, plan.heads)) {}
 
   /// The visible pairs of a cell that lie among these queries and keys.
   ANYMASK_HD int visible(int row, int column, int ref, Range queries, Range keys) const {
@@ -29,8 +29,7 @@ struct HeadTiles {
     int count = 0;
     for (int thread = 0; thread < kMaskTileWords; ++thread) {
       const uint32_t outside = corner(queries.begin, keys.end, thread) | corner(queries.end, keys.begin, thread);
-      count += count_bits(plan.word(band, mask_head, row, column, ref, thread) & corner(queries.end, keys.end, thread) &
-                          ~outside);
+      count += count_bits(plan.word(head, row, column, ref, thread) & corner(queries.end, keys.end, thread) & ~outside);
     }
     return count;
   }
@@ -48,10 +47,10 @@ struct CountRow {
   ANYMASK_HD void operator()(int64_t index) const {
     const HeadTiles tiles{plan, static_cast<int>(index / plan.rows)};
     const auto row = static_cast<int>(index % plan.rows);
-    const Range columns = tiles.columns_near(row);
+    const Range columns = tiles.head.band.tiles_across(row);
     Totals own{};
     for (int column = columns.begin + Workers::rank(); column < columns.end; column += Workers::size()) {
-      const int ref = plan.mask_ref(tiles.band, tiles.mask_head, row, column);
+      const int ref = plan.mask_ref(tiles.head, row, column);
       if (ref == kEmptyRef) continue;
       ++(ref == kFullRef ? own.full : own.partial);
       if (ref == kUnstoredRef || is_band_ref(ref)) ++own.unstored;
@@ -80,9 +79,9 @@ struct ShadePixel {
     const Range keys = share(pixel % columns, columns, plan.bands.kv_len);
     Count count = 0;
     for (int row = mask_tiles_of(queries).begin; row < mask_tiles_of(queries).end; ++row) {
-      const Range across = mask_tiles_of(keys) & tiles.columns_near(row);
+      const Range across = mask_tiles_of(keys) & tiles.head.band.tiles_across(row);
       for (int column = across.begin + Workers::rank(); column < across.end; column += Workers::size()) {
-        count += tiles.visible(row, column, plan.mask_ref(tiles.band, mask_head, row, column), queries, keys);
+        count += tiles.visible(row, column, plan.mask_ref(tiles.head, row, column), queries, keys);
       }
     }
     const double density = static_cast<double>(Workers::sum(count)) / queries.size() / keys.size();
@@ -103,9 +102,9 @@ struct CountSquare {
     for (int head = 0; head < plan.heads; ++head) {
       const HeadTiles tiles{plan, static_cast<int>(at.a) * plan.heads + head};
       for (int row = first_row; row < first_row + side; ++row) {
-        const Range across = Range{first_column, first_column + side} & tiles.columns_near(row);
+        const Range across = Range{first_column, first_column + side} & tiles.head.band.tiles_across(row);
         for (int column = across.begin; column < across.end; ++column) {
-          if (plan.mask_ref(tiles.band, tiles.mask_head, row, column) != kEmptyRef) ++count;
+          if (plan.mask_ref(tiles.head, row, column) != kEmptyRef) ++count;
         }
       }
     }

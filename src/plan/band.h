@@ -28,7 +28,11 @@ struct Band {
     return Range{some.begin + diagonals.begin, some.end - 1 + diagonals.end} & Range{0, columns};
   }
 
-  ANYMASK_HD TileState state(int row, int column) const { return within(row, column).state(); }
+  /// The mask tiles across from `count` rows of them, or columns, as far as the band reaches.
+  template <Major kMajor = Major::kQuery>
+  ANYMASK_HD Range tiles_across(int first, int count = 1) const {
+    return mask_tiles_of(seen_from<kMajor>().seen_by(tokens_of(first, count)));
+  }
 
   /// The part of the band that lies in one cell, counted from the cell's corner.
   ANYMASK_HD Band within(int row, int column) const {

@@ -1,65 +1,64 @@
-// A plan as kernels read it. A plane is the grid of cells of one batch entry and head of the mask; a mask that is the
-// same for all has one. A tile is two neighbouring rows of cells, or two columns.
+// A plan as kernels read it. Rows and columns count mask tiles. A mask head is one (batch, head) of the mask's own
+// axes, so a mask that is the same for all has just one.
 #pragma once
 
-#include <cstdint>
-
-#include "core/portability.h"
 #include "mask/token_permutation.h"
 #include "plan/band.h"
 #include "plan/mask_program.h"
-#include "plan/mask_tile.h"
 
 namespace anymask::planning {
 
-/// 32 neighbouring cells of a row. The bits of its mixed cells lie side by side in the pool.
+/// The states of 32 neighbouring mask tiles of a row. The bits of its partial tiles lie side by side in the bit pool.
 struct TileBitmap {
   static constexpr int kMaskTiles = 32;
   uint32_t visited, partial;
-  int first_ref;
+  MaskRef first_ref;
 };
 
-/// The queries and keys of a batch entry outside which nothing is visible. What lies outside may be anything, NaN
-/// included, so kernels must not let it into a product.
+/// The queries and keys of a batch entry outside which nothing is visible. Tokens outside may hold anything, NaN
+/// included, so kernels must keep them out of every GEMM that sums over them.
 struct ValidRanges {
   Range queries, keys;
 };
 
-/// An extent with its beginnings negated, so that all four numbers grow by an atomic maximum.
+/// The same with the beginnings negated, so that the planner can grow all four numbers with an atomic maximum.
 struct alignas(16) AtomicValidRanges {
   int negated_begin[2], end[2];
 
   ANYMASK_HD ValidRanges get() const { return {{-negated_begin[0], end[0]}, {-negated_begin[1], end[1]}}; }
 };
 
-/// Work for one block: a tile and the range of cells across it. A very long tile is cut into several parts.
+/// What one CTA takes: a Q tile or a KV tile, and the range of mask tiles across it. A very long KV tile is split.
 struct alignas(16) WorkTile {
   int tile;
   Range mask_tiles;
   int16_t split, splits;
 
-  /// A list is sized for the worst case, so it may end in pieces that do not exist.
+  /// A list is sized for the worst case, so it may end in work tiles that do not exist.
   ANYMASK_HD bool exists() const { return splits > 0; }
 };
 
-/// The visited cells across a tile: their range and their number.
+/// The mask tiles that a Q tile or KV tile visits: their range, and how many of those it does.
 struct VisitedRange {
   Range mask_tiles;
   int length;
 };
 
-/// The plan seen from the queries or from the keys.
+/// The plan indexed by Q tile, for the forward pass, or by KV tile, for the backward pass.
 struct TileIndex {
-  int tiles, work_tiles;  // in a plane
-  int words;              // in a tile's bitmap
-  uint32_t* visits;       // [plane, tile, word]: the cells across that the tile visits
-  VisitedRange* ranges;   // [plane, tile]
-  WorkTile* longest_first;
-  WorkTile* in_order;
+  int tiles, work_tiles;  // in a mask head
+  int words;              // in a tile's `visits`
+  uint32_t* visits;       // [mask head, tile, word]: a bit for each mask tile across
+  VisitedRange* ranges;   // [mask head, tile]
+  WorkTile *longest_first, *in_order;
+};
 
-  ANYMASK_HD const uint32_t* visits_of(int mask_head, int tile) const {
-    return visits + (int64_t{mask_head} * tiles + tile) * words;
-  }
+/// One (batch, head) of the tensors, with its band and its place in the plan.
+struct alignas(16) HeadMask {
+  Band band;
+  int batch, head, mask_head;
+  /// A query's position is its index plus this.
+  int shift;
 };
 
 /// Which orders of the tokens a kernel can read.
@@ -70,9 +69,9 @@ struct PlanView {
   int batch, heads;  // the mask's own
   int rows, columns;
   TileIndex tile_indexes[2];
-  /// The order in which cells take the tokens. It is their own unless the kernel has said that it can read another.
+  /// The order in which mask tiles take the tokens. It is their own unless the kernel can read another.
   mask::TokenPermutation permutation;
-  /// Whether the kinds in the mask suggest that the two rows of a tile will often visit different cells.
+  /// Whether the two rows of a Q tile are likely to visit different columns (plan/granularity.h).
   bool skip_per_warpgroup;
 
   // The rest is there only if the mask is more than a band.
@@ -80,6 +79,7 @@ struct PlanView {
   int bitmaps_per_row;
   TileBitmap* bitmaps;
   AtomicValidRanges* valid_by_entry;
+  /// The bit pool, the number of tiles that it holds, and the number that asked for a place.
   uint32_t* pool;
   int capacity;
   unsigned long long* partial_tiles;
@@ -96,6 +96,12 @@ struct PlanView {
     return entry(batch_index) * heads + (heads == 1 ? 0 : head / (all_heads / heads));
   }
 
+  ANYMASK_HD HeadMask head_mask(int batch_index, int head, int all_heads) const {
+    const int seqlen_k = bands.seqlen_k(batch_index);
+    return {bands.of(batch_index, bands.q_len, seqlen_k), batch_index, head, mask_head(batch_index, head, all_heads),
+            seqlen_k - bands.q_len};
+  }
+
   ANYMASK_HD ValidRanges valid_ranges(const Band& band, int batch_index) const {
     return is_planned() ? valid_by_entry[entry(batch_index)].get() : ValidRanges{{0, band.rows}, {0, band.columns}};
   }
@@ -104,17 +110,14 @@ struct PlanView {
     return bitmaps[(int64_t{mask_head} * rows + row) * bitmaps_per_row + index];
   }
 
-  ANYMASK_HD int mask_ref(const Band& band, int mask_head, int row, int column) const {
-    if (!is_planned()) {
-      const Band own = band.within(row, column);
-      const TileState state = own.state();
-      return state == kEmpty ? kEmptyRef : state == kFull ? kFullRef : own.as_ref();
-    }
-    return planned_ref(mask_head, row, column);
+  ANYMASK_HD MaskRef mask_ref(const HeadMask& head, int row, int column) const {
+    if (is_planned()) return planned_ref(head.mask_head, row, column);
+    const Band own = head.band.within(row, column);
+    const TileState state = own.state();
+    return state == kEmpty ? kEmptyRef : state == kFull ? kFullRef : own.as_ref();
   }
 
-  /// The same, in a plan that has cells.
-  ANYMASK_HD int planned_ref(int mask_head, int row, int column) const {
+  ANYMASK_HD MaskRef planned_ref(int mask_head, int row, int column) const {
     if (row >= rows || column >= columns) return kEmptyRef;
     const TileBitmap own = bitmap(mask_head, row, column / TileBitmap::kMaskTiles);
     const uint32_t bit = 1U << column % TileBitmap::kMaskTiles;
@@ -123,10 +126,10 @@ struct PlanView {
     return index < capacity ? index : kUnstoredRef;
   }
 
-  ANYMASK_HD uint32_t* stored(int ref) const { return pool + int64_t{ref} * kMaskTileWords; }
+  ANYMASK_HD uint32_t* stored(MaskRef ref) const { return pool + int64_t{ref} * kMaskTileWords; }
 
-  /// One row of a cell that is not unstored, with bit n for key n.
-  ANYMASK_HD uint64_t row_bits(int ref, int row) const {
+  /// One row of a mask tile that is empty, full or stored, with bit n for key n.
+  ANYMASK_HD uint64_t row_bits(MaskRef ref, int row) const {
     if (ref < 0) return ref == kFullRef ? ~uint64_t{0} : 0;
     uint64_t bits = 0;
     for (int column = 0; column < 8; column += 2) {
@@ -138,42 +141,40 @@ struct PlanView {
     return bits;
   }
 
-  /// Works out one word of an unstored cell, or of its transpose.
+  /// Computes a thread's word of a mask tile that only the band cuts, or that is unstored; or of its transpose.
   template <Major kMajor>
-  ANYMASK_HD uint32_t evaluate(const Band& band, int mask_head, int row, int column, int thread) const {
-    return band.within(row, column).seen_from<kMajor>().word(thread) &
-           program.word<kMajor, Tables::kOwned>(mask_head, row, column, thread);
+  ANYMASK_HD uint32_t evaluate(const HeadMask& head, int row, int column, MaskRef ref, int thread) const {
+    if (is_band_ref(ref)) return Band::of_ref(ref).seen_from<kMajor>().word(thread);
+    return head.band.within(row, column).seen_from<kMajor>().word(thread) &
+           program.word<kMajor, Tables::kOwned>(head.mask_head, row, column, thread);
   }
 
-  ANYMASK_HD uint32_t word(const Band& band, int mask_head, int row, int column, int ref, int thread) const {
-    if (ref >= 0) return stored(ref)[thread];
-    if (is_band_ref(ref)) return Band::of_ref(ref).word(thread);
-    if (ref == kUnstoredRef) return evaluate<Major::kQuery>(band, mask_head, row, column, thread);
-    return ref == kFullRef ? kAllVisible : 0;
+  ANYMASK_HD uint32_t word(const HeadMask& head, int row, int column, MaskRef ref, int thread) const {
+    if (ref <= kUnstoredRef) return evaluate<Major::kQuery>(head, row, column, ref, thread);
+    return ref >= 0 ? stored(ref)[thread] : ref == kFullRef ? kAllVisible : 0;
   }
 
   /// The whole of a tile, as far as the band reaches.
   template <Major kMajor>
-  ANYMASK_HD static WorkTile whole_tile(const Band& band, int tile) {
-    return {tile,
-            mask_tiles_of(band.seen_from<kMajor>().seen_by(tokens_of(tile * kMaskTilesPerTile, kMaskTilesPerTile))), 0,
-            1};
+  ANYMASK_HD static WorkTile whole_tile(const HeadMask& head, int tile) {
+    return {tile, head.band.tiles_across<kMajor>(tile * kMaskTilesPerTile, kMaskTilesPerTile), 0, 1};
   }
 
-  /// The piece at a rank, counting from the longest.
+  /// The work tile at a rank, counting from the longest.
   template <Major kMajor>
-  ANYMASK_HD WorkTile longest(const Band& band, int mask_head, int rank) const {
+  ANYMASK_HD WorkTile longest(const HeadMask& head, int rank) const {
     const TileIndex& own = tile_index<kMajor>();
-    if (is_planned()) return own.longest_first[int64_t{mask_head} * own.work_tiles + rank];
+    if (is_planned()) return own.longest_first[int64_t{head.mask_head} * own.work_tiles + rank];
     const bool last_is_longest = (kMajor == Major::kQuery) == (bands.window.left > bands.window.right);
-    return whole_tile<kMajor>(band, last_is_longest ? own.tiles - 1 - rank : rank);
+    return whole_tile<kMajor>(head, last_is_longest ? own.tiles - 1 - rank : rank);
   }
 
-  /// The piece at a rank, counting from the first tile.
+  /// The work tile at a rank, counting from the first token.
   template <Major kMajor>
-  ANYMASK_HD WorkTile in_order(const Band& band, int mask_head, int rank) const {
+  ANYMASK_HD WorkTile in_order(const HeadMask& head, int rank) const {
     const TileIndex& own = tile_index<kMajor>();
-    return is_planned() ? own.in_order[int64_t{mask_head} * own.work_tiles + rank] : whole_tile<kMajor>(band, rank);
+    if (is_planned()) return own.in_order[int64_t{head.mask_head} * own.work_tiles + rank];
+    return whole_tile<kMajor>(head, rank);
   }
 };
 

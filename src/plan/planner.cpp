@@ -31,11 +31,10 @@ struct ExpandTile {
   ANYMASK_HD void operator()(int64_t index) const {
     const Index4 at(index, heads, plan.rows, plan.columns);
     const auto batch = static_cast<int>(at.a), row = static_cast<int>(at.c), column = static_cast<int>(at.d);
-    const int mask_head = plan.mask_head(batch, static_cast<int>(at.b), heads);
-    const Band band = plan.bands.of(batch);
-    const int ref = plan.mask_ref(band, mask_head, row, column);
+    const HeadMask head = plan.head_mask(batch, static_cast<int>(at.b), heads);
+    const MaskRef ref = plan.mask_ref(head, row, column);
     for (int thread = Workers::rank(); thread < kMaskTileWords; thread += Workers::size()) {
-      const uint32_t word = plan.word(band, mask_head, row, column, ref, thread);
+      const uint32_t word = plan.word(head, row, column, ref, thread);
       for (int n = 0; n < kWordBits; ++n) {
         const int i = row * kMaskTile + fragment_row(thread, n), j = column * kMaskTile + fragment_column(thread, n);
         if (i >= plan.bands.q_len || j >= plan.bands.kv_len) continue;

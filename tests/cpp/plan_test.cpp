@@ -8,6 +8,7 @@
 
 #include "anymask/anymask.h"
 #include "plan/layout.h"
+#include "plan/tile_iterator.h"
 
 namespace anymask::planning {
 namespace {
@@ -19,11 +20,11 @@ Tensor ints(const std::vector<int32_t>& values) {
 struct Planned {
   Plan plan;
   PlanView view = plan.layout().divide(plan.storage()).view;
-  Band band = view.bands.of(0);
+  HeadMask head = view.head_mask(0, 0, 1);
 
   Planned(const Mask& mask, int64_t length) : plan(anymask::plan(mask, shape(length), shape(length))) {}
   static Tensor shape(int64_t length) { return {nullptr, DType::kFloat32, Device::cpu(), {1, 1, length, 1}}; }
-  int mask_ref(int row, int column) const { return view.mask_ref(band, 0, row, column); }
+  int mask_ref(int row, int column) const { return view.mask_ref(head, row, column); }
 };
 
 TEST(Cell, WordsAndBitsAreInAccumulatorOrder) {
@@ -53,7 +54,9 @@ TEST(Band, CoversAndWordsMatchThePairsFromBothSides) {
       ASSERT_EQ(tile.word(word_of(r, c)) >> bit_of(r, c) & 1, seen);
       ASSERT_EQ(tile.seen_from<Major::kKey>().word(word_of(c, r)) >> bit_of(c, r) & 1, seen);
     }
-    ASSERT_EQ(band.state(row, column), visible == 0 ? kEmpty : visible == kMaskTile * kMaskTile ? kFull : kPartial);
+    ASSERT_EQ(band.within(row, column).state(), visible == 0                       ? kEmpty
+                                                : visible == kMaskTile * kMaskTile ? kFull
+                                                                                   : kPartial);
   }
 }
 
@@ -79,7 +82,7 @@ TEST(Plan, EveryCellMayBeMixed) {
     const int row = tile / 130, column = tile % 130, ref = planned.mask_ref(row, column),
               thread = tile % kMaskTileWords;
     unstored += ref == kUnstoredRef ? 1 : 0;
-    const uint32_t word = planned.view.word(planned.band, 0, row, column, ref, thread);
+    const uint32_t word = planned.view.word(planned.head, row, column, ref, thread);
     for (int n = 0; n < kWordBits; ++n) {
       ASSERT_EQ(word >> n & 1, (row * kMaskTile + fragment_row(thread, n)) % 7 ==
                                    (column * kMaskTile + fragment_column(thread, n)) % 7);
@@ -92,7 +95,7 @@ TEST(Plan, EveryCellMayBeMixed) {
 TEST(Plan, TheExtentIsTheBoxOfVisiblePairs) {
   const std::vector<int32_t> q_offsets = {70, 75, 201}, kv_offsets = {3, 100, 131};
   const Planned planned(masks::ragged(ints(q_offsets), ints(kv_offsets)), 300);
-  const ValidRanges valid_ranges = planned.view.valid_ranges(planned.band, 0);
+  const ValidRanges valid_ranges = planned.view.valid_ranges(planned.head.band, 0);
   EXPECT_EQ(std::tuple(valid_ranges.queries.begin, valid_ranges.queries.end), std::tuple(70, 201));
   EXPECT_EQ(std::tuple(valid_ranges.keys.begin, valid_ranges.keys.end), std::tuple(3, 131));
 }
@@ -127,6 +130,38 @@ TEST(Plan, TilesRunLongestFirst) {
   EXPECT_EQ(std::adjacent_find(tiles.begin(), tiles.end()), tiles.end());
 }
 
+template <Major kMajor>
+void expect_every_tile_once(const Planned& planned, int first_line, int across) {
+  TileIterator<kMajor, 2> tiles(planned.view, first_line, planned.head);
+  for (int index = across - 1; index >= 0; --index) {
+    const auto ref = [&](int line) {
+      return kMajor == Major::kQuery ? planned.mask_ref(line, index) : planned.mask_ref(index, line);
+    };
+    if (ref(first_line) == kEmptyRef && ref(first_line + 1) == kEmptyRef) continue;
+    ASSERT_FALSE(tiles.done());
+    const auto tile = tiles.next(planned.head);
+    ASSERT_EQ(std::tuple(tile.index, tile.refs[0], tile.refs[1]),
+              std::tuple(index, ref(first_line), ref(first_line + 1)));
+  }
+  EXPECT_TRUE(tiles.done());
+}
+
+TEST(TileIterator, YieldsEveryTileThatIsNotEmptyFromLastToFirst) {
+  constexpr int kTiles = 201, kLength = kTiles * kMaskTile - 9;
+  std::mt19937 random(0);
+  std::vector<int32_t> ids(kLength);
+  for (int n = 0; n < kLength; ++n)
+    ids[n] = n > 0 && random() % 200 != 0 ? ids[n - 1] : static_cast<int>(random() % 40);
+  for (const Mask& mask : {masks::window(300, 70), masks::sliding_window(100) | masks::prefix(4),
+                           masks::causal() & masks::documents(ints(ids))}) {
+    const Planned planned(mask, kLength);
+    for (int line = 0; line < kTiles; line += 2) {
+      expect_every_tile_once<Major::kQuery>(planned, line, kTiles);
+      expect_every_tile_once<Major::kKey>(planned, line, kTiles);
+    }
+  }
+}
+
 Layout layout_of(const Mask& mask, int length) { return make_layout(lower_mask(mask, {1, 1, 1, length, length}, {})); }
 
 TEST(TokenPermutation, AreChosenForANeighbourhoodAloneAndOnlyWhereTheyHelp) {
@@ -151,8 +186,8 @@ TEST(TokenPermutation, ShowTheSamePairsInFewerCells) {
     for (int j = 0; j < kLength; ++j) {
       const int key = view.permutation.token(j), row = i / kMaskTile, column = j / kMaskTile, r = i % kMaskTile,
                 c = j % kMaskTile;
-      const int ref = view.mask_ref(given.band, 0, row, column);
-      ASSERT_EQ(view.word(given.band, 0, row, column, ref, word_of(r, c)) >> bit_of(r, c) & 1,
+      const int ref = view.mask_ref(given.head, row, column);
+      ASSERT_EQ(view.word(given.head, row, column, ref, word_of(r, c)) >> bit_of(r, c) & 1,
                 std::abs(query / kWidth - key / kWidth) <= 5 && std::abs(query % kWidth - key % kWidth) <= 3);
       if (r == 0 && c == 0) saved += int{ref == kEmptyRef} - int{given.mask_ref(row, column) == kEmptyRef};
     }

@@ -22,13 +22,13 @@ struct KvWorkTile {
   ANYMASK_DEVICE bool exists() const { return splits > 0; }
 
   ANYMASK_DEVICE static KvWorkTile of(const AttentionParams& attn, const BackwardSchedule& schedule, int work_index) {
-    tile::Head unused;
+    HeadMask unused;
     return of(attn, schedule, work_index, unused);
   }
 
   /// Also gives the first head of the group.
   ANYMASK_DEVICE static KvWorkTile of(const AttentionParams& attn, const BackwardSchedule& schedule, int work_index,
-                                      tile::Head& head) {
+                                      HeadMask& head) {
     const planning::PlanView& plan = attn.plan;
     const int half = work_index - (schedule.work_count - 2 * schedule.halved_tiles);  // negative for a whole item
     const auto [batch, kv_head, rank] = schedule.order.at(half < 0 ? work_index : work_index - (half + 1) / 2);
@@ -36,11 +36,10 @@ struct KvWorkTile {
     const int kv_tile = rank / schedule.row_splits % schedule.kv_tiles, halves = schedule.kv_mask_tiles == 1 ? 1 : 0;
     const int within = kv_tile & halves, place = kv_tile >> halves;
     const Range group{kv_head * attn.group(), (kv_head + 1) * attn.group()};
-    head = tile::Head::of(attn, batch, group.begin);
-    const planning::WorkTile work = schedule.masks_differ_in_group ? plan.whole_tile<Major::kKey>(head.band, place)
-                                    : schedule.deterministic
-                                        ? plan.in_order<Major::kKey>(head.band, head.mask_head, place)
-                                        : plan.longest<Major::kKey>(head.band, head.mask_head, place);
+    head = attn.head_mask(batch, group.begin);
+    const planning::WorkTile work = schedule.masks_differ_in_group ? plan.whole_tile<Major::kKey>(head, place)
+                                    : schedule.deterministic       ? plan.in_order<Major::kKey>(head, place)
+                                                                   : plan.longest<Major::kKey>(head, place);
     const int column = work.tile * kMaskTilesPerTile + within;
     if (half >= 0) return {batch, kv_head, column, half % 2, 2, group, work.mask_tiles.split(half % 2, 2), half / 2};
     const int columns = plan.tile_index<Major::kKey>().tiles * kMaskTilesPerTile;
@@ -74,7 +73,7 @@ class OrderedSemaphore {
 
 /// A block's turn at a row's dQ: the number of blocks that visit the row with keys before `column`. A warp calls it.
 template <int kKvMaskTiles>
-ANYMASK_DEVICE int dq_position(const planning::PlanView& plan, const tile::Head& head, int row, int column) {
+ANYMASK_DEVICE int dq_position(const planning::PlanView& plan, const HeadMask& head, int row, int column) {
   const int first = head.band.seen_by(tokens_of(row)).begin / kMaskTile;
   if (!plan.is_planned()) return column / kKvMaskTiles - first / kKvMaskTiles;
   int earlier = 0;

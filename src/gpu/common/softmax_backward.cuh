@@ -9,7 +9,7 @@
 #include "attention/problem.h"
 #include "gpu/common/tile_fragment.cuh"
 
-namespace anymask::tile {
+namespace anymask::gpu {
 
 ANYMASK_DEVICE int first_query(int first) { return fragment_column(ptx::lane(), 0) + 2 * first; }
 
@@ -76,7 +76,7 @@ ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n) weight[n] = qk[base + n];
     fragment.apply_options(weight, first + base, visible >> base, derivative);
-    apply_mask<kAtOnce>(weight, visible >> base, -kInfinity);
+    tile::apply_mask<kAtOnce>(weight, visible >> base, -kInfinity);
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n) {
       const int query = own_first + fragment_column(0, base + n);
@@ -104,4 +104,4 @@ ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_
   }
 }
 
-}  // namespace anymask::tile
+}  // namespace anymask::gpu

@@ -6,28 +6,13 @@
 #include "attention/problem.h"
 #include "gpu/tile/fragment.cuh"
 
-namespace anymask::tile {
-
-/// One head of one batch entry, with what the plan says of it.
-struct alignas(16) Head {
-  planning::Band band;
-  int batch, head, mask_head;
-  /// A query's position is its index plus this.
-  int shift;
-
-  ANYMASK_DEVICE static Head of(const AttentionParams& attn, int batch, int head) {
-    const planning::PlanView& plan = attn.plan;
-    const int q_len = attn.shape.q_len, seqlen_k = plan.bands.seqlen_k(batch);
-    return {plan.bands.of(batch, q_len, seqlen_k), batch, head, plan.mask_head(batch, head, attn.shape.heads),
-            seqlen_k - q_len};
-  }
-};
+namespace anymask::gpu {
 
 /// A thread's share of the cell at (row, column) of the plan. With Major::kKey it holds the transposed scores.
 template <Major kMajor>
 struct TileFragment {
   const AttentionParams& attn;
-  const Head& head;
+  const HeadMask& head;
   int row, column;
   int thread;  // of 128
 
@@ -39,10 +24,7 @@ struct TileFragment {
     return ANYMASK_RARELY(ref <= kUnstoredRef) ? computed(ref) : stored(ref);
   }
 
-  ANYMASK_DEVICE uint32_t computed(int ref) const {
-    if (is_band_ref(ref)) return planning::Band::of_ref(ref).seen_from<kMajor>().word(thread);
-    return attn.plan.evaluate<kMajor>(head.band, head.mask_head, row, column, thread);
-  }
+  ANYMASK_DEVICE uint32_t computed(int ref) const { return attn.plan.evaluate<kMajor>(head, row, column, ref, thread); }
 
   /// It gives 0 for the slots that are computed.
   ANYMASK_DEVICE uint32_t stored(int ref) const {
@@ -50,15 +32,15 @@ struct TileFragment {
     const uint32_t plain = ref == kFullRef ? kAllVisible : 0;
     if constexpr (kMajor == Major::kQuery) return ptx::load_if(words + thread, ref >= 0, plain);
     if (ref < 0) return plain;
-    return transposed_word(thread,
-                           [&](int word, int byte) { return __ldg(bits_as<const uint8_t*>(words + word) + byte); });
+    return tile::transposed_word(
+        thread, [&](int word, int byte) { return __ldg(bits_as<const uint8_t*>(words + word) + byte); });
   }
 
   /// A bit for each pair that dropout keeps.
   ANYMASK_DEVICE uint32_t kept() const {
     const int batch_head = attn.batch_head(head.batch, head.head);
     if constexpr (kMajor == Major::kQuery) return attn.dropout.kept_word(batch_head, row, column, thread);
-    return transposed_word(
+    return tile::transposed_word(
         thread, [&](int word, int byte) { return attn.dropout.kept_byte(batch_head, row, column, word, byte); });
   }
 
@@ -121,4 +103,10 @@ struct TileFragment {
   }
 };
 
-}  // namespace anymask::tile
+/// A producer warp prefetches the stored bits of two mask tiles into L1, for the consumers that will apply them.
+ANYMASK_DEVICE void prefetch_bits(const planning::PlanView& plan, const MaskRef (&refs)[2]) {
+  const int lane = ptx::lane(), ref = refs[lane / 4 % 2];
+  ptx::prefetch_if(plan.stored(ref) + 32 * (lane % 4), ref >= 0 && lane < 8);
+}
+
+}  // namespace anymask::gpu

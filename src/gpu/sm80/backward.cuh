@@ -74,8 +74,8 @@ class BackwardKernel {
     column_ = work.column;
     kv_head_ = work.kv_head;
     for (int head = work.heads.begin, loaded = false; head < work.heads.end; ++head) {
-      head_ = tile::Head::of(attn_, work.batch, head);
-      TileIterator tiles(attn_.plan, column_);
+      head_ = attn_.head_mask(work.batch, head);
+      Tiles tiles(attn_.plan, column_);
       tiles.start(head_, work.rows);
       if (tiles.done()) continue;
       valid_queries_ = valid().queries;
@@ -92,7 +92,7 @@ class BackwardKernel {
   }
 
  private:
-  using TileIterator = tile::TileIterator<Major::kKey, kKvMaskTiles>;
+  using Tiles = TileIterator<Major::kKey, kKvMaskTiles>;
 
   /// Blocks wait for those with earlier tickets, which must therefore be the ones that started earlier.
   ANYMASK_DEVICE int claim() const {
@@ -104,14 +104,14 @@ class BackwardKernel {
     return work_index;
   }
 
-  ANYMASK_DEVICE void iterate(TileIterator& tiles) {
-    const typename TileIterator::Tile q_tile = tiles.next(head_);
+  ANYMASK_DEVICE void iterate(Tiles& tiles) {
+    const auto q_tile = tiles.next(head_);
     const bool staged = params_.stages > 1;
     const int dq_tile = attn_.batch_head(head_.batch, head_.head) * attn_.plan.rows + q_tile.index;
     const int own_half = warp_row() / kMaskTile,
               ref = q_tile.refs[0] + (q_tile.refs[kKvMaskTiles - 1] - q_tile.refs[0]) * own_half;
-    const tile::TileFragment<Major::kKey> fragment{attn_, head_, q_tile.index, column_ + own_half,
-                                                   ptx::thread_in_warpgroup()};
+    const gpu::TileFragment<Major::kKey> fragment{attn_, head_, q_tile.index, column_ + own_half,
+                                                  ptx::thread_in_warpgroup()};
     const RowStatistics& rows = params_.statistics[dq_tile];
     const bool partial = ref != kFullRef;
     const int first_query = kSharesScores ? first_column() / kColumns * kQueries : 0, first = first_query / 2;
@@ -129,7 +129,7 @@ class BackwardKernel {
     const bool copies = staged && !tiles.done();
     if (copies && !is_second()) load_stage(tiles.next_index());
     if constexpr (!kHasScoreMod)
-      tile::preset_scores(scores[0], {rows.lse_log2 + tile::first_query(first)}, attn_.score_options.scale);
+      gpu::preset_scores(scores[0], {rows.lse_log2 + gpu::first_query(first)}, attn_.score_options.scale);
     tile::warp_gemm<kDim>(dp, tile::operand_a(values(), warp_row()), tile::operand_b(now.d_out, first_query));
     if constexpr (kCompact) {
       __syncthreads();
@@ -143,13 +143,13 @@ class BackwardKernel {
     const bool owns_scores = kSharesScores || first_column() == 0;
     if constexpr (kHasScoreMod) {
       const uint32_t kept = attn_.dropout ? fragment.kept() >> first : kAllVisible;
-      tile::compute_ds_with_score_mod<Element>(p[0], ds[0], scores[0], dp[0], fragment, visible, kept, rows, first,
-                                               params_.d_bias, owns_scores);
+      gpu::compute_ds_with_score_mod<Element>(p[0], ds[0], scores[0], dp[0], fragment, visible, kept, rows, first,
+                                              params_.d_bias, owns_scores);
     } else {
       if (partial) tile::apply_mask<kQueries / 2>(scores[0], visible, -kInfinity);
-      tile::recompute_p<Element>(p[0], scores[0], attn_.score_options.scale);
+      gpu::recompute_p<Element>(p[0], scores[0], attn_.score_options.scale);
       const auto pair = [&](int n) { return float2{scores[0][n], scores[0][n + 1]}; };
-      tile::compute_ds<Element>(ds[0], pair, dp[0], {rows.delta + tile::first_query(first)});
+      gpu::compute_ds<Element>(ds[0], pair, dp[0], {rows.delta + gpu::first_query(first)});
     }
 
     const auto d_outs = tile::operand_b<true>(now.d_out, first_column()),
@@ -253,7 +253,7 @@ class BackwardKernel {
   const Params& params_;
   const AttentionParams& attn_;
   Shared& shared_;
-  tile::Head head_;
+  HeadMask head_;
   Range valid_queries_;
   int kv_head_, column_, stage_ = 0;
   tile::Accumulator<kColumns> dk_[1] = {}, dv_[1] = {};

@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "gpu/common/launch.cuh"
-#include "gpu/common/tile_iterator.cuh"
+#include "gpu/common/tile_fragment.cuh"
 #include "gpu/ptx/async_copy.cuh"
 #include "gpu/sm80/variants.h"
 #include "gpu/tile/warp_gemm.cuh"

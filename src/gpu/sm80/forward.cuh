@@ -47,27 +47,27 @@ class ForwardKernel {
   ANYMASK_DEVICE void run() {
     constexpr int kCtasPerTile = kMaskTilesPerTile / kMaskTiles;
     const auto [batch, head, rank] = params_.order.at(blockIdx.x);
-    head_ = tile::Head::of(attn_, batch, head);
-    const planning::WorkTile work = attn_.plan.longest<Major::kQuery>(head_.band, head_.mask_head, rank / kCtasPerTile);
+    head_ = attn_.head_mask(batch, head);
+    const planning::WorkTile work = attn_.plan.longest<Major::kQuery>(head_, rank / kCtasPerTile);
     row_ = work.tile * kMaskTilesPerTile + rank % kCtasPerTile;
-    TileIterator tiles(attn_.plan, row_);
+    Tiles tiles(attn_.plan, row_);
     tiles.start(head_, work.mask_tiles);
     if (!tiles.done()) mainloop(tiles);
     epilogue();
   }
 
  private:
-  using TileIterator = tile::TileIterator<Major::kQuery, kMaskTiles>;
+  using Tiles = TileIterator<Major::kQuery, kMaskTiles>;
   using Softmax = tile::Softmax<Element>;
 
-  ANYMASK_DEVICE void mainloop(TileIterator& tiles) {
+  ANYMASK_DEVICE void mainloop(Tiles& tiles) {
     const Range valid_keys = attn_.plan.valid_ranges(head_.band, head_.batch).keys;
     const int kv_head = attn_.kv_head(head_.head);
     const auto load = [&](const AsyncTensor& tensor, auto& tile, int column) {
       tensor.load<kThreads>(tile, head_.batch, kv_head, column * kMaskTile, valid_keys);
     };
     const bool staged = params_.stages > 1;
-    typename TileIterator::Tile kv = tiles.next(head_);
+    auto kv = tiles.next(head_);
     params_.q.load<kThreads>(shared_.q, head_.batch, head_.head, row_ * kMaskTile, {0, attn_.shape.q_len});
     load(params_.k, shared_.stage(0).k, kv.index);
     if (staged) load(params_.v, shared_.stage(0).v, kv.index);
@@ -99,12 +99,12 @@ class ForwardKernel {
 
   ANYMASK_DEVICE static int warp_row() { return ptx::thread_index() / 32 * kWarpRows; }
 
-  ANYMASK_DEVICE tile::TileFragment<Major::kQuery> fragment(int m, int column) const {
+  ANYMASK_DEVICE gpu::TileFragment<Major::kQuery> fragment(int m, int column) const {
     return {attn_, head_, row_ + m, column, ptx::thread_in_warpgroup()};
   }
 
   /// Says whether any pair is hidden.
-  ANYMASK_DEVICE bool fetch_bits(const typename TileIterator::Tile& kv, uint32_t (&visible)[kMaskTiles]) const {
+  ANYMASK_DEVICE bool fetch_bits(const typename Tiles::Tile& kv, uint32_t (&visible)[kMaskTiles]) const {
     const bool partial = kv.refs[0] != kFullRef || kv.refs[kMaskTiles - 1] != kFullRef;
 #pragma unroll
     for (int m = 0; m < kMaskTiles; ++m) {
@@ -138,7 +138,7 @@ class ForwardKernel {
   const Params& params_;
   const AttentionParams& attn_;
   Shared& shared_;
-  tile::Head head_;
+  HeadMask head_;
   int row_;
   Softmax softmax_[kMaskTiles];
   tile::Accumulator<kValueDim> out_[kMaskTiles] = {};

@@ -36,10 +36,9 @@ class KeyWeightsKernel {
 
   ANYMASK_DEVICE void run() {
     const auto [batch, head_index, column] = params_.order.at(blockIdx.x);
-    const tile::Head head = tile::Head::of(attn_, batch, head_index);
+    const HeadMask head = attn_.head_mask(batch, head_index);
     const int thread = ptx::thread_index(), dim = params_.k.dim;
-    tile::TileIterator<Major::kKey, 1> tiles(attn_.plan, column);
-    tiles.start(head, mask_tiles_of(head.band.seen_from<Major::kKey>().seen_by(tokens_of(column))));
+    TileIterator<Major::kKey> tiles(attn_.plan, column, head);
     for (int d = 0; d < dim && !tiles.done(); d += kMaskTile) {
       params_.k.from_column(d).load<kThreads>(shared_.at(d).k, head.batch, attn_.kv_head(head.head), column * kMaskTile,
                                               {0, attn_.shape.kv_len});
@@ -64,7 +63,7 @@ class KeyWeightsKernel {
   }
 
  private:
-  ANYMASK_DEVICE void add_tile(float (&totals)[2], const tile::TileFragment<Major::kKey>& fragment, int ref) const {
+  ANYMASK_DEVICE void add_tile(float (&totals)[2], const gpu::TileFragment<Major::kKey>& fragment, int ref) const {
     const uint32_t visible = fragment.visible(ref);
     wait_for_tiles();
     tile::Accumulator<kMaskTile> scores[1] = {}, unused;

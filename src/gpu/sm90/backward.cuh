@@ -73,7 +73,7 @@ class BackwardConsumer {
   static constexpr bool kPresets = Config::kDim == 128 && !kHasScoreMod;
   /// Whether the next queries come early enough to be waited for while dQ is.
   static constexpr bool kLooksEarly = Config::kQueryStages > 2;
-  using Statistic = tile::QueryStatistic<kQueries / 2>;
+  using Statistic = gpu::QueryStatistic<kQueries / 2>;
   using Scores = tile::Accumulator<kQueries>;
   using Packed = tile::Packed<kQueries>;
   using Dq = tile::Accumulator<kQueryColumns>;
@@ -200,17 +200,17 @@ class BackwardConsumer {
     if constexpr (kHasScoreMod) {
       const uint32_t kept = attn_.dropout ? fragment().kept() >> first_accumulator() : kAllVisible;
       ptx::wgmma_wait<0>(scores_, dp);
-      tile::compute_ds_with_score_mod<Element>(p, ds, scores_, dp, fragment(), visible_, kept, rows,
-                                               first_accumulator(), params_.d_bias);
+      gpu::compute_ds_with_score_mod<Element>(p, ds, scores_, dp, fragment(), visible_, kept, rows, first_accumulator(),
+                                              params_.d_bias);
       use_p();
     } else {
       if constexpr (kSharesKeys) lse_ = {rows.lse_log2 + query_};
       ptx::wgmma_wait<1>(scores_);
       if (ref_ != kFullRef) tile::apply_mask<kQueries / 2>(scores_, visible_, -kInfinity);
       if constexpr (kPresets) {
-        tile::recompute_p<Element>(p, scores_, scale);
+        gpu::recompute_p<Element>(p, scores_, scale);
       } else {
-        tile::recompute_p<Element>(p, scores_, scale, lse_);
+        gpu::recompute_p<Element>(p, scores_, scale, lse_);
       }
       use_p();
       ptx::wgmma_wait<kStarted>(dp);
@@ -218,7 +218,7 @@ class BackwardConsumer {
       const auto pair = [&](int n) {
         return kKeepsP ? float2{scores_[n], scores_[n + 1]} : ptx::unpack<Element>(p[n / 2]);
       };
-      tile::compute_ds<Element>(ds, pair, dp, delta_);
+      gpu::compute_ds<Element>(ds, pair, dp, delta_);
     }
   }
 
@@ -233,7 +233,7 @@ class BackwardConsumer {
   /// Reads what step n_ needs before its first product.
   ANYMASK_DEVICE void prefetch_row_data() {
     const RowStatistics& rows = shared_.statistics[stage()];
-    if constexpr (kPresets) tile::preset_scores(scores_, {rows.lse_log2 + query_}, attn_.score_options.scale);
+    if constexpr (kPresets) gpu::preset_scores(scores_, {rows.lse_log2 + query_}, attn_.score_options.scale);
     if constexpr (kHoldsKeys && !kHasScoreMod) lse_ = {rows.lse_log2 + query_}, delta_ = {rows.delta + query_};
     visible_ = kAllVisible;
     if (ANYMASK_RARELY(ref_ != kFullRef)) visible_ = fragment().visible(ref_) >> first_accumulator();
@@ -300,7 +300,7 @@ class BackwardConsumer {
   ANYMASK_DEVICE auto& d_out() const { return shared_.d_out[stage()]; }
   ANYMASK_DEVICE const BackwardIteration& iteration() const { return shared_.iterations[stage()]; }
 
-  ANYMASK_DEVICE tile::TileFragment<Major::kKey> fragment() const {
+  ANYMASK_DEVICE gpu::TileFragment<Major::kKey> fragment() const {
     return {attn_, iteration().head, iteration().row, iteration().column + first_key() / kMaskTile,
             ptx::thread_in_warpgroup()};
   }
@@ -376,7 +376,7 @@ class BackwardConsumer {
   const AttentionParams& attn_;
   typename Config::Shared& shared_;
   int warp_, warpgroup_;
-  int query_ = tile::first_query(first_accumulator());
+  int query_ = gpu::first_query(first_accumulator());
   Statistic lse_, delta_;
   tile::Packed<Config::kDim> held_k_, held_v_;
   uint32_t kv_count_ = 0, count_ = 0;

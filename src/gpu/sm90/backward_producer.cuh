@@ -1,7 +1,6 @@
 // The producer warps of the backward kernel that plan its steps and load them.
 #pragma once
 
-#include "gpu/common/tile_iterator.cuh"
 #include "gpu/sm90/backward_state.cuh"
 
 namespace anymask::sm90 {
@@ -16,7 +15,7 @@ class BackwardScheduler {
   ANYMASK_DEVICE void run() {
     int count = 0;
     for (int work_index; (work_index = ptx::claim(schedule_.next_work)) < schedule_.work_count; ++count) {
-      tile::Head head;
+      HeadMask head;
       const gpu::KvWorkTile keys = gpu::KvWorkTile::of(attn_, schedule_, work_index, head);
       if (keys.exists()) schedule(keys, head, work_index);
     }
@@ -27,11 +26,11 @@ class BackwardScheduler {
   }
 
  private:
-  using TileIterator = tile::TileIterator<Major::kKey, Config::kKvMaskTiles>;
+  using Tiles = TileIterator<Major::kKey, Config::kKvMaskTiles>;
 
-  ANYMASK_DEVICE void schedule(const gpu::KvWorkTile& keys, tile::Head head, int work_index) {
+  ANYMASK_DEVICE void schedule(const gpu::KvWorkTile& keys, HeadMask head, int work_index) {
     const planning::ValidRanges valid = attn_.plan.valid_ranges(head.band, keys.batch);
-    TileIterator tiles(attn_.plan, keys.column);
+    Tiles tiles(attn_.plan, keys.column);
     // Moves on to the next head that has any steps.
     const auto start_heads_from = [&](int first) {
 #pragma unroll 1
@@ -44,7 +43,7 @@ class BackwardScheduler {
     start_heads_from(keys.heads.begin);
     queue(BackwardWork{keys, valid, !tiles.done()});
     while (!tiles.done()) {
-      const typename TileIterator::Tile next = tiles.next(head);
+      const auto next = tiles.next(head);
       const int first = next.refs[0], last = next.refs[Config::kKvMaskTiles - 1];
       const int dq_tile = attn_.batch_head(head.batch, head.head) * attn_.plan.rows + next.index;
       const int skips = (first == kEmptyRef ? 1 : 0) | (last == kEmptyRef ? 2 : 0);
@@ -130,7 +129,7 @@ class BackwardLoader {
     const uint32_t stage = shared_.queries.stage(count_);
     shared_.queued_iterations.wait(count_);
     const BackwardIteration& iteration = shared_.iteration_queue[shared_.queued_iterations.stage(count_)];
-    tile::prefetch_bits(attn_.plan, iteration.refs);
+    gpu::prefetch_bits(attn_.plan, iteration.refs);
     const Range tokens = tokens_of(iteration.row);
     const TmaTensor::Box q_box = params_.q.box(iteration.head.batch, iteration.head.head, tokens.begin),
                          d_out_box = params_.d_out.box(iteration.head.batch, iteration.head.head, tokens.begin);

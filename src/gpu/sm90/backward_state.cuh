@@ -41,7 +41,7 @@ struct alignas(16) BackwardIteration {
   int work_index;
   /// A bit for each warpgroup whose cell is empty.
   int skips;
-  tile::Head head;
+  HeadMask head;
 };
 
 /// The sums of a cell, from one quarter on.

@@ -317,7 +317,7 @@ class ForwardConsumer {
     return shared_.iteration(n).warpgroups[warpgroup()];
   }
 
-  ANYMASK_DEVICE tile::TileFragment<Major::kQuery> fragment(int n) const {
+  ANYMASK_DEVICE gpu::TileFragment<Major::kQuery> fragment(int n) const {
     return {attn_, iteration().head, iteration().queries.row + warpgroup(), iteration().columns[n],
             ptx::thread_in_warpgroup()};
   }

@@ -1,7 +1,6 @@
 // The producer warps of the forward kernel.
 #pragma once
 
-#include "gpu/common/tile_iterator.cuh"
 #include "gpu/sm90/forward_state.cuh"
 
 namespace anymask::sm90 {
@@ -16,16 +15,16 @@ class ForwardScheduler {
   ANYMASK_DEVICE void run() {
     for (uint32_t chunk = ptx::lane(); chunk < std::size(shared_.zeros); chunk += 32) shared_.zeros[chunk] = {};
     ptx::fence_proxy_async();
-    tile::Head head{.batch = -1};
+    HeadMask head{.batch = -1};
     int work_index = blockIdx.x;
     while (work_index < params_.order.work_count()) {
       const auto [batch, head_index, rank] = params_.order.at(work_index);
       if (batch != head.batch) {
-        head = tile::Head::of(attn_, batch, 0);
+        head = attn_.head_mask(batch, 0);
         valid_keys_ = attn_.plan.valid_ranges(head.band, batch).keys;
       }
       head.head = head_index, head.mask_head = attn_.plan.mask_head(batch, head_index, attn_.shape.heads);
-      const planning::WorkTile work = attn_.plan.longest<Major::kQuery>(head.band, head.mask_head, rank / kCtasPerTile);
+      const planning::WorkTile work = attn_.plan.longest<Major::kQuery>(head, rank / kCtasPerTile);
       // Claiming early hides the counter's latency, but would commit this block too soon to follow a long tile.
       const bool early = count_ != 0 && work.mask_tiles.size() <= Config::kIterations * Config::kKvMaskTiles;
       if (early) work_index = claim();
@@ -46,7 +45,7 @@ class ForwardScheduler {
 
  private:
   static constexpr int kCtasPerTile = kMaskTilesPerTile / Config::kWarpgroups;
-  using TileIterator = tile::TileIterator<Major::kQuery, Config::kWarpgroups>;
+  using Tiles = TileIterator<Major::kQuery, Config::kWarpgroups>;
 
   /// Even lanes speak for the first math warpgroup, and odd ones for the second.
   ANYMASK_DEVICE static int own_warpgroup() { return ptx::lane() % Config::kWarpgroups; }
@@ -63,9 +62,9 @@ class ForwardScheduler {
     return ForwardIteration::kEndsTile;
   }
 
-  ANYMASK_DEVICE void schedule(const tile::Head& head, int row, Range range) {
+  ANYMASK_DEVICE void schedule(const HeadMask& head, int row, Range range) {
     const QTile queries{head.batch, head.head, row, attn_.kv_head(head.head)};
-    TileIterator tiles(attn_.plan, row);
+    Tiles tiles(attn_.plan, row);
     tiles.start(head, range);
     const float scale =
         attn_.score_options.scale * (Config::kFloat8 ? params_.descales.of_qk(head.batch, queries.kv_head) : 1);
@@ -75,7 +74,7 @@ class ForwardScheduler {
       int columns[2] = {0, attn_.plan.columns}, refs[2] = {0, kEmptyRef};
 #pragma unroll 1
       for (int half = 0; half < Config::kKvMaskTiles && !tiles.done(); ++half) {
-        const typename TileIterator::Tile next = tiles.next(head);
+        const auto next = tiles.next(head);
         const int ref = own_warpgroup() == 0 ? next.refs[0] : next.refs[Config::kWarpgroups - 1];
         half == 0 ? (columns[0] = next.index, refs[0] = ref) : (columns[1] = next.index, refs[1] = ref);
       }
@@ -187,7 +186,7 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
     if (!params.attn.plan.is_planned()) continue;
 #pragma unroll
     for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup)
-      tile::prefetch_bits(params.attn.plan, iteration.warpgroups[warpgroup].refs);
+      gpu::prefetch_bits(params.attn.plan, iteration.warpgroups[warpgroup].refs);
   }
 }
 

@@ -49,7 +49,7 @@ struct ForwardIteration {
   } warpgroups[2];
   int columns[2];
   Range valid_keys;
-  tile::Head head;
+  HeadMask head;
   QTile queries;
   /// With kEndsTile: the tile whose last step came before this one.
   QTile ended;
