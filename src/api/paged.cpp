@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 
 #include "api/dispatch.h"
 #include "api/staging.h"
@@ -8,18 +7,6 @@
 
 namespace anymask {
 namespace {
-
-void check_kinds(const Mask& mask) {
-  constexpr std::array<std::string_view, 6> kCalls = {"causal(",  "sliding_window(", "window(",
-                                                      "chunked(", "prefix(",         "tree("};
-  mask::any_node(mask, [&](const mask::Node& node) {
-    const auto made_by = [&](std::string_view call) { return node.call.starts_with(call); };
-    const auto* mapped = std::get_if<mask::Mapped>(&node.value);
-    require((node.call.empty() || std::ranges::any_of(kCalls, made_by)) && mapped == nullptr, "mask is ", mask,
-            ", but paged_attention takes only causal, the windows, chunked, prefix and tree, and their combinations");
-    return false;
-  });
-}
 
 planning::Shape check_queries(const Tensor& q, const PagedCache& cache, const decode::Requests& requests) {
   const auto& [k, v, table, lengths, offsets] = cache;
@@ -48,7 +35,7 @@ void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOu
   require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but paged_attention has no dropout");
   const auto* mask = std::get_if<Mask>(&options.mask);
   require(mask != nullptr, "mask is a plan, which is for one pair of lengths; give paged_attention the mask itself");
-  check_kinds(*mask);
+  decode::DirectMask::check(*mask);
   const planning::LoweredMask lowered = planning::lower_mask(*mask, shape, cache.kv_lengths);
   planning::check_device(lowered, q.device);
   requests.bands = lowered.bands;

@@ -26,8 +26,8 @@ void to_dense(const Mask& mask, const Tensor& visible, const Context& context) {
   Argument{"visible", visible}.has_type(DType::kBool).has_rank(4, "[batch, heads, queries, keys]").is_writable();
   planning::Shape shape = api::check_queries_and_keys(visible, visible.transpose(2, 3));
   // There are no keys to say how many heads they have, so a mask with fewer heads is taken to have theirs.
-  mask::any_node(mask, [&](const mask::Node& node) {
-    for (const mask::Operand& operand : node.operands) {
+  mask::any_of<mask::Call>(mask, [&](const mask::Call& call) {
+    for (const mask::Operand& operand : call.tensors) {
       const bool grouped = 1 < operand.heads && operand.heads < shape.heads && shape.heads % operand.heads == 0;
       if (grouped) shape.kv_heads = static_cast<int>(operand.heads);
     }

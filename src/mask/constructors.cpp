@@ -9,10 +9,20 @@ namespace anymask::masks {
 namespace {
 
 using mask::Lengths;
-using mask::named;
+
 using mask::Operand;
 
-Mask of_kind(mask::Kind kind) { return mask::make_mask({std::move(kind)}); }
+Mask of_kind(mask::Kind kind) { return mask::make_mask(std::move(kind)); }
+
+Mask named(const Mask& body, std::string text, std::vector<Operand> tensors = {},
+           std::function<void(const Lengths&)> check = {}) {
+  return mask::make_mask(mask::Call{body, std::move(text), std::move(tensors), std::move(check)});
+}
+
+Mask named_direct(const Mask& body, std::string text, std::vector<Operand> tensors = {},
+                  std::function<void(const Lengths&)> check = {}) {
+  return mask::make_mask(mask::Call{body, std::move(text), std::move(tensors), std::move(check), true});
+}
 
 std::string and_maybe(const OptionalTensor& tensor) { return tensor ? text(", ", *tensor) : ""; }
 
@@ -71,12 +81,12 @@ Mask of_blocks(const Operand& flags, int64_t q_size, int64_t kv_size) {
 
 Mask causal(Align align) {
   const bool top_left = align == Align::kTopLeft;
-  return named(of_kind(mask::Window{{}, mask::Window::kUnbounded, 0, top_left}),
-               top_left ? "causal(align=\"top_left\")" : "causal()");
+  return named_direct(of_kind(mask::Window{{}, mask::Window::kUnbounded, 0, top_left}),
+                      top_left ? "causal(align=\"top_left\")" : "causal()");
 }
 
 Mask sliding_window(int64_t size) {
-  return named(of_kind(mask::Window{{}, at_least(1, "size", size) - 1, 0}), text("sliding_window(", size, ")"));
+  return named_direct(of_kind(mask::Window{{}, at_least(1, "size", size) - 1, 0}), text("sliding_window(", size, ")"));
 }
 
 Mask window(std::optional<int64_t> left, std::optional<int64_t> right) {
@@ -85,22 +95,22 @@ Mask window(std::optional<int64_t> left, std::optional<int64_t> right) {
     return side ? at_least(0, name, *side) : mask::Window::kUnbounded;
   };
   const auto spelled = [](std::optional<int64_t> side) { return side ? std::to_string(*side) : "None"; };
-  return named(of_kind(mask::Window{{}, reach("left", left), reach("right", right)}),
-               text("window(", spelled(left), ", ", spelled(right), ")"));
+  return named_direct(of_kind(mask::Window{{}, reach("left", left), reach("right", right)}),
+                      text("window(", spelled(left), ", ", spelled(right), ")"));
 }
 
 Mask chunked(int64_t size) {
-  return named(of_kind(mask::Chunks{{}, at_least(1, "size", size)}), text("chunked(", size, ")"));
+  return named_direct(of_kind(mask::Chunks{{}, at_least(1, "size", size)}), text("chunked(", size, ")"));
 }
 
 Mask prefix(int64_t n) {
-  return named(of_kind(mask::Limits{{}, at_least(0, "n", n), {}, {}}), text("prefix(", n, ")"));
+  return named_direct(of_kind(mask::Limits{{}, at_least(0, "n", n), {}, {}}), text("prefix(", n, ")"));
 }
 
 Mask prefix(const Tensor& n) {
   const Operand keys = per_entry("n", n);
-  return named(of_kind(mask::Limits{{}, 0, View(keys.tensor), {}}), text("prefix(", n, ")"), {keys},
-               [=](const Lengths&) { check_values(keys, INT64_MAX); });
+  return named_direct(of_kind(mask::Limits{{}, 0, View(keys.tensor), {}}), text("prefix(", n, ")"), {keys},
+                      [=](const Lengths&) { check_values(keys, INT64_MAX); });
 }
 
 Mask padding(const Tensor& kv_lengths, const OptionalTensor& q_lengths) {
@@ -150,15 +160,15 @@ Mask ragged(const Tensor& q_offsets, const OptionalTensor& kv_offsets, const Mas
   require(0 < count && count <= kMaxLength, "q_offsets has ", count, " offsets; n segments need n + 1");
   check_axis(columns, 1, count, "q_offsets");
   // Rows of bits are let through: they are how a function reaches the planner from Python.
-  const auto has_tensors = [](const mask::Node& node) {
-    return !node.operands.empty() && node.operands[0].name != "bits";
+  const auto has_tensors = [](const mask::Call& call) {
+    return !call.tensors.empty() && std::get_if<mask::BitRows>(mask::root_as<mask::Kind>(call.operand)) == nullptr;
   };
-  require(!mask::any_node(each, has_tensors), "each is ", each,
+  require(!mask::any_of<mask::Call>(each, has_tensors), "each is ", each,
           ", but must be a mask without tensors; join it to the ragged mask with & instead");
 
   const mask::Segments segments{{}, View(rows.tensor), View(columns.tensor), static_cast<int>(count - 1)};
   Mask result = of_kind(segments);
-  if (each.node() != nullptr) result = result & mask::make_mask({mask::Mapped{mask::WithinSegments{segments}, each}});
+  if (each.node() != nullptr) result = result & mask::make_mask(mask::Mapped{mask::WithinSegments{segments}, each});
   const auto check = [=](const Lengths& lengths) {
     Argument{"the mask's " + rows.name, rows.tensor}.holds_offsets(lengths.queries);
     Argument{"the mask's " + columns.name, columns.tensor}.holds_offsets(lengths.keys);
@@ -176,7 +186,8 @@ Mask intervals(const Tensor& starts, const Tensor& ends) {
     parts.push_back(of_kind(mask::Interval{{}, View(starts), View(ends), static_cast<int>(starts.shape[1]), n}));
   }
   const Operand first{"starts", starts, starts.shape[0], starts.shape[1]};
-  return named(mask::join(false, parts), text("intervals(", starts, ", ", ends, ")"), {first, {"ends", ends}},
+  return named(parts.empty() ? ~Mask() : mask::make_mask(mask::Join{false, parts}),
+               text("intervals(", starts, ", ", ends, ")"), {first, {"ends", ends}},
                [=](const Lengths& lengths) { check_axis(first, 2, lengths.queries, "queries"); });
 }
 
@@ -225,7 +236,7 @@ Mask tree(const Tensor& parents, const OptionalTensor& sizes) {
     if (operands.size() > 1) check_values(operands[1], std::min(nodes, lengths.keys));
     if (operands.back().tensor.device.is_cpu()) check_parents(kind, operands[0]);
   };
-  return named(causal() & of_kind(kind), text("tree(", parents, and_maybe(sizes), ")"), operands, check);
+  return named_direct(causal() & of_kind(kind), text("tree(", parents, and_maybe(sizes), ")"), operands, check);
 }
 
 Mask dense(const Tensor& visible) {

@@ -1,15 +1,13 @@
 // The expression tree behind a Mask.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
 #include <functional>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "anymask/mask.h"
 #include "mask/index_map.h"
-#include "mask/kinds.h"
 
 namespace anymask::mask {
 
@@ -22,6 +20,7 @@ struct Join {
   std::vector<Mask> operands;
 };
 
+/// The operand, read in another sequence.
 struct Mapped {
   IndexMap how;
   Mask operand;
@@ -40,26 +39,31 @@ struct Lengths {
   bool exact = true;
 };
 
-struct Node {
-  std::variant<Kind, Not, Join, Mapped> value;
-  /// The call that made this node. Nodes made by operators have none.
-  std::string call = {};
-  std::vector<Operand> operands = {};
-  /// Throws if the node does not fit the lengths.
+/// What a public constructor made, with what is needed to print it and to check it.
+struct Call {
+  Mask operand;
+  /// Only for printing.
+  std::string text;
+  std::vector<Operand> tensors = {};
+  /// Throws if the tensors do not fit the lengths.
   std::function<void(const Lengths&)> check = {};
+  /// Whether a decode kernel can evaluate it without a plan (plan/direct_mask.h).
+  bool is_direct = false;
 };
 
-Mask make_mask(Node node);
+struct Node {
+  std::variant<Kind, Not, Join, Mapped, Call> value;
+};
 
-/// All of the operands, or any of them.
-Mask join(bool is_and, std::vector<Mask> operands);
+inline Mask make_mask(decltype(Node::value) value) {
+  return Mask(std::make_shared<const Node>(Node{std::move(value)}));
+}
 
-/// The same mask, as the result of a call with these tensors.
-Mask named(const Mask& mask, std::string call, std::vector<Operand> operands = {},
-           std::function<void(const Lengths&)> check = {});
-
-/// Whether any node of the tree satisfies `test`.
-bool any_node(const Mask& mask, const std::function<bool(const Node&)>& test);
+/// The mask's root, if that is a `T`.
+template <class T>
+const T* root_as(const Mask& mask) {
+  return mask.node() == nullptr ? nullptr : std::get_if<T>(&mask.node()->value);
+}
 
 template <class... Cases>
 struct Overloaded : Cases... {
@@ -67,5 +71,18 @@ struct Overloaded : Cases... {
 };
 template <class... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
+
+/// Whether the tree has a `T` that passes the test, if there is one.
+template <class T>
+bool any_of(const Mask& mask, const std::function<bool(const T&)>& test = {}) {
+  if (mask.node() == nullptr) return false;
+  if (const T* own = root_as<T>(mask); own != nullptr && (!test || test(*own))) return true;
+  const auto below = [&](const Mask& operand) { return any_of<T>(operand, test); };
+  const Overloaded children{
+      [](const Kind&) { return false; },
+      [&](const Join& join) { return std::any_of(join.operands.begin(), join.operands.end(), below); },
+      [&](const auto& node) { return below(node.operand); }};
+  return std::visit(children, mask.node()->value);
+}
 
 }  // namespace anymask::mask

@@ -56,10 +56,12 @@ Mask packed_without_waiting(const Tensor& words, const formats::Packing& packing
     Argument{"the mask's q_lengths", packing.q_lengths}.has_values_in(0, lengths.queries);
     Argument{"the mask's kv_lengths", packing.kv_lengths}.has_values_in(0, lengths.keys);
   };
-  return named(make_mask({Packed{layout, words.data, words.shape[0] * size_of(words.dtype) * 8, nullptr}}),
-               text("packed(", words, ", \"", packing.format, "\")"),
-               {{"words", words}, {"q_lengths", packing.q_lengths, layout.batch}, {"kv_lengths", packing.kv_lengths}},
-               check);
+  const Packed kind{layout, words.data, words.shape[0] * size_of(words.dtype) * 8, nullptr};
+  return make_mask(
+      Call{make_mask(kind),
+           text("packed(", words, ", \"", packing.format, "\")"),
+           {{"words", words}, {"q_lengths", packing.q_lengths, layout.batch}, {"kv_lengths", packing.kv_lengths}},
+           check});
 }
 
 }  // namespace mask

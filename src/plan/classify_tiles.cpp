@@ -65,9 +65,9 @@ struct ClassifyTiles {
     // Each warp judges the whole strip, which saves them from waiting for one another.
     uint32_t full = 0, undecided = 0, cut_by_band = 0;
     for (int n = Warp::rank(); n < TileBitmap::kMaskTiles; n += Warp::size()) {
-      uint32_t state = band.within(row, first + n).state();
+      TileState state = band.within(row, first + n).state();
       cut_by_band |= uint32_t{state == kPartial} << n;
-      if (state != kEmpty) state &= plan.program.state(mask_head, row, first + n);
+      if (state != kEmpty) state = state & plan.program.state(mask_head, row, first + n);
       full |= uint32_t{state == kFull} << n;
       undecided |= uint32_t{state == kPartial} << n;
     }

@@ -4,14 +4,17 @@
 
 namespace anymask::decode {
 
+void DirectMask::check(const Mask& mask) {
+  require(!mask::any_of<mask::Call>(mask, [](const mask::Call& call) { return !call.is_direct; }), "mask is ", mask,
+          ", but paged_attention takes only causal, the windows, chunked, prefix and tree, and their combinations");
+}
+
 DirectMask::DirectMask(const planning::LoweredMask& lowered) {
   require(lowered.terms.size() <= kMaxTerms, "the mask has ", lowered.terms.size(),
           " terms, but paged_attention takes at most ", kMaxTerms);
   for (const planning::LoweredTerm& leaf : lowered.terms) {
-    const planning::Term& term = leaf.term;
     DirectTerm& direct = terms_[count_++];
-    direct = {DirectTerm::Kind::kTree, leaf.space != planning::IndexSpace::kOutermost, term.negated, term.joins,
-              term.ands};
+    direct = {DirectTerm::Kind::kTree, leaf.space != planning::IndexSpace::kOutermost, leaf.instruction};
     if (const auto* window = std::get_if<mask::Window>(&leaf.kind)) {
       direct.kind = DirectTerm::Kind::kWindow, direct.window = *window;
     } else if (const auto* chunks = std::get_if<mask::Chunks>(&leaf.kind)) {

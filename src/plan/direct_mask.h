@@ -61,8 +61,8 @@ struct KeyBounds {
 struct DirectTerm {
   enum class Kind : uint8_t { kWindow, kChunks, kPrefix, kTree };
   Kind kind;
-  bool by_depth, negated;
-  uint8_t joins, ands;
+  bool by_depth;
+  planning::Instruction instruction;
   mask::Window window;
   mask::Chunks chunks;
   mask::Limits prefix;
@@ -80,7 +80,8 @@ struct DirectTerm {
 class DirectMask {
  public:
   DirectMask() = default;
-  /// The recipe must hold only the kinds that `Rule` names.
+  /// Throws unless the mask has only the kinds that `DirectTerm` names.
+  static void check(const Mask& mask);
   explicit DirectMask(const planning::LoweredMask& lowered);
 
   ANYMASK_HD bool empty() const { return count_ == 0; }
@@ -89,7 +90,7 @@ class DirectMask {
   ANYMASK_HD KeyBounds bounds(const mask::Token& first, const mask::Token& last) const {
     const mask::Nodes nodes = tree_.of(first.batch, first.kv_len);
     const Range all{0, first.kv_len}, before_tree{0, nodes.keys.begin};
-    return fold<KeyBounds>([&](const DirectTerm& term) -> KeyBounds {
+    return planning::run_program<kDepth>(terms_, count_, [&](const DirectTerm& term, int /*n*/) -> KeyBounds {
       if (term.kind == DirectTerm::Kind::kTree) return {all, {}, before_tree};
       const bool at_nodes = term.by_depth && !nodes.keys.empty() && last.position() >= nodes.keys.begin;
       // A node is measured as if it lay anywhere from the start of the tree up to its own place.
@@ -105,7 +106,7 @@ class DirectMask {
   ANYMASK_HD KeyBits bits(const mask::Token& query, int kv_tile) const {
     const mask::Nodes nodes = tree_.of(query.batch, query.kv_len);
     const KeyBits in_tree = bits_of(nodes.keys, kv_tile);
-    return fold<KeyBits>([&](const DirectTerm& term) {
+    return planning::run_program<kDepth>(terms_, count_, [&](const DirectTerm& term, int /*n*/) {
       if (term.kind == DirectTerm::Kind::kTree)
         return in_tree == 0 ? ~KeyBits{0} : ~in_tree | ancestors(nodes, query, kv_tile);
       const Range seen = term.keys(term.by_depth ? query.moved_to(nodes.position(query.position())) : query);
@@ -127,25 +128,6 @@ class DirectMask {
     KeyBits found = 0;
     nodes.climb(query.position(), [&](int key) { found |= bits_of({key, key + 1}, kv_tile); });
     return found;
-  }
-
-  template <class Value, class ValueOf>
-  ANYMASK_HD Value fold(ValueOf value_of) const {
-    Value stack[kDepth] = {};
-    int top = 0;
-    ANYMASK_NO_UNROLL
-    for (int n = 0; n < count_; ++n) {
-      const DirectTerm& term = terms_[n];
-      Value value = value_of(term);
-      if (term.negated) value = ~value;
-      ANYMASK_NO_UNROLL
-      for (int join = 0; join < term.joins; ++join) {
-        const Value other = stack[--top];
-        value = (term.ands >> join & 1) != 0 ? value & other : value | other;
-      }
-      stack[top++] = value;
-    }
-    return stack[0];
   }
 
   int count_ = 0;

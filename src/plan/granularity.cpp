@@ -18,8 +18,8 @@ std::vector<mask::GridAxis> grid_of(const LoweredMask& lowered) {
   int64_t stride = 1;
   for (const LoweredTerm& leaf : lowered.terms) {
     const auto* axis = std::get_if<mask::GridAxis>(&leaf.kind);
-    const Term& term = leaf.term;
-    if (axis == nullptr || axis->stride != stride || term.negated || term.ands != low_bits(term.joins)) return {};
+    const auto [negated, joins, ands] = leaf.instruction;
+    if (axis == nullptr || axis->stride != stride || negated || ands != low_bits(joins)) return {};
     axes.push_back(*axis);
     stride *= axis->size;
   }

@@ -47,7 +47,7 @@ void read_saved_lengths(Bands& bands, SavedLengths* saved, int batch) {
 
 void divide_planned(PlanView& view, Divider& divider) {
   const int64_t mask_heads = int64_t{view.batch} * view.heads;
-  MaskProgram& program = view.program;
+  TaggedMask& program = view.program;
   const int64_t term_rows = mask_heads * program.terms * view.rows,
                 term_columns = mask_heads * program.terms * view.columns;
   divider.take(program.term, program.terms);

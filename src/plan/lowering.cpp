@@ -33,13 +33,12 @@ struct Place {
 
 /// The tree in a mask, not counting any that is read in another sequence.
 const mask::Tree* find_tree(const Mask& mask, const mask::Tree* found = nullptr) {
-  const mask::Node* node = mask.node();
-  if (node == nullptr) return found;
-  if (const auto* negation = std::get_if<mask::Not>(&node->value)) return find_tree(negation->operand, found);
-  if (const auto* join = std::get_if<mask::Join>(&node->value)) {
+  if (const auto* negation = mask::root_as<mask::Not>(mask)) return find_tree(negation->operand, found);
+  if (const auto* call = mask::root_as<mask::Call>(mask)) return find_tree(call->operand, found);
+  if (const auto* join = mask::root_as<mask::Join>(mask)) {
     for (const Mask& operand : join->operands) found = find_tree(operand, found);
   }
-  const mask::Tree* own = std::get_if<mask::Tree>(std::get_if<mask::Kind>(&node->value));
+  const mask::Tree* own = std::get_if<mask::Tree>(mask::root_as<mask::Kind>(mask));
   if (own == nullptr) return found;
   require(found == nullptr || *found == *own, "the mask has two different trees, but the keys can end in only one");
   return own;
@@ -56,12 +55,8 @@ class Lowering {
 
   /// Nothing is returned for what the band has taken.
   std::optional<Expression> lower(const Mask& mask, Place place) {
-    const mask::Node* node = mask.node();
-    if (node == nullptr) return lower(mask::Kind(mask::Window{}), place);
-    for (const mask::Operand& operand : node->operands) add_operand(operand);
-    place.under_tensors |= !node->operands.empty();
-    if (node->check) node->check(place.lengths);
-    return std::visit([&](const auto& value) { return lower(value, place); }, node->value);
+    if (mask.node() == nullptr) return lower(mask::Kind(mask::Window{}), place);
+    return std::visit([&](const auto& value) { return lower(value, place); }, mask.node()->value);
   }
 
   void add_operand(const mask::Operand& operand) {
@@ -74,9 +69,14 @@ class Lowering {
     if (place.tree != nullptr && measures_depth(kind)) enter(mask::ByDepth{*place.tree}, place);
     if (place.is_conjunct && !place.negated && absorb(kind, place)) return {};
     if (const auto* function = std::get_if<mask::Function>(&kind)) add_axes("f", function->batch, function->heads);
-    Term term{};
-    term.negated = place.negated;
-    return Expression{LoweredTerm{kind, place.space, place.lengths, term}};
+    return Expression{LoweredTerm{kind, place.space, place.lengths, {place.negated}}};
+  }
+
+  std::optional<Expression> lower(const mask::Call& node, Place place) {
+    for (const mask::Operand& operand : node.tensors) add_operand(operand);
+    place.under_tensors |= !node.tensors.empty();
+    if (node.check) node.check(place.lengths);
+    return lower(node.operand, place);
   }
 
   std::optional<Expression> lower(const mask::Not& node, Place place) {
@@ -150,7 +150,7 @@ void write_postfix(Expression& expression, std::vector<LoweredTerm>& list) {
   for (size_t n = 0; n < expression.operands.size(); ++n) {
     write_postfix(expression.operands[n], list);
     if (n == 0) continue;
-    Term& last = list.back().term;
+    Instruction& last = list.back().instruction;
     last.ands |= (expression.is_and ? 1 : 0) << last.joins++;
   }
 }

@@ -25,7 +25,7 @@ struct LoweredTerm {
   mask::Kind kind;
   int space;
   mask::Lengths lengths;
-  Term term;
+  Instruction instruction;
 };
 
 struct LoweredMask {

@@ -23,13 +23,12 @@ ANYMASK_HD Range mask_tiles_within(Range tokens) {
 /// Which of queries and keys are a kernel's rows. The forward pass is Q-major, and the backward pass KV-major.
 enum class Major { kQuery, kKey };
 
-/// The low bit says that some pair may be visible and the high bit that all are, so that & and | combine states as
-/// they combine pairs.
-enum TileState : uint32_t { kEmpty = 0, kPartial = 1, kFull = 3 };
+/// Before its pairs have been looked at, a tile that might be anything counts as partial.
+enum TileState : uint32_t { kEmpty, kPartial, kFull };
 
-ANYMASK_HD constexpr TileState opposite(TileState state) {
-  return state == kPartial ? kPartial : state == kFull ? kEmpty : kFull;
-}
+ANYMASK_HD constexpr TileState operator&(TileState a, TileState b) { return min(a, b); }
+ANYMASK_HD constexpr TileState operator|(TileState a, TileState b) { return max(a, b); }
+ANYMASK_HD constexpr TileState operator~(TileState a) { return static_cast<TileState>(kFull - a); }
 
 /// Where a mask tile's bits are: an index into the plan's bit pool, or one of the constants below. An unstored tile
 /// found the pool full, and the kernel runs the mask program for it.

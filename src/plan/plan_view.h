@@ -4,7 +4,7 @@
 
 #include "mask/token_permutation.h"
 #include "plan/band.h"
-#include "plan/mask_program.h"
+#include "plan/tagged_mask.h"
 
 namespace anymask::planning {
 
@@ -75,7 +75,7 @@ struct PlanView {
   bool skip_per_warpgroup;
 
   // The rest is there only if the mask is more than a band.
-  MaskProgram program;
+  TaggedMask program;
   int bitmaps_per_row;
   TileBitmap* bitmaps;
   AtomicValidRanges* valid_by_entry;

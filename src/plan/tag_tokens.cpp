@@ -60,7 +60,7 @@ struct TagTokens {
   using Workers = Team<kWarp>;
   Tokens tokens;
   Kind kind;
-  MaskProgram program;
+  TaggedMask program;
   Term term;
   int n;
 
@@ -180,8 +180,7 @@ class Tagger {
 
   template <class Kind>
   void tag(Kind kind, const LoweredTerm& leaf, int n) {
-    Term term = leaf.term;
-    term.owned = mask::TableKind<Kind> && next_table_ != nullptr;
+    Term term{.owned = mask::TableKind<Kind> && next_table_ != nullptr, .instruction = leaf.instruction};
     if constexpr (std::is_same_v<Kind, mask::Packed>) kind.entries = locate_entries(executor_, kind.layout, kind.bits);
     if constexpr (std::is_same_v<Kind, mask::Blocks>) {
       if (term.owned) kind = copy_table(executor_, kind, take_table(copied_table_bytes(kind)));

@@ -211,15 +211,14 @@ ANYMASK_DEVICE void apply_options(const DecodeParams& call, const QTile& tile, i
   }
 }
 
-/// Hides the scores whose bits are clear. Bit 0 of each of the thread's two rows is that of the first key.
-template <int kCount>
-ANYMASK_DEVICE void mask_scores(float (&scores)[kCount], KeyBits top, KeyBits bottom) {
-  const int first = fragment_column(ptx::lane(), 0);
-  const KeyBits own[2] = {top >> first, bottom >> first};
+/// A thread's word for `kKeys` keys, from the bits of its two rows.
+template <int kKeys>
+ANYMASK_DEVICE uint32_t fragment_word(KeyBits top, KeyBits bottom) {
+  uint32_t word = 0;
 #pragma unroll
-  for (int n = 0; n < kCount; ++n) {
-    if ((own[half_of(n)] >> fragment_column(0, n) & 1) == 0) scores[n] = -kInfinity;
-  }
+  for (int key = 0; key < kKeys; key += 16)
+    word |= fragment_byte(__byte_perm(top >> key, bottom >> key, 0x5410), ptx::lane()) << key / 2;
+  return word;
 }
 
 }  // namespace anymask::decode

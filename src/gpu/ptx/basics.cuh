@@ -119,6 +119,13 @@ ANYMASK_DEVICE T load_if(const T* from, uint32_t wanted, T otherwise) {
   }
 }
 
+/// Reads 16 bytes of read-only memory, and has L2 fetch the rest of their 128.
+ANYMASK_DEVICE uint4 load_and_prefetch_line(const void* from) {
+  uint4 to;
+  asm("ld.global.nc.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
+  return to;
+}
+
 ANYMASK_DEVICE void store_if(float* to, uint32_t wanted, float value) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.f32 [%0], %2;}" ::"l"(to), "r"(wanted), "f"(value));
 }

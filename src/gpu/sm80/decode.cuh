@@ -198,7 +198,8 @@ class DecodeKernel {
       tile::Accumulator<kSlice> scores[1] = {};
       score(scores, tile::operand_b(keys(stage), key));
       if (!kPlain && !args_.is_plain) apply_options(call_, tile, row, first + key, scores[0]);
-      if (partial) mask_scores(scores[0], top >> key, bottom >> key);
+      if (partial)
+        tile::apply_mask<kSlice / 2>(scores[0], fragment_word<kSlice>(top >> key, bottom >> key), -kInfinity);
       tile::Packed<kSlice> p[1];
       float factor[2] = {1, 1};
       if (ANYMASK_RARELY(softmax_.step(scores[0], p[0], factor, args_.scale()))) tile::scale_rows(out_[0], factor);

@@ -116,7 +116,7 @@ class DecodeConsumer {
     if (has_options())
       decode::apply_options(args_.call, work.tile, work.tile.rows.begin + warp_row(), kv_tile * kMaskTile, scores);
     if (!partial) return;
-    decode::mask_scores(scores, bits(work, 0), bits(work, 1));
+    tile::apply_mask<32>(scores, decode::fragment_word<kMaskTile>(bits(work, 0), bits(work, 1)), -kInfinity);
     // TMA knows nothing of lengths, and a weight of 0 times NaN is NaN.
     const decode::KeyBits valid = work.bounds.bits(kv_tile);
     if (valid == ~decode::KeyBits{0}) return;
