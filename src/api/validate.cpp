@@ -22,7 +22,7 @@ ScoreOptions make_score_options(const planning::Shape& shape, const Tensor& q, c
     score_options.softcap = static_cast<float>(*options.softcap);
     require(std::isnormal(score_options.softcap) && score_options.softcap > 0, "softcap is ", *options.softcap,
             ", but must be positive and finite; leave it out for no cap");
-    score_options.scale_before_cap = static_cast<float>(scale / *options.softcap);
+    score_options.scale_over_softcap = static_cast<float>(scale / *options.softcap);
   }
   if (options.bias) {
     const Argument bias{"bias", *options.bias};

@@ -57,11 +57,11 @@ struct DecodeParams {
     return view.offset(tile.request.entry, row.head, tile.request.origin + row.token);
   }
 
-  /// A key past the request's last has the last one's.
-  ANYMASK_HD float bias(const QTile& tile, PackedRow row, int key) const {
-    const Request& request = tile.request;
-    return attn.score_options.bias.real(request.entry, row.head, request.origin + row.token,
-                                        min(key, request.kv_len - 1));
+  /// A row past the tile's end stands for its last.
+  ANYMASK_HD Pair pair(const QTile& tile, int index, int key) const {
+    const auto [token, head] = row(tile, min(index, tile.rows.end - 1));
+    const Request& own = tile.request;
+    return {own.batch, own.entry, head, own.origin + token, key, token + own.kv_len - own.q_len - key};
   }
 
   template <Path kPath = Path::kGeneral>

@@ -27,7 +27,15 @@ struct AttentionParams {
   ANYMASK_HD int kv_head(int head) const { return head / heads_in_group; }
   ANYMASK_HD HeadMask head_mask(int batch, int head) const { return plan.head_mask(batch, head, shape.heads); }
   ANYMASK_HD int batch_head(int batch, int head) const { return batch * shape.heads + head; }
-  bool is_plain() const { return score_options.is_plain() && !dropout; }
+  ANYMASK_HD static Pair pair(const HeadMask& head, int query, int key) {
+    return {head.batch, head.batch, head.head, query, key, query + head.shift - key};
+  }
+
+  ScoreModKind score_mod() const {
+    const ScoreOptions& own = score_options;
+    const bool is_identity = is_foldable(own.scale) && own.softcap == 0 && !own.bias && !own.alibi_slopes && !dropout;
+    return is_identity ? ScoreModKind::kIdentity : ScoreModKind::kRuntime;
+  }
 };
 
 /// What turns 8-bit elements into real ones, each float32 [B, Hkv]. An absent one is 1.

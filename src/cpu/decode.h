@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/split_kv.h"
-#include "cpu/matrix.h"
+#include "cpu/scores.h"
 
 namespace anymask::cpu::ANYMASK_ISA {
 
@@ -28,8 +28,13 @@ class DecodeWorkspace {
       if (call.skips(tile, kv_tile)) continue;
       read_kv_tile(problem, work, kv_tile, keys, values);
       score(queries, keys, rows, dim);
+      const int first_key = kv_tile * kMaskTile;
+      const auto first_pair = [&](int n) { return call.pair(tile, tile.rows.begin + n, first_key); };
+      RuntimeScoreMod::apply(
+          call.attn.score_options,
+          MatrixScores{
+              Major::kQuery, scores_.whole(), {}, rows, kMaskTile, tile.request.kv_len - first_key, first_pair});
       for (int n = 0; n < rows; ++n) {
-        apply_options(call, tile, n, kv_tile);
         if (!work.full.contains(kv_tile))
           mask_scores(n, call.bits(tile, call.token_of(tile, tile.rows.begin + n), kv_tile));
         softmax_step(n, out[n], value_dim);
@@ -87,29 +92,6 @@ class DecodeWorkspace {
         }
         for (int key = 0; key < kKeys; ++key) scores[n][first + key] = sum_of_lanes(sums[key]);
       }
-    }
-  }
-
-  void apply_options(const decode::DecodeParams& call, const decode::QTile& tile, int n, int kv_tile) {
-    const ScoreOptions& score_options = call.attn.score_options;
-    const decode::PackedRow row = call.row(tile, tile.rows.begin + n);
-    const decode::Request& request = tile.request;
-    for (int first = 0; first < kMaskTile; first += kLanes) {
-      const int key = kv_tile * kMaskTile + first;
-      Floats score = load(scores_.whole()[n] + first), unused;
-      score = score_options.softcap == 0 ? score * score_options.scale
-                                         : score_options.capped(score, unused, [](Floats x) { return tanh(x); });
-      if (score_options.bias) {
-        Floats bias;
-        for (int lane = 0; lane < kLanes; ++lane) bias[lane] = call.bias(tile, row, key + lane);
-        score = score_options.biased(score, bias);
-      }
-      if (score_options.alibi_slopes) {
-        const Ints distance = (row.token + request.kv_len - request.q_len - key) - lane_numbers();
-        score = ScoreOptions::with_alibi(score, score_options.alibi_slopes.real(request.batch, row.head),
-                                         __builtin_convertvector(distance, Floats));
-      }
-      store(scores_.whole()[n] + first, score);
     }
   }
 

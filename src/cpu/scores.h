@@ -47,6 +47,61 @@ struct HeadPlan : HeadMask {
   }
 };
 
+/// Scores in a matrix, as ScoreMod reaches them. Its rows are queries or keys, as `major` says, and the other lies
+/// along the lanes. Of its `width` columns, the first `count` exist. `derivatives` may be absent.
+template <class FirstPair>
+struct MatrixScores {
+  using Value = Floats;
+  Major major;
+  Matrix values, derivatives;
+  int rows, width, count;
+  FirstPair first_pair;  // of a row
+
+  static Floats tanh(Floats x) { return ANYMASK_ISA::tanh(x); }
+
+  template <class Change>
+  void update(Change change) const {
+    for (int row = 0; row < rows; ++row) {
+      update_row(values[row], width, [&](Floats score, int column) {
+        Floats derivative;
+        score = change(score, derivative);
+        if (derivatives.data != nullptr) store(derivatives[row] + column, derivative);
+        return score;
+      });
+    }
+  }
+
+  template <class Change>
+  void update_with(const View& tensor, Change change) const {
+    for (int row = 0; row < rows; ++row) {
+      const Pair first = first_pair(row);
+      update_row(values[row], width, [&](Floats score, int column) {
+        float elements[kLanes];
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const int step = min(column + lane, count - 1), to_key = major == Major::kQuery ? step : 0;
+          elements[lane] = tensor.real(first.entry, first.head, first.query + step - to_key, first.key + to_key);
+        }
+        return change(score, load(elements));
+      });
+    }
+  }
+
+  template <class Change>
+  void update_by_distance(const View& tensor, Change change) const {
+    for (int row = 0; row < rows; ++row) {
+      const Pair first = first_pair(row);
+      const float of_head = tensor.real(first.batch, first.head);
+      update_row(values[row], width, [&](Floats score, int column) {
+        const Ints distance = first.distance + (lane_numbers() + column) * (major == Major::kQuery ? -1 : 1);
+        return change(score, of_head, __builtin_convertvector(distance, Floats));
+      });
+    }
+  }
+};
+
+template <class FirstPair>
+MatrixScores(Major, Matrix, Matrix, int, int, int, FirstPair) -> MatrixScores<FirstPair>;
+
 class TileScores {
  public:
   /// Row n of `keys`, and of the scores, is the cell's nth live key. `queries` is [dim, query].
@@ -55,7 +110,10 @@ class TileScores {
     keys_ = plan.valid_keys(column);
     queries_ = plan.queries(row);
     gemm(values(), keys, queries, {keys_.size(), queries_.size(), dim}, Into::kOverwrite);
-    apply_options(plan);
+    const auto first_pair = [&](int key) { return attn.pair(plan, queries_.begin, keys_.begin + key); };
+    const Matrix wanted = attn.score_options.softcap != 0 ? derivatives() : Matrix{};
+    RuntimeScoreMod::apply(attn.score_options, MatrixScores{Major::kKey, values(), wanted, keys_.size(), width(),
+                                                            queries_.size(), first_pair});
     if (ref != kFullRef) {
       bits_.assign([&](int thread) { return attn.plan.word(plan, row, column, ref, thread); });
       update([&](Floats score, int key, int query) { return bits_.select(in_tile(key), query, score, -kInfinity); });
@@ -79,48 +137,12 @@ class TileScores {
   /// Replaces each vector of scores by `change(scores, key, first query)`.
   template <class Change>
   void update(Change change) {
-    const Matrix scores = values();
-    for (int key = 0, count = keys_.size(), end = width(); key < count; ++key) {
-      for (int query = 0; query < end; query += kLanes) {
-        store(scores[key] + query, change(load(scores[key] + query), key, query));
-      }
-    }
+    for (int key = 0, count = keys_.size(), end = width(); key < count; ++key)
+      update_row(values()[key], end, [&](Floats score, int query) { return change(score, key, query); });
   }
 
  private:
   int in_tile(int key) const { return (keys_.begin + key) % kMaskTile; }
-
-  void apply_options(const HeadPlan& plan) {
-    const ScoreOptions score_options = plan.attn.score_options;
-    if (score_options.softcap == 0) {
-      update([&](Floats product, int /*key*/, int /*query*/) { return product * score_options.scale; });
-    } else {
-      update([&](Floats product, int key, int query) {
-        Floats derivative;
-        const Floats score = score_options.capped(product, derivative, [](Floats x) { return tanh(x); });
-        store(derivatives()[key] + query, derivative);
-        return score;
-      });
-    }
-    if (score_options.bias) {
-      update([&](Floats score, int key, int query) {
-        float bias[kLanes];
-        for (int lane = 0; lane < kLanes; ++lane) {
-          const int i = min(queries_.begin + query + lane, queries_.end - 1);
-          bias[lane] = score_options.bias.real(plan.batch, plan.head, i, keys_.begin + key);
-        }
-        return score_options.biased(score, load(bias));
-      });
-    }
-    if (score_options.alibi_slopes) {
-      const float slope = score_options.alibi_slopes.real(plan.batch, plan.head);
-      const int shift = plan.attn.plan.bands.seqlen_k(plan.batch) - plan.attn.shape.q_len;
-      const Ints corner = lane_numbers() + (queries_.begin + shift - keys_.begin);
-      update([&](Floats score, int key, int query) {
-        return ScoreOptions::with_alibi(score, slope, __builtin_convertvector(corner + (query - key), Floats));
-      });
-    }
-  }
 
   Buffer<kMaskTile, kMaskTile> values_, derivatives_;
   LaneBits bits_, kept_;

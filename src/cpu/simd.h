@@ -30,6 +30,12 @@ Vector load(const void* from) {
 
 inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof(vector)); }
 
+/// Replaces each vector of a row by `change(vector, its first column)`.
+template <class Change>
+void update_row(float* row, int width, Change change) {
+  for (int column = 0; column < width; column += kLanes) store(row + column, change(load(row + column), column));
+}
+
 inline Floats splat(float value) { return value - Floats{}; }
 
 inline float sum_of_lanes(Floats vector) {

@@ -5,9 +5,9 @@
 #include <numeric>
 
 #include "attention/split_kv.h"
+#include "gpu/common/tile_fragment.cuh"
 #include "gpu/ptx/async_copy.cuh"
 #include "gpu/ptx/descriptor.h"
-#include "gpu/tile/fragment.cuh"
 
 namespace anymask::decode {
 
@@ -93,8 +93,7 @@ struct DecodeArgs {
   StreamK schedule;
   Outputs outputs;
   AsyncRows q, k, v;
-  /// Whether a score is just q·k times a positive number.
-  bool is_plain;
+  bool has_score_mod;
   /// How many keys in a row are sure to lie in one page: 16, 32 or 64, from each multiple of that on. Otherwise 0.
   int contiguous_keys;
   DecodeParams call;
@@ -109,18 +108,18 @@ struct DecodeArgs {
             AsyncRows::of(problem.q),
             AsyncRows::of(problem.k),
             AsyncRows::of(problem.v),
-            problem.call.attn.is_plain(),
+            problem.call.attn.score_mod() != ScoreModKind::kIdentity,
             run >= 16 && pages.count > 0 ? run : 0,
             problem.call};
   }
 
   bool is_fast_path() const {
-    return call.direct_mask.empty() && !call.attn.plan.is_planned() && is_plain && contiguous_keys != 0 &&
+    return call.direct_mask.empty() && !call.attn.plan.is_planned() && !has_score_mod && contiguous_keys != 0 &&
            schedule.max_fixed_splits == 0;
   }
 
   /// What softmax multiplies the scores by.
-  ANYMASK_DEVICE float scale() const { return is_plain ? call.attn.score_options.scale : 1; }
+  ANYMASK_DEVICE float scale() const { return has_score_mod ? 1 : call.attn.score_options.scale; }
 
   /// Pages are looked up only for keys that some row may see.
   ANYMASK_DEVICE Slot find(const WorkTile& work, int key) const {
@@ -180,35 +179,15 @@ class StartFinder {
   Start start_;
 };
 
-/// Turns a thread's products q·k into scores. Its warp has the tile's rows from `first_row` on.
+/// Applies the call's score modifier to a thread's scores. Its warp has the Q tile's rows from `first_row` on.
 template <int kCount>
-ANYMASK_DEVICE void apply_options(const DecodeParams& call, const QTile& tile, int first_row, int first_key,
-                                  float (&values)[kCount]) {
-  const ScoreOptions& score_options = call.attn.score_options;
-  float unused;
-#pragma unroll
-  for (int n = 0; n < kCount; ++n)
-    values[n] = score_options.softcap != 0 ? score_options.capped(values[n], unused, ptx::tanh)
-                                           : values[n] * score_options.scale;
-  if (!score_options.bias && !score_options.alibi_slopes) return;
-  const Request& request = tile.request;
-  first_key += fragment_column(ptx::lane(), 0);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const PackedRow row = call.row(tile, min(first_row + fragment_row(ptx::lane(), 2 * half), tile.rows.end - 1));
-    const auto update = [&](auto change) {
-#pragma unroll
-      for (int n = 0; n < kCount; ++n) {
-        if (half_of(n) == half) values[n] = change(values[n], fragment_column(0, n));
-      }
-    };
-    if (score_options.bias)
-      update([&](float score, int key) { return score_options.biased(score, call.bias(tile, row, first_key + key)); });
-    if (!score_options.alibi_slopes) continue;
-    const float slope = score_options.alibi_slopes.real(request.batch, row.head);
-    const auto distance = static_cast<float>(row.token + request.kv_len - request.q_len - first_key);
-    update([&](float score, int key) { return ScoreOptions::with_alibi(score, slope, distance - key); });
-  }
+ANYMASK_DEVICE void modify_scores(float (&scores)[kCount], uint32_t visible, const DecodeParams& call,
+                                  const QTile& tile, int first_row, int first_key) {
+  const int row = first_row + fragment_row(ptx::lane(), 0), key = first_key + fragment_column(ptx::lane(), 0);
+  float unused[kCount];
+  RuntimeScoreMod::apply(call.attn.score_options,
+                         gpu::FragmentScores<Major::kQuery, kCount>{
+                             scores, unused, visible, {call.pair(tile, row, key), call.pair(tile, row + 8, key)}});
 }
 
 /// A thread's word for `kKeys` keys, from the bits of its two rows.

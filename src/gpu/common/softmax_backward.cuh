@@ -61,7 +61,7 @@ ANYMASK_DEVICE void compute_ds(uint32_t (&ds)[kCount / 2], PairOfP p, const floa
 }
 
 /// The same from plain products q·k, with every option. It takes a few pairs at a time, since registers are short.
-template <class Element, int kCount>
+template <class Element, class Mod, int kCount>
 ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_t (&ds)[kCount / 2],
                                               const float (&qk)[kCount], const float (&dp)[kCount],
                                               const TileFragment<Major::kKey>& fragment, uint32_t visible,
@@ -75,7 +75,7 @@ ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_
     float weight[kAtOnce], d_score[kAtOnce], derivative[kAtOnce];
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n) weight[n] = qk[base + n];
-    fragment.apply_options(weight, first + base, visible >> base, derivative);
+    fragment.modify<Mod>(weight, first + base, visible >> base, derivative);
     tile::apply_mask<kAtOnce>(weight, visible >> base, -kInfinity);
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n) {
@@ -91,9 +91,8 @@ ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
         if ((visible >> (base + n) & 1) == 0) continue;
-        const int query = fragment.query(first) + fragment_column(0, base + n);
-        const int key = fragment.key(first) + fragment_row(0, base + n);
-        atomicAdd(d_bias.as<float>() + d_bias.offset(fragment.head.batch, fragment.head.head, query, key), d_score[n]);
+        const Pair pair = fragment.pair(first, base + n);
+        atomicAdd(d_bias.as<float>() + d_bias.offset(pair.entry, pair.head, pair.query, pair.key), d_score[n]);
       }
     }
 #pragma unroll

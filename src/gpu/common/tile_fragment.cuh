@@ -1,14 +1,68 @@
-// What the mask, the score options and dropout do to a thread's share of one cell, for every GPU back end.
+// What the mask, the score modifier and dropout do to a thread's accumulators, for every GPU kernel.
 #pragma once
-
-#include <cstdint>
 
 #include "attention/problem.h"
 #include "gpu/tile/fragment.cuh"
 
 namespace anymask::gpu {
 
-/// A thread's share of the cell at (row, column) of the plan. With Major::kKey it holds the transposed scores.
+/// A thread's `kCount` scores, as ScoreMod reaches them. With Major::kKey its two rows are keys, and not queries.
+template <Major kMajor, int kCount>
+struct FragmentScores {
+  using Value = float;
+  float *values, *derivatives;
+  /// Tensors are read only for visible pairs, which all lie inside them.
+  uint32_t visible;
+  /// The first pair of each row.
+  Pair first[2];
+
+  ANYMASK_DEVICE static float tanh(float x) { return ptx::tanh(x); }
+
+  template <class Change>
+  ANYMASK_DEVICE void update(Change change) const {
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) values[n] = change(values[n], derivatives[n]);
+  }
+
+  template <class Change>
+  ANYMASK_DEVICE void update_with(const View& tensor, Change change) const {
+    if (tensor.dtype == DType::kFloat32) return update_with<float>(tensor, change);
+    const bool is_bfloat16 = tensor.dtype == DType::kBFloat16;
+    update_with<uint16_t>(tensor, [&](float score, uint16_t bits) {
+      const auto as_bfloat16 = static_cast<float>(BFloat16{bits}), as_float16 = static_cast<float>(Float16{bits});
+      return change(score, is_bfloat16 ? as_bfloat16 : as_float16);
+    });
+  }
+
+  template <class Change>
+  ANYMASK_DEVICE void update_by_distance(const View& tensor, Change change) const {
+    const float top = tensor.real(first[0].batch, first[0].head);
+    const float bottom = first[1].head == first[0].head ? top : tensor.real(first[1].batch, first[1].head);
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      const float step = kMajor == Major::kQuery ? -fragment_column(0, n) : fragment_column(0, n);
+      values[n] = change(values[n], half_of(n) == 0 ? top : bottom, first[half_of(n)].distance + step);
+    }
+  }
+
+ private:
+  template <class Raw, class Change>
+  ANYMASK_DEVICE void update_with(const View& tensor, Change change) const {
+    const Pair &a = first[0], &b = first[1];
+    const int64_t down = tensor.offset(0, b.head - a.head, b.query - a.query, b.key - a.key);
+    const int64_t across = tensor.strides[kMajor == Major::kQuery ? 3 : 2];
+    const Raw* at = tensor.as<Raw>() + tensor.offset(a.entry, a.head, a.query, a.key);
+#pragma unroll
+    for (int base = 0; base < kCount; base += 4, at += 8 * across) {
+      const Raw* places[] = {at, at + across, at + down, at + down + across};
+#pragma unroll
+      for (int n = base; n < base + 4; ++n)
+        values[n] = change(values[n], ptx::load_if(places[n - base], visible & 1U << n, Raw{}));
+    }
+  }
+};
+
+/// A thread's fragment of the mask tile at (row, column) of the plan. With Major::kKey it holds transposed scores.
 template <Major kMajor>
 struct TileFragment {
   const AttentionParams& attn;
@@ -16,22 +70,30 @@ struct TileFragment {
   int row, column;
   int thread;  // of 128
 
-  ANYMASK_DEVICE int query(int n) const { return row * kMaskTile + within(n, Major::kQuery); }
-  ANYMASK_DEVICE int key(int n) const { return column * kMaskTile + within(n, Major::kKey); }
+  /// The pair of accumulator `first + n`, where `first` is a multiple of 4 and `n` is known at compile time.
+  ANYMASK_DEVICE Pair pair(int first, int n = 0) const {
+    const int down = fragment_row(thread, 0) + fragment_row(0, n);
+    const int across = fragment_column(thread, first) + fragment_column(0, n);
+    constexpr bool kByQuery = kMajor == Major::kQuery;
+    return attn.pair(head, row * kMaskTile + (kByQuery ? down : across),
+                     column * kMaskTile + (kByQuery ? across : down));
+  }
 
   /// A bit for each visible pair.
-  ANYMASK_DEVICE uint32_t visible(int ref) const {
+  ANYMASK_DEVICE uint32_t visible(MaskRef ref) const {
     return ANYMASK_RARELY(ref <= kUnstoredRef) ? computed(ref) : stored(ref);
   }
 
-  ANYMASK_DEVICE uint32_t computed(int ref) const { return attn.plan.evaluate<kMajor>(head, row, column, ref, thread); }
+  ANYMASK_DEVICE uint32_t computed(MaskRef ref) const {
+    return attn.plan.evaluate<kMajor>(head, row, column, ref, thread);
+  }
 
-  /// It gives 0 for the slots that are computed.
-  ANYMASK_DEVICE uint32_t stored(int ref) const {
+  /// It gives 0 for the tiles that must be computed.
+  ANYMASK_DEVICE uint32_t stored(MaskRef ref) const {
     const uint32_t* words = attn.plan.stored(ref);
-    const uint32_t plain = ref == kFullRef ? kAllVisible : 0;
-    if constexpr (kMajor == Major::kQuery) return ptx::load_if(words + thread, ref >= 0, plain);
-    if (ref < 0) return plain;
+    const uint32_t uniform = ref == kFullRef ? kAllVisible : 0;
+    if constexpr (kMajor == Major::kQuery) return ptx::load_if(words + thread, ref >= 0, uniform);
+    if (ref < 0) return uniform;
     return tile::transposed_word(
         thread, [&](int word, int byte) { return __ldg(bits_as<const uint8_t*>(words + word) + byte); });
   }
@@ -44,62 +106,17 @@ struct TileFragment {
         thread, [&](int word, int byte) { return attn.dropout.kept_byte(batch_head, row, column, word, byte); });
   }
 
-  /// Turns the products q·k of accumulators `first` and on into scores, and gives the softcap's derivatives.
-  /// Bit 0 of `visible` is that of accumulator `first`.
-  template <int kCount>
-  ANYMASK_DEVICE void apply_options(float* values, int first, uint32_t visible, float (&derivatives)[kCount]) const {
-    const ScoreOptions& score_options = attn.score_options;
-    if (score_options.softcap != 0) {
-#pragma unroll
-      for (int n = 0; n < kCount; ++n) values[n] = score_options.capped(values[n], derivatives[n], ptx::tanh);
-    } else {
-#pragma unroll
-      for (int n = 0; n < kCount; ++n) values[n] *= score_options.scale, derivatives[n] = 1;
-    }
-    if (score_options.bias) {
-      score_options.bias.dtype == DType::kFloat32 ? add_bias<float, kCount>(values, first, visible)
-                                                  : add_bias<uint16_t, kCount>(values, first, visible);
-    }
-    if (score_options.alibi_slopes) {
-      const float slope = score_options.alibi_slopes.real(head.batch, head.head);
-      const auto corner = static_cast<float>(query(first) + head.shift - key(first));
-      constexpr int kSign = kMajor == Major::kQuery ? 1 : -1;
-#pragma unroll
-      for (int n = 0; n < kCount; ++n) {
-        const float distance = corner + kSign * (fragment_row(0, n) - fragment_column(0, n));
-        values[n] = ScoreOptions::with_alibi(values[n], slope, distance);
-      }
-    }
+  /// Applies a score modifier to accumulators `first` and on. Bit 0 of `visible` is that of accumulator `first`.
+  template <class Mod, int kCount>
+  ANYMASK_DEVICE void modify(float* scores, int first, uint32_t visible, float (&derivatives)[kCount]) const {
+    Mod::apply(attn.score_options,
+               FragmentScores<kMajor, kCount>{scores, derivatives, visible, {pair(first), pair(first, 2)}});
   }
 
- private:
-  ANYMASK_DEVICE int within(int n, Major side) const {
-    return side == kMajor ? fragment_row(thread, n) : fragment_column(thread, n);
-  }
-
-  /// Only visible pairs are read, and they all lie inside the tensor.
-  template <class Raw, int kCount>
-  ANYMASK_DEVICE void add_bias(float* values, int first, uint32_t visible) const {
-    const View& bias = attn.score_options.bias;
-    const int64_t down = bias.strides[kMajor == Major::kQuery ? 2 : 3],
-                  across = bias.strides[kMajor == Major::kQuery ? 3 : 2];
-    const Raw* at = bias.as<Raw>() + bias.offset(head.batch, head.head, query(first), key(first));
-    const bool is_bfloat16 = bias.dtype == DType::kBFloat16;
-#pragma unroll
-    for (int n = 0; n < kCount; n += 4, at += 8 * across) {
-      const Raw* places[] = {at, at + across, at + 8 * down, at + 8 * down + across};
-#pragma unroll
-      for (int corner = 0; corner < 4; ++corner) {
-        const Raw raw = ptx::load_if(places[corner], visible & 1U << (n + corner), Raw{});
-        values[n + corner] = attn.score_options.biased(values[n + corner], widen(raw, is_bfloat16));
-      }
-    }
-  }
-
-  ANYMASK_DEVICE static float widen(float value, bool /*is_bfloat16*/) { return value; }
-  ANYMASK_DEVICE static float widen(uint16_t bits, bool is_bfloat16) {
-    const auto as_bfloat16 = static_cast<float>(BFloat16{bits}), as_float16 = static_cast<float>(Float16{bits});
-    return is_bfloat16 ? as_bfloat16 : as_float16;
+  template <class Mod>
+  ANYMASK_DEVICE void modify(float* scores, uint32_t visible) const {
+    float unused[kWordBits];
+    modify<Mod>(scores, 0, visible, unused);
   }
 };
 

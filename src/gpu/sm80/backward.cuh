@@ -32,6 +32,7 @@ struct BackwardParams {
 
 template <class Element, int kShapeIndex, bool kHasScoreMod, Generation kGeneration>
 class BackwardKernel {
+  using Mod = ScoreMod<kHasScoreMod ? ScoreModKind::kRuntime : ScoreModKind::kIdentity>;
   static constexpr BackwardShape kShape = kBackwardShapes[kShapeIndex];
   static constexpr int kDim = kShape.dim, kKvMaskTiles = kShape.kv_mask_tiles, kShares = kShape.column_shares;
   static constexpr bool kCompact = kShape.compact;
@@ -143,8 +144,8 @@ class BackwardKernel {
     const bool owns_scores = kSharesScores || first_column() == 0;
     if constexpr (kHasScoreMod) {
       const uint32_t kept = attn_.dropout ? fragment.kept() >> first : kAllVisible;
-      gpu::compute_ds_with_score_mod<Element>(p[0], ds[0], scores[0], dp[0], fragment, visible, kept, rows, first,
-                                              params_.d_bias, owns_scores);
+      gpu::compute_ds_with_score_mod<Element, Mod>(p[0], ds[0], scores[0], dp[0], fragment, visible, kept, rows, first,
+                                                   params_.d_bias, owns_scores);
     } else {
       if (partial) tile::apply_mask<kQueries / 2>(scores[0], visible, -kInfinity);
       gpu::recompute_p<Element>(p[0], scores[0], attn_.score_options.scale);

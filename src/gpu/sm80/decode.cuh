@@ -118,8 +118,8 @@ class DecodeKernel {
   ANYMASK_DEVICE int end_of_fast_iterations(const WorkTile& work, int n, int ahead) const {
     const int lane = (n + ahead) % 32;
     const uint32_t runs = __ballot_sync(ptx::kAllLanes, next_keys_ != nullptr) >> lane;
-    const bool plain = args_.is_plain && ahead > 0 && lane > 0 && work.full.contains(kv_tile_of(work, n));
-    return plain ? n + lowest_bit(~runs) : n;
+    const bool is_fast = !args_.has_score_mod && ahead > 0 && lane > 0 && work.full.contains(kv_tile_of(work, n));
+    return is_fast ? n + lowest_bit(~runs) : n;
   }
 
   /// Gives a stage, and moves its index on.
@@ -180,11 +180,11 @@ class DecodeKernel {
   }
   ANYMASK_DEVICE int key_shares() const { return kWorkers >> row_warps_ / 2; }
 
-  template <bool kPlain>
+  template <bool kFast>
   ANYMASK_DEVICE void use(const WorkTile& work, int n, std::byte* stage) {
     const QTile& tile = work.tile;
     const int first = first_key(work, n), row = first_row(tile);
-    const bool partial = !kPlain && !work.full.contains(kv_tile_of(work, n));
+    const bool partial = !kFast && !work.full.contains(kv_tile_of(work, n));
     if (row >= tile.rows.end) return;
     KeyBits top = 0, bottom = 0;
     if (partial) {
@@ -197,9 +197,9 @@ class DecodeKernel {
     for (int key = (worker() >> row_warps_ / 2) * kSlice; key < kKeys; key += key_shares() * kSlice) {
       tile::Accumulator<kSlice> scores[1] = {};
       score(scores, tile::operand_b(keys(stage), key));
-      if (!kPlain && !args_.is_plain) apply_options(call_, tile, row, first + key, scores[0]);
-      if (partial)
-        tile::apply_mask<kSlice / 2>(scores[0], fragment_word<kSlice>(top >> key, bottom >> key), -kInfinity);
+      const uint32_t visible = partial ? fragment_word<kSlice>(top >> key, bottom >> key) : kAllVisible;
+      if (!kFast && args_.has_score_mod) modify_scores(scores[0], visible, call_, tile, row, first + key);
+      if (partial) tile::apply_mask<kSlice / 2>(scores[0], visible, -kInfinity);
       tile::Packed<kSlice> p[1];
       float factor[2] = {1, 1};
       if (ANYMASK_RARELY(softmax_.step(scores[0], p[0], factor, args_.scale()))) tile::scale_rows(out_[0], factor);

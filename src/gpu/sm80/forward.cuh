@@ -22,6 +22,7 @@ struct ForwardParams {
 
 template <class Element, int kShapeIndex, bool kHasScoreMod, Generation kGeneration>
 class ForwardKernel {
+  using Mod = ScoreMod<kHasScoreMod ? ScoreModKind::kRuntime : ScoreModKind::kIdentity>;
   static constexpr ForwardShape kShape = kForwardShapes[kShapeIndex];
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim;
 
@@ -115,14 +116,14 @@ class ForwardKernel {
 
   ANYMASK_DEVICE void softmax_step(int m, int column, bool partial, uint32_t visible,
                                    tile::Accumulator<kMaskTile>& scores, tile::Packed<kMaskTile>& p) {
-    float unused[32], rescale[2] = {1, 1};
-    if constexpr (kHasScoreMod) fragment(m, column).apply_options(scores, 0, visible, unused);
+    float rescale[2] = {1, 1};
+    fragment(m, column).template modify<Mod>(scores, visible);
     if (partial) tile::apply_mask<32>(scores, visible, -kInfinity);
     if (softmax_[m].step(scores, p, rescale, scale())) tile::scale_rows(out_[m], rescale);
     if (kHasScoreMod && attn_.dropout) tile::apply_mask(p, fragment(m, column).kept());
   }
 
-  ANYMASK_DEVICE float scale() const { return kHasScoreMod ? 1 : attn_.score_options.scale; }
+  ANYMASK_DEVICE float scale() const { return Mod::softmax_scale(attn_.score_options); }
 
   ANYMASK_DEVICE void epilogue() {
     __syncwarp();

@@ -66,12 +66,12 @@ class KeyWeightsKernel {
   ANYMASK_DEVICE void add_tile(float (&totals)[2], const gpu::TileFragment<Major::kKey>& fragment, int ref) const {
     const uint32_t visible = fragment.visible(ref);
     wait_for_tiles();
-    tile::Accumulator<kMaskTile> scores[1] = {}, unused;
+    tile::Accumulator<kMaskTile> scores[1] = {};
     for (int d = 0; d < params_.k.dim; d += kMaskTile) {
       tile::warp_gemm<kMaskTile>(scores, tile::operand_a(shared_.at(d).k, fragment.thread / 32 * kWarpRows),
                                  tile::operand_b(shared_.at(d).q));
     }
-    fragment.apply_options(scores[0], 0, visible, unused);
+    fragment.modify<RuntimeScoreMod>(scores[0], visible);
     tile::apply_mask<32>(scores[0], visible, -kInfinity);
 #pragma unroll
     for (int n = 0; n < 32; ++n) {

@@ -28,8 +28,8 @@ template <>
 void launch_backward<ANYMASK_ELEMENT, Generation::ANYMASK_GENERATION>(Executor& executor,
                                                                       const BackwardProblem& problem,
                                                                       const Card& card) {
-  problem.attn.is_plain() ? launch_first_that_fits<false>(executor, problem, card)
-                          : launch_first_that_fits<true>(executor, problem, card);
+  problem.attn.score_mod() == ScoreModKind::kIdentity ? launch_first_that_fits<false>(executor, problem, card)
+                                                      : launch_first_that_fits<true>(executor, problem, card);
 }
 
 }  // namespace anymask::sm80

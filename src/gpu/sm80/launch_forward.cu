@@ -27,8 +27,8 @@ void launch_first_that_fits(Executor& executor, const ForwardProblem& problem, c
 template <>
 void launch_forward<ANYMASK_ELEMENT, Generation::ANYMASK_GENERATION>(Executor& executor, const ForwardProblem& problem,
                                                                      const Card& card) {
-  problem.attn.is_plain() ? launch_first_that_fits<false>(executor, problem, card)
-                          : launch_first_that_fits<true>(executor, problem, card);
+  problem.attn.score_mod() == ScoreModKind::kIdentity ? launch_first_that_fits<false>(executor, problem, card)
+                                                      : launch_first_that_fits<true>(executor, problem, card);
 }
 
 }  // namespace anymask::sm80

@@ -19,7 +19,7 @@ void check(Device /*device*/, DType dtype, int64_t /*dim*/) { gpu::check_element
 /// With score options, those bound the kernel, and it gains nothing from 8 bits.
 void forward_float8(Executor& executor, ForwardProblem problem) {
   problem.v = dequantise(executor, problem.v, problem.descales.v, 1);
-  if (problem.attn.is_plain()) return launch_forward<Float8>(executor, problem);
+  if (problem.attn.score_mod() == ScoreModKind::kIdentity) return launch_forward<Float8>(executor, problem);
   problem.q = dequantise(executor, problem.q, problem.descales.q, problem.attn.group());
   problem.k = dequantise(executor, problem.k, problem.descales.k, 1);
   launch_forward<BFloat16>(executor, problem);

@@ -57,6 +57,7 @@ class BackwardConsumer {
 
  private:
   using Element = typename Config::Element;
+  using Mod = typename Config::Mod;
   static constexpr bool kSharesKeys = Config::kSharesKeys, kHasScoreMod = Config::kHasScoreMod;
   static constexpr int kShares = kSharesKeys ? 2 : 1;
   static constexpr int kQueries = kMaskTile / kShares;
@@ -200,8 +201,8 @@ class BackwardConsumer {
     if constexpr (kHasScoreMod) {
       const uint32_t kept = attn_.dropout ? fragment().kept() >> first_accumulator() : kAllVisible;
       ptx::wgmma_wait<0>(scores_, dp);
-      gpu::compute_ds_with_score_mod<Element>(p, ds, scores_, dp, fragment(), visible_, kept, rows, first_accumulator(),
-                                              params_.d_bias);
+      gpu::compute_ds_with_score_mod<Element, Mod>(p, ds, scores_, dp, fragment(), visible_, kept, rows,
+                                                   first_accumulator(), params_.d_bias);
       use_p();
     } else {
       if constexpr (kSharesKeys) lse_ = {rows.lse_log2 + query_};

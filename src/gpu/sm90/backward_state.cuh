@@ -53,6 +53,7 @@ template <class ElementType, int kShapeIndex, bool kOptions>
 struct BackwardConfig {
   using Element = ElementType;
   static constexpr bool kHasScoreMod = kOptions;
+  using Mod = ScoreMod<kOptions ? ScoreModKind::kRuntime : ScoreModKind::kIdentity>;
   static constexpr BackwardShape kShape = kBackwardShapes[kShapeIndex];
   static constexpr CtaShape kCta{.producer_registers = 40};
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kKvMaskTiles = kShape.kv_mask_tiles;

@@ -49,7 +49,7 @@ class DecodeConsumer {
   static constexpr bool kMla = Config::kMla, kHoldsQueries = Config::kHoldsQueries;
   static constexpr int kColumns = kMla ? Config::kValueDim / 2 : Config::kValueDim;
 
-  ANYMASK_DEVICE bool has_options() const { return !Config::kFast && !args_.is_plain; }
+  ANYMASK_DEVICE bool has_score_mod() const { return !Config::kFast && args_.has_score_mod; }
   ANYMASK_DEVICE int first_row() const { return kMla || alternates_ ? 0 : warpgroup_ * kMaskTile; }
   ANYMASK_DEVICE int split(const decode::WorkTile& work) const { return work.split + (alternates_ ? warpgroup_ : 0); }
   ANYMASK_DEVICE int warp_row() const { return first_row() + warp_ % 4 * kWarpRows; }
@@ -74,7 +74,7 @@ class DecodeConsumer {
       const int kv_tile = work.kv_tiles.at(work.iterations.end - (end - count_));
       const bool partial = !work.full.contains(kv_tile);
       ptx::wgmma_wait<0>(scores);
-      if (ANYMASK_RARELY(partial || has_options())) apply_mask_and_options(work, kv_tile, partial, scores);
+      if (ANYMASK_RARELY(partial || has_score_mod())) modify_and_mask(work, kv_tile, partial, scores);
       factor[0] = factor[1] = 1;
       P p = {};
       const bool needs_rescale = has_rows && softmax.step(scores, p, factor, args_.scale());
@@ -111,12 +111,14 @@ class DecodeConsumer {
     if (!Config::kFast && args_.contiguous_keys == 0) ptx::fence_proxy_async();
   }
 
-  ANYMASK_DEVICE void apply_mask_and_options(const decode::WorkTile& work, int kv_tile, bool partial,
-                                             tile::Accumulator<kMaskTile>& scores) {
-    if (has_options())
-      decode::apply_options(args_.call, work.tile, work.tile.rows.begin + warp_row(), kv_tile * kMaskTile, scores);
+  ANYMASK_DEVICE void modify_and_mask(const decode::WorkTile& work, int kv_tile, bool partial,
+                                      tile::Accumulator<kMaskTile>& scores) {
+    const uint32_t visible = partial ? decode::fragment_word<kMaskTile>(bits(work, 0), bits(work, 1)) : kAllVisible;
+    if (has_score_mod())
+      decode::modify_scores(scores, visible, args_.call, work.tile, work.tile.rows.begin + warp_row(),
+                            kv_tile * kMaskTile);
     if (!partial) return;
-    tile::apply_mask<32>(scores, decode::fragment_word<kMaskTile>(bits(work, 0), bits(work, 1)), -kInfinity);
+    tile::apply_mask<32>(scores, visible, -kInfinity);
     // TMA knows nothing of lengths, and a weight of 0 times NaN is NaN.
     const decode::KeyBits valid = work.bounds.bits(kv_tile);
     if (valid == ~decode::KeyBits{0}) return;

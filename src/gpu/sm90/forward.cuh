@@ -78,6 +78,7 @@ class ForwardConsumer {
 
  private:
   static constexpr int kMaskTiles = Config::kKvMaskTiles, kKeys = Config::kKvTile;
+  using Mod = typename Config::Mod;
   using Scores = tile::Accumulator<kKeys>;
   using Visible = uint32_t[kMaskTiles];
 
@@ -146,7 +147,7 @@ class ForwardConsumer {
 
     ptx::wgmma_wait<1>(scores);
     release_keys(flags);
-    if (Config::kHasScoreMod && !(flags & ForwardIteration::kEnd)) apply_options(scores, visible);
+    if (Config::kHasScoreMod && !(flags & ForwardIteration::kEnd)) modify_scores(scores, visible);
     if constexpr (Config::kFloat8) {
       const bool odd = flags & ForwardIteration::kOddScale;
       if (odd) tile::scale_rows(scores, {warpgroup.scale, warpgroup.scale});
@@ -264,10 +265,9 @@ class ForwardConsumer {
     }
   }
 
-  ANYMASK_DEVICE void apply_options(Scores& scores, const Visible& visible) const {
-    float unused[32];
+  ANYMASK_DEVICE void modify_scores(Scores& scores, const Visible& visible) const {
 #pragma unroll
-    for (int n = 0; n < kMaskTiles; ++n) fragment(n).apply_options(scores + 32 * n, 0, visible[n], unused);
+    for (int n = 0; n < kMaskTiles; ++n) fragment(n).template modify<Mod>(scores + 32 * n, visible[n]);
   }
 
   ANYMASK_DEVICE static void mask_scores(Scores& scores, const Visible& visible, int flags) {
@@ -322,9 +322,7 @@ class ForwardConsumer {
             ptx::thread_in_warpgroup()};
   }
 
-  ANYMASK_DEVICE float scale() const {
-    return Config::kFloat8 ? tile_scale_ : Config::kHasScoreMod ? 1 : attn_.score_options.scale;
-  }
+  ANYMASK_DEVICE float scale() const { return Config::kFloat8 ? tile_scale_ : Mod::softmax_scale(attn_.score_options); }
 
   ANYMASK_DEVICE float scale_log2() const {
     return Config::kFloat8 || Config::kHasScoreMod ? scale() * kLog2E : params_.scale_log2;

@@ -80,7 +80,7 @@ class ForwardScheduler {
       }
       shared_.iterations.acquire(count_);
       int flags = (first ? ForwardIteration::kFirst | ends_tile() : 0) | (tiles.done() ? ForwardIteration::kLast : 0);
-      if (Config::kFloat8 && !ScoreOptions::is_ordinary(scale)) flags |= ForwardIteration::kOddScale;
+      if (Config::kFloat8 && !is_foldable(scale)) flags |= ForwardIteration::kOddScale;
       ForwardIteration& iteration = shared_.iteration(count_);
       iteration.warpgroups[own_warpgroup()] = for_warpgroup(refs[0], refs[1], flags, scale);
       iteration.columns[0] = columns[0], iteration.columns[1] = columns[1];

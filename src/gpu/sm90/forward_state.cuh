@@ -62,6 +62,7 @@ struct ForwardConfig {
   static constexpr bool kFloat8 = sizeof(Scored) == 1;
   using Element = std::conditional_t<kFloat8, BFloat16, Scored>;
   static constexpr bool kHasScoreMod = kOptions;
+  using Mod = ScoreMod<kOptions ? ScoreModKind::kRuntime : ScoreModKind::kIdentity>;
   static constexpr int kWarpgroups = kShape.q_mask_tiles, kQTile = kWarpgroups * kMaskTile;
   static constexpr CtaShape kCta = kWarpgroups == 2
                                        ? CtaShape{.producer_registers = 40}

@@ -30,7 +30,8 @@ void launch_first_that_fits(Executor& executor, const BackwardProblem& problem) 
 
 template <class Element>
 void launch_backward(Executor& executor, const BackwardProblem& problem) {
-  if (!problem.attn.is_plain()) return launch_first_that_fits<Element, true>(executor, problem);
+  if (problem.attn.score_mod() != ScoreModKind::kIdentity)
+    return launch_first_that_fits<Element, true>(executor, problem);
   launch_first_that_fits<Element, false>(executor, problem);
 }
 

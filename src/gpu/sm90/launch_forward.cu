@@ -47,7 +47,8 @@ void launch_first_that_fits(Executor& executor, const ForwardProblem& problem) {
 template <class Element>
 void launch_forward(Executor& executor, const ForwardProblem& problem) {
   if constexpr (sizeof(Element) == 2) {
-    if (!problem.attn.is_plain()) return launch_first_that_fits<Element, true>(executor, problem);
+    if (problem.attn.score_mod() != ScoreModKind::kIdentity)
+      return launch_first_that_fits<Element, true>(executor, problem);
     const bool skip_per_warpgroup = problem.attn.plan.skip_per_warpgroup;
     if (fits(problem, kSmallShape.dim, kSmallShape.value_dim) && (skip_per_warpgroup || has_short_rows(problem))) {
       return launch<ForwardConfig<Element, kSmallShape, false>>(executor, problem);
