@@ -3,7 +3,7 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
+#include <numeric>
 
 #include "attention/paged_kv.h"
 #include "attention/problem.h"
@@ -113,6 +113,18 @@ struct Problem {
   Tensor q, k, v, out;
   View lse;
   bool batch_invariant;
+
+  /// How many keys are sure to lie together in one page, from each multiple of that number on: 16, 32 or 64; or 0.
+  int contiguous_keys() const {
+    const PageTable& pages = call.page_table;
+    const int run = call.attn.shape.kv_len > pages.size ? std::gcd(int{pages.size}, kMaskTile) : kMaskTile;
+    return run >= 16 && pages.count > 0 ? run : 0;
+  }
+
+  bool takes_fast_path() const {
+    return call.direct_mask.empty() && !call.attn.plan.is_planned() && contiguous_keys() != 0 && !batch_invariant &&
+           call.attn.score_mod() == ScoreModKind::kIdentity;
+  }
 
   /// Whether the values are the keys' first columns.
   bool v_aliases_k() const {

@@ -1,129 +1,76 @@
 // What the GPU kernels for serving have in common. Four warps find the block's work and move its rows.
 #pragma once
 
-#include <cstdint>
-#include <numeric>
-
 #include "attention/split_kv.h"
+#include "gpu/common/async_tensor.cuh"
 #include "gpu/common/tile_fragment.cuh"
-#include "gpu/ptx/async_copy.cuh"
-#include "gpu/ptx/descriptor.h"
 
 namespace anymask::decode {
 
 inline constexpr int kLoadWarps = 4, kLoadThreads = 32 * kLoadWarps;
 
-/// The pointer of lane `n % 32`.
-ANYMASK_DEVICE const std::byte* from_lane(const std::byte* pointer, int n) {
-  return bits_as<const std::byte*>(__shfl_sync(ptx::kAllLanes, bits_as<uint64_t>(pointer), n));
-}
+/// The KV source for a paged cache on cp.async. A warp loads `kRows` keys of a stage from row `first` on, and their
+/// values unless those alias the keys.
+struct PagedKv {
+  gpu::AsyncTensor k, v;
 
-/// A tensor whose rows are whole, aligned chunks of 16 bytes.
-struct AsyncRows {
-  const std::byte* data;
-  int64_t strides[3];
-  int bytes;
+  /// Null for a key that is not there.
+  struct Address {
+    const std::byte *k, *v;
+  };
 
-  static AsyncRows of(const Tensor& tensor) {
-    const View view(tensor);
-    const int size = size_of(tensor.dtype);
-    return {view.as<std::byte>(),
-            {view.strides[0] * size, view.strides[1] * size, view.strides[2] * size},
-            static_cast<int>(tensor.shape[3]) * size};
+  ANYMASK_DEVICE Address locate(Slot slot, int kv_head) const {
+    return slot.exists() ? Address{k.at(slot.page, kv_head, slot.row), v.at(slot.page, kv_head, slot.row)} : Address{};
   }
 
-  ANYMASK_DEVICE const std::byte* at(int64_t a, int64_t b, int64_t c) const {
-    return data + a * strides[0] + b * strides[1] + c * strides[2];
+  /// Lane n gives the nth key.
+  template <int kRows, class Keys, class Values>
+  ANYMASK_DEVICE void gather(Keys& keys, Values& values, bool v_aliases_k, int first, Address own) const {
+    k.gather<kRows>(keys, first, own.k);
+    if (!v_aliases_k) v.gather<kRows>(values, first, own.v);
   }
 
-  // These give null for a row that is not there.
-
-  ANYMASK_DEVICE const std::byte* cached(Slot slot, int kv_head) const {
-    return slot.exists() ? at(slot.page, kv_head, slot.row) : nullptr;
-  }
-
-  ANYMASK_DEVICE const std::byte* query(const DecodeParams& call, const QTile& tile, int index) const {
-    const PackedRow row = call.row(tile, index);
-    return index < tile.rows.end ? at(tile.request.entry, row.head, tile.request.origin + row.token) : nullptr;
-  }
-
-  /// A warp starts copying `kCount` rows into a tile, from row `first` on. Lane n gives the source of the nth. What is
-  /// not there becomes zeros.
-  template <int kCount, class SharedTile>
-  ANYMASK_DEVICE void copy(SharedTile& tile, int first, const std::byte* source) const {
-    copy_each<kCount>(tile, first, [&](int row, int& left) {
-      const std::byte* own = from_lane(source, row);
-      left = own == nullptr ? 0 : bytes;
-      return own;
-    });
-  }
-
-  /// The same for neighbouring rows that are all there, which takes fewer instructions.
-  template <int kCount, class SharedTile>
-  ANYMASK_DEVICE void copy_run(SharedTile& tile, int first, const std::byte* source) const {
-    copy_each<kCount>(tile, first, [&](int row, int& left) {
-      left = bytes;
-      return source + row * strides[2];
-    });
-  }
-
- private:
-  template <int kCount, class SharedTile, class Source>
-  ANYMASK_DEVICE void copy_each(SharedTile& tile, int first, Source source) const {
-    constexpr int kChunks = SharedTile::kRowBytes / 16;
-    const int lane = threadIdx.x % 32, byte = lane % kChunks * 16;
-#pragma unroll
-    for (int down = 0; down < kCount; down += 32 / kChunks) {
-      const int row = down + lane / kChunks;
-      int left;
-      const std::byte* from = source(row, left) + byte;
-      const uint32_t to = ptx::shared_address(&tile) + first * SharedTile::kRowBytes +
-                          ptx::swizzled(row * SharedTile::kRowBytes + byte, SharedTile::kSwizzle);
-#pragma unroll
-      for (int slab = 0; slab < SharedTile::kSlabs; ++slab) {
-        const int across = slab * SharedTile::kRowBytes;
-        ptx::cp_async<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(to + slab * SharedTile::kSlabBytes,
-                                                                        from + across, byte + across < left);
-      }
-    }
+  /// One lane gives the first key, and the others follow it in its page.
+  template <int kRows, class Keys, class Values>
+  ANYMASK_DEVICE void load_run(Keys& keys, Values& values, bool v_aliases_k, int first, Address own, int lane) const {
+    k.load_run<kRows>(keys, first, ptx::shuffle(own.k, lane));
+    if (!v_aliases_k) v.load_run<kRows>(values, first, ptx::shuffle(own.v, lane));
   }
 };
 
 struct DecodeArgs {
   StreamK schedule;
   Outputs outputs;
-  AsyncRows q, k, v;
+  gpu::AsyncTensor q;
+  PagedKv kv;
   bool has_score_mod;
-  /// How many keys in a row are sure to lie in one page: 16, 32 or 64, from each multiple of that on. Otherwise 0.
   int contiguous_keys;
   DecodeParams call;
 
   static DecodeArgs make(Executor& executor, const Problem& problem, int tile_rows, int ctas, int splits_per_cta = 1) {
     StreamK schedule = StreamK::make(problem, tile_rows, ctas, splits_per_cta);
     const Outputs outputs = Outputs::make(executor, problem, schedule);
-    const PageTable& pages = problem.call.page_table;
-    const int run = problem.call.attn.shape.kv_len > pages.size ? std::gcd(int{pages.size}, kMaskTile) : kMaskTile;
-    return {schedule,
-            outputs,
-            AsyncRows::of(problem.q),
-            AsyncRows::of(problem.k),
-            AsyncRows::of(problem.v),
-            problem.call.attn.score_mod() != ScoreModKind::kIdentity,
-            run >= 16 && pages.count > 0 ? run : 0,
+    const bool has_score_mod = problem.call.attn.score_mod() != ScoreModKind::kIdentity;
+    return {schedule,    outputs, problem.q, {problem.k, problem.v}, has_score_mod, problem.contiguous_keys(),
             problem.call};
   }
 
-  bool is_fast_path() const {
-    return call.direct_mask.empty() && !call.attn.plan.is_planned() && !has_score_mod && contiguous_keys != 0 &&
-           schedule.max_fixed_splits == 0;
+  /// Null for a row past the tile's end.
+  ANYMASK_DEVICE const std::byte* query(const QTile& tile, int index) const {
+    const PackedRow row = call.row(tile, index);
+    return index < tile.rows.end ? q.at(tile.request.entry, row.head, tile.request.origin + row.token) : nullptr;
   }
 
   /// What softmax multiplies the scores by.
   ANYMASK_DEVICE float scale() const { return has_score_mod ? 1 : call.attn.score_options.scale; }
 
-  /// Pages are looked up only for keys that some row may see.
-  ANYMASK_DEVICE Slot find(const WorkTile& work, int key) const {
-    return work.bounds.contains(key) ? call.page_table.find(work.tile.request.batch, key) : Slot{Slot::kNoPage, 0};
+  /// The page table is read only if the key is `wanted`, so entries that no row needs may hold anything.
+  ANYMASK_DEVICE Slot find(const WorkTile& work, int key, bool wanted) const {
+    return wanted ? call.page_table.find(work.tile.request.batch, key) : Slot{Slot::kNoPage, 0};
+  }
+
+  ANYMASK_DEVICE PagedKv::Address locate(const WorkTile& work, int key, bool wanted) const {
+    return kv.locate(find(work, key, wanted), work.tile.kv_head);
   }
 
   /// Starts an entry of the page table on its way to L1, if there is one.

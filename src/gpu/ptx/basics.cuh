@@ -32,6 +32,11 @@ ANYMASK_DEVICE T uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+/// The pointer of lane `n % 32`.
+ANYMASK_DEVICE const std::byte* shuffle(const std::byte* pointer, int n) {
+  return bits_as<const std::byte*>(__shfl_sync(kAllLanes, bits_as<uint64_t>(pointer), n));
+}
+
 ANYMASK_DEVICE int warp() { return uniform(threadIdx.x / 32); }
 
 ANYMASK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

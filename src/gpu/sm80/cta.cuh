@@ -4,67 +4,15 @@
 #include <cstdint>
 #include <stdexcept>
 
+#include "gpu/common/async_tensor.cuh"
 #include "gpu/common/launch.cuh"
 #include "gpu/common/tile_fragment.cuh"
-#include "gpu/ptx/async_copy.cuh"
 #include "gpu/sm80/variants.h"
 #include "gpu/tile/warp_gemm.cuh"
 
 namespace anymask::sm80 {
 
-inline constexpr int kChunk = 8;  // elements in 16 bytes
-
-/// A tensor [B, H, L, dim] whose rows are whole, aligned chunks.
-struct AsyncTensor {
-  View view;
-  int length, dim;
-
-  static AsyncTensor of(const Tensor& tensor) {
-    return {View(tensor), static_cast<int>(tensor.shape[2]), static_cast<int>(tensor.shape[3])};
-  }
-
-  ANYMASK_DEVICE AsyncTensor from_column(int first) const {
-    AsyncTensor rest = *this;
-    rest.view.data = view.as<uint16_t>() + first;
-    rest.dim -= first;
-    return rest;
-  }
-
-  /// The block starts copying the tokens from `first` on. Those that are not `live`, and spare columns, become zeros.
-  template <int kThreads, class Tile>
-  ANYMASK_DEVICE void load(Tile& tile, int batch, int head, int first, Range valid) const {
-    constexpr int kChunks = Tile::kSlabColumns / kChunk, kRowsAtOnce = kThreads / kChunks;
-    const int thread = ptx::thread_index(), row = thread / kChunks, column = thread % kChunks * kChunk;
-    const uint32_t to = ptx::shared_address(&tile) + Tile::offset(row, column);
-    const uint16_t* from = view.as<uint16_t>() + view.offset(batch, head, first + row) + column;
-    valid = valid - (first + row);
-#pragma unroll
-    for (int down = 0; down < Tile::kRows; down += kRowsAtOnce, from += kRowsAtOnce * view.strides[2]) {
-#pragma unroll
-      for (int across = 0; across < Tile::kColumns; across += Tile::kSlabColumns) {
-        ptx::cp_async<128, ptx::Otherwise::kZero, ptx::Prefetch::kLine>(
-            to + Tile::plain_offset(down, across), from + across, valid.contains(down) && column + across < dim);
-      }
-    }
-  }
-
-  /// A warp scales its 16 rows and stores them as tokens `first` and on, by way of its own part of a tile.
-  template <int kCount, class Tile>
-  ANYMASK_DEVICE void store(Tile& tile, int row, int column, int batch, int head, int first,
-                            const float (&values)[kCount], const float (&factor)[2]) const {
-    constexpr int kChunks = 2 * kCount / kChunk;
-    tile::write_scaled_rows<2 * kCount>(tile, row, column, values, factor);
-    __syncwarp();
-    uint16_t* to = view.as<uint16_t>() + view.offset(batch, head, first);
-#pragma unroll 4
-    for (int n = ptx::lane(); n < kWarpRows * kChunks; n += 32) {
-      const int down = n / kChunks, across = column + n % kChunks * kChunk;
-      if (first + down >= length || across >= dim) continue;
-      *reinterpret_cast<uint4*>(to + down * view.strides[2] + across) =
-          *reinterpret_cast<const uint4*>(tile.bytes + Tile::offset(row + down, across));
-    }
-  }
-};
+using gpu::AsyncTensor;
 
 /// Waits for the block's copies, and for every warp to be done with what came before.
 ANYMASK_DEVICE void wait_for_tiles() {

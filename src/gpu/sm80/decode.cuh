@@ -99,17 +99,17 @@ class DecodeKernel {
     for (int n = -ahead, filled = 0, used = 0; n < count; ++n) {
       for (const int end = n > 0 ? end_of_fast_iterations(work, n, ahead) : n; n < end; ++n) {
         wait_for_stage(ahead - 1);
-        copy_runs(n + ahead, stage(filled));
+        load_run(n + ahead, stage(filled));
         ptx::cp_async_commit();
-        use<true>(work, n, stage(used));
+        attend<true>(work, n, stage(used));
       }
       if (n >= 0) wait_for_stage(ahead - 1);
       if ((n + ahead) % 32 == 0) look_ahead(work, n + ahead, count);
-      if (n + ahead < count) fill(work, n + ahead, stage(filled));
+      if (n + ahead < count) load(work, n + ahead, stage(filled));
       ptx::cp_async_commit();
       if (n == -ahead) read_queries(work.tile);
       if (ahead == 0) wait_for_stage(0);
-      if (n >= 0) use<false>(work, n, stage(used));
+      if (n >= 0) attend<false>(work, n, stage(used));
     }
   }
 
@@ -117,7 +117,7 @@ class DecodeKernel {
   /// those between.
   ANYMASK_DEVICE int end_of_fast_iterations(const WorkTile& work, int n, int ahead) const {
     const int lane = (n + ahead) % 32;
-    const uint32_t runs = __ballot_sync(ptx::kAllLanes, next_keys_ != nullptr) >> lane;
+    const uint32_t runs = __ballot_sync(ptx::kAllLanes, runs_.k != nullptr) >> lane;
     const bool is_fast = !args_.has_score_mod && ahead > 0 && lane > 0 && work.full.contains(kv_tile_of(work, n));
     return is_fast ? n + lowest_bit(~runs) : n;
   }
@@ -155,23 +155,19 @@ class DecodeKernel {
   ANYMASK_DEVICE void look_ahead(const WorkTile& work, int n, int count) {
     n += ptx::lane();
     const bool is_run = args_.contiguous_keys != 0 && n < count && work.full.contains(kv_tile_of(work, n));
-    const Slot slot = is_run ? call_.page_table.find(work.tile.request.batch, first_key(work, n) + warp_ * kOwnKeys)
-                             : Slot{Slot::kNoPage, 0};
-    next_keys_ = args_.k.cached(slot, work.tile.kv_head), next_values_ = args_.v.cached(slot, work.tile.kv_head);
+    runs_ = args_.locate(work, first_key(work, n) + warp_ * kOwnKeys, is_run);
   }
 
-  ANYMASK_DEVICE void copy_runs(int n, std::byte* stage) const {
-    args_.k.copy_run<kOwnKeys>(keys(stage), warp_ * kOwnKeys, from_lane(next_keys_, n));
-    if (!params_.v_aliases_k) args_.v.copy_run<kOwnKeys>(values(stage), warp_ * kOwnKeys, from_lane(next_values_, n));
+  ANYMASK_DEVICE void load_run(int n, std::byte* stage) const {
+    args_.kv.load_run<kOwnKeys>(keys(stage), values(stage), params_.v_aliases_k, warp_ * kOwnKeys, runs_, n);
   }
 
-  ANYMASK_DEVICE void fill(const WorkTile& work, int n, std::byte* stage) const {
-    if (from_lane(next_keys_, n) != nullptr) return copy_runs(n, stage);
+  ANYMASK_DEVICE void load(const WorkTile& work, int n, std::byte* stage) const {
+    if (ptx::shuffle(runs_.k, n) != nullptr) return load_run(n, stage);
     if (call_.skips(work.tile, kv_tile_of(work, n))) return;
-    const int row = warp_ * kOwnKeys;
-    const Slot slot = args_.find(work, first_key(work, n) + row + ptx::lane() % kOwnKeys);
-    args_.k.copy<kOwnKeys>(keys(stage), row, args_.k.cached(slot, work.tile.kv_head));
-    if (!params_.v_aliases_k) args_.v.copy<kOwnKeys>(values(stage), row, args_.v.cached(slot, work.tile.kv_head));
+    const int row = warp_ * kOwnKeys, key = first_key(work, n) + row + ptx::lane() % kOwnKeys;
+    const PagedKv::Address own = args_.locate(work, key, work.bounds.contains(key));
+    args_.kv.gather<kOwnKeys>(keys(stage), values(stage), params_.v_aliases_k, row, own);
   }
 
   ANYMASK_DEVICE int worker() const { return warp_ / kShares; }
@@ -181,7 +177,7 @@ class DecodeKernel {
   ANYMASK_DEVICE int key_shares() const { return kWorkers >> row_warps_ / 2; }
 
   template <bool kFast>
-  ANYMASK_DEVICE void use(const WorkTile& work, int n, std::byte* stage) {
+  ANYMASK_DEVICE void attend(const WorkTile& work, int n, std::byte* stage) {
     const QTile& tile = work.tile;
     const int first = first_key(work, n), row = first_row(tile);
     const bool partial = !kFast && !work.full.contains(kv_tile_of(work, n));
@@ -235,11 +231,11 @@ class DecodeKernel {
 
   ANYMASK_DEVICE void read_queries(const QTile& tile) {
     const int lane = ptx::lane(), row = first_row(tile) + lane / 4;
-    const std::byte* rows[2] = {args_.q.query(call_, tile, row), args_.q.query(call_, tile, row + 8)};
+    const std::byte* rows[2] = {args_.query(tile, row), args_.query(tile, row + 8)};
     const auto read = [&](int k, int n) {
       const int byte = 2 * (k + (kFloat8 ? tile::float8_depth(lane, 2 * n) : fragment_column(lane, 2 * n)));
       return ptx::load_if(reinterpret_cast<const uint32_t*>(rows[n % 2] + byte),
-                          rows[n % 2] != nullptr && byte < args_.q.bytes, 0U);
+                          rows[n % 2] != nullptr && byte < args_.q.row_bytes, 0U);
     };
     // bfloat16 has the wider range, so each row goes into float16 times a power of two.
     const bool converts = kFloat8 && args_.outputs.out.dtype == DType::kBFloat16;
@@ -310,7 +306,7 @@ class DecodeKernel {
   const DecodeParams& call_;
   std::byte* memory_;
   int warp_, row_warps_;
-  const std::byte *next_keys_, *next_values_;
+  PagedKv::Address runs_;
   Queries queries_;
   float row_scale_[2];
   tile::Softmax<Element> softmax_;

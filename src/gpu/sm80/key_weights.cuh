@@ -37,18 +37,19 @@ class KeyWeightsKernel {
   ANYMASK_DEVICE void run() {
     const auto [batch, head_index, column] = params_.order.at(blockIdx.x);
     const HeadMask head = attn_.head_mask(batch, head_index);
-    const int thread = ptx::thread_index(), dim = params_.k.dim;
+    const int thread = ptx::thread_index(), dim = params_.k.row_bytes / 2;
     TileIterator<Major::kKey> tiles(attn_.plan, column, head);
     for (int d = 0; d < dim && !tiles.done(); d += kMaskTile) {
-      params_.k.from_column(d).load<kThreads>(shared_.at(d).k, head.batch, attn_.kv_head(head.head), column * kMaskTile,
-                                              {0, attn_.shape.kv_len});
+      params_.k.from_byte(2 * d).load<kThreads>(shared_.at(d).k, head.batch, attn_.kv_head(head.head),
+                                                column * kMaskTile, {0, attn_.shape.kv_len});
     }
     float totals[2] = {};
     while (!tiles.done()) {
       const auto q_tile = tiles.next(head);
       const int first = q_tile.index * kMaskTile;
       for (int d = 0; d < dim; d += kMaskTile)
-        params_.q.from_column(d).load<kThreads>(shared_.at(d).q, head.batch, head.head, first, {0, attn_.shape.q_len});
+        params_.q.from_byte(2 * d).load<kThreads>(shared_.at(d).q, head.batch, head.head, first,
+                                                  {0, attn_.shape.q_len});
       if (thread < kMaskTile)
         shared_.lse[thread] = lse_or_infinity(attn_, params_.lse, head.batch, head.head, first + thread);
       add_tile(totals, {attn_, head, q_tile.index, column, thread}, q_tile.refs[0]);
@@ -67,7 +68,7 @@ class KeyWeightsKernel {
     const uint32_t visible = fragment.visible(ref);
     wait_for_tiles();
     tile::Accumulator<kMaskTile> scores[1] = {};
-    for (int d = 0; d < params_.k.dim; d += kMaskTile) {
+    for (int d = 0; 2 * d < params_.k.row_bytes; d += kMaskTile) {
       tile::warp_gemm<kMaskTile>(scores, tile::operand_a(shared_.at(d).k, fragment.thread / 32 * kWarpRows),
                                  tile::operand_b(shared_.at(d).q));
     }

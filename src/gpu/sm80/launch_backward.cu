@@ -15,9 +15,8 @@ void launch_first_that_fits(Executor& executor, const BackwardProblem& problem, 
     const int stages = kShape.compact ? 1 : stages_for<Shared>(card, Kernel::kThreads);
     gpu::launch<run_cta<Kernel>>(
         executor, schedule.work_count, Kernel::kThreads, bytes_with<Shared>(stages),
-        BackwardParams{AsyncTensor::of(problem.q), AsyncTensor::of(problem.k), AsyncTensor::of(problem.v),
-                       AsyncTensor::of(problem.d_out), AsyncTensor::of(problem.dk), AsyncTensor::of(problem.dv),
-                       problem.attn, schedule, problem.preprocess.statistics, problem.d_bias, stages});
+        BackwardParams{problem.q, problem.k, problem.v, problem.d_out, problem.dk, problem.dv, problem.attn, schedule,
+                       problem.preprocess.statistics, problem.d_bias, stages});
     gpu::postprocess_dq(executor, problem, schedule, gpu::DqOrder::kByFloats);
   });
 }

@@ -20,8 +20,7 @@ void launch_key_weights<ANYMASK_ELEMENT, kGeneration>(Executor& executor, const 
   const gpu::RasterOrder order(attn.shape.batch, attn.shape.heads, attn.plan.columns, attn.group(), 0);
   gpu::launch<run_cta<Kernel>>(executor, order.work_count(), Kernel::kThreads,
                                bytes_with<typename Kernel::Shared>(ceil_div(problem.k.shape[3], kMaskTile)),
-                               KeyWeightsParams{AsyncTensor::of(problem.q), AsyncTensor::of(problem.k), attn,
-                                                problem.lse, problem.totals, order});
+                               KeyWeightsParams{problem.q, problem.k, attn, problem.lse, problem.totals, order});
 }
 
 }  // namespace anymask::sm80

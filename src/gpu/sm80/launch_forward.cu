@@ -17,8 +17,7 @@ void launch_first_that_fits(Executor& executor, const ForwardProblem& problem, c
     const int stages = stages_for<Shared>(card, Kernel::kThreads);
     gpu::launch<run_cta<Kernel>>(
         executor, order.work_count(), Kernel::kThreads, bytes_with<Shared>(stages),
-        ForwardParams{AsyncTensor::of(problem.q), AsyncTensor::of(problem.k), AsyncTensor::of(problem.v),
-                      AsyncTensor::of(problem.out), attn, problem.lse, order, stages});
+        ForwardParams{problem.q, problem.k, problem.v, problem.out, attn, problem.lse, order, stages});
   });
 }
 

@@ -352,10 +352,9 @@ class BackwardConsumer {
       tile::write_scaled_rows<kValueColumns>(shared_.exchange, warp_row(), value_column, dv_, {1, 1});
       tile::write_scaled_rows<kKeyColumns>(k(), warp_row(), key_column, dk_, {scale, scale});
       start_stores([&] {
-        const Destination dv{params_.dv, work.batch, work.kv_head, token, value_column};
-        const Destination dk{params_.dk, work.batch, work.kv_head, token, key_column};
-        send_rows<kValueColumns>(dv, shared_.exchange, warp_row(), value_column);
-        send_rows<kKeyColumns>(dk, k(), warp_row(), key_column);
+        params_.dv.store_rows<kValueColumns>(shared_.exchange, warp_row(), value_column, work.batch, work.kv_head,
+                                             token, value_column);
+        params_.dk.store_rows<kKeyColumns>(k(), warp_row(), key_column, work.batch, work.kv_head, token, key_column);
       });
     }
     if constexpr (Config::kKeyStages == 1) {

@@ -112,16 +112,14 @@ class BackwardLoader {
   template <class Tile, int kStages>
   ANYMASK_DEVICE void load_owned(Tile (&tiles)[kStages], tile::Pipeline<kStages>& stages, const TmaTensor& tensor,
                                  const BackwardWork& kv) {
-    const gpu::KvWorkTile& work = kv.work;
-    const Range tokens = tokens_of(work.column, Config::kKvMaskTiles);
-    const TmaTensor::Box first = tensor.box(work.batch, work.kv_head, tokens.begin),
-                         last = tensor.box(work.batch, work.kv_head, tokens.end - kMaskTile);
+    const int columns[2] = {kv.work.column, kv.work.column + 1};
+    const DenseSource<Tile> source(tensor, kv.work.batch, kv.work.kv_head, columns);
     Tile& tile = tiles[stages.stage(kv_count_)];
     stages.acquire(kv_count_);
     zero_filling_.fill(
-        stages.full(kv_count_), sizeof(tile), has_invalid_tokens(tokens, kv.valid.keys, attn_.shape.kv_len),
-        [&](ptx::Mbarrier& barrier) { tensor.load_tiles(tile, first, last, barrier, ptx::Reuse::kNone); },
-        [&] { zero_invalid_rows(tile, 0, Config::kKeys, kv.valid.keys - tokens.begin); });
+        stages.full(kv_count_), sizeof(tile), source.has_invalid_rows(kv.valid.keys, attn_.shape.kv_len),
+        [&](ptx::Mbarrier& barrier) { source.load(tile, barrier, ptx::Reuse::kNone); },
+        [&] { source.zero_fill(tile, kv.valid.keys); });
   }
 
   /// Says whether the item has another step.
@@ -130,26 +128,21 @@ class BackwardLoader {
     shared_.queued_iterations.wait(count_);
     const BackwardIteration& iteration = shared_.iteration_queue[shared_.queued_iterations.stage(count_)];
     gpu::prefetch_bits(attn_.plan, iteration.refs);
-    const Range tokens = tokens_of(iteration.row);
-    const TmaTensor::Box q_box = params_.q.box(iteration.head.batch, iteration.head.head, tokens.begin),
-                         d_out_box = params_.d_out.box(iteration.head.batch, iteration.head.head, tokens.begin);
-    const bool has_invalid_rows = has_invalid_tokens(tokens, valid, attn_.shape.q_len), more = !iteration.last;
-    auto& q = shared_.q[stage];
-    auto& d_out = shared_.d_out[stage];
+    using Source = DenseSource<typename Config::Queries>;
+    const int row = iteration.row;
+    const Source q(params_.q, iteration.head.batch, iteration.head.head, &row);
+    const Source d_out(params_.d_out, iteration.head.batch, iteration.head.head, &row);
+    const bool has_invalid_rows = q.has_invalid_rows(valid, attn_.shape.q_len), more = !iteration.last;
     const auto load = [&](ptx::Mbarrier& barrier) {
-      params_.q.load(q, 0, q_box, barrier);
-      params_.d_out.load(d_out, 0, d_out_box, barrier);
+      q.load(shared_.q[stage], barrier), d_out.load(shared_.d_out[stage], barrier);
       ptx::bulk_load(&shared_.statistics[stage], params_.statistics + iteration.dq_tile, sizeof(RowStatistics),
                      barrier);
       shared_.iterations[stage] = iteration;
     };
-    const auto zero_fill = [&] {
-      zero_invalid_rows(q, 0, kMaskTile, valid - tokens.begin);
-      zero_invalid_rows(d_out, 0, kMaskTile, valid - tokens.begin);
-    };
+    const auto zero_fill = [&] { q.zero_fill(shared_.q[stage], valid), d_out.zero_fill(shared_.d_out[stage], valid); };
     shared_.queries.acquire(count_);
-    zero_filling_.fill(shared_.queries.full(count_), sizeof(q) + sizeof(d_out) + sizeof(RowStatistics),
-                       has_invalid_rows, load, zero_fill);
+    zero_filling_.fill(shared_.queries.full(count_), 2 * sizeof(shared_.q[0]) + sizeof(RowStatistics), has_invalid_rows,
+                       load, zero_fill);
     __syncwarp();
     shared_.queued_iterations.release(count_++);
     return more;

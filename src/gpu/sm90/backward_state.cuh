@@ -70,11 +70,13 @@ struct BackwardConfig {
   /// The scheduler runs far enough ahead of the loads to hide the start of an item.
   static constexpr int kQueuedIterations = 8, kQueuedKv = 2;
 
+  using Queries = tile::SharedTile<Element, kMaskTile, kDim>;
+  static_assert(kValueDim == kDim);
+
   struct Shared {
     tile::SharedTile<Element, kKeys, kDim> k[kKeyStages];
     tile::SharedTile<Element, kKeys, kValueDim> v[kValueStages];
-    tile::SharedTile<Element, kMaskTile, kDim> q[kQueryStages];
-    tile::SharedTile<Element, kMaskTile, kValueDim> d_out[kQueryStages];
+    Queries q[kQueryStages], d_out[kQueryStages];
     /// A slab each for dSᵀ of even and of odd steps; with shared keys, the same for Pᵀ. At the end, dV.
     tile::SharedTile<Element, kKeys, (kSharesKeys ? 4 : 2) * kMaskTile> exchange;
     float4 dq[kStagesDq ? kMaskTile * kDim / 4 : 1];

@@ -119,17 +119,13 @@ class DecodeConsumer {
                             kv_tile * kMaskTile);
     if (!partial) return;
     tile::apply_mask<32>(scores, visible, -kInfinity);
-    // TMA knows nothing of lengths, and a weight of 0 times NaN is NaN.
-    const decode::KeyBits valid = work.bounds.bits(kv_tile);
-    if (valid == ~decode::KeyBits{0}) return;
-    const int thread = ptx::thread_in_warpgroup(), key = thread / 2;
-    const uint32_t row = ptx::shared_address(&shared_.v(shared_.kv_tiles.stage(count_))) +
-                         Config::Values::plain_offset(key, thread % 2 * 32);
-    if ((valid >> key & 1) == 0) {
-#pragma unroll 4
-      for (int chunk = 0; chunk < 4 * Config::Values::kSlabs; ++chunk)
-        ptx::zero_shared_chunk(row + chunk / 4 * Config::Values::kSlabBytes + chunk % 4 * 16);
-    }
+    if (work.bounds.bits(kv_tile) == ~decode::KeyBits{0}) return;
+    // Each warp zeroes the invalid ones among 16 values. Were it left to the loaders, they could not run ahead.
+    auto& values = shared_.v(shared_.kv_tiles.stage(count_));
+    const int first = warp_ % 4 * kWarpRows, first_key = kv_tile * kMaskTile + first;
+    const Range hidden = (work.bounds.hidden - first_key) & Range{0, kWarpRows};
+    zero_invalid_rows(values, first, kWarpRows, work.bounds.outer - first_key);
+    if constexpr (!Config::kFast) zero_invalid_rows(values, first + hidden.begin, hidden.size(), {});
     ptx::fence_proxy_async();
     warpgroup_ == 0 ? ptx::NamedBarrier<2, 128>::sync() : ptx::NamedBarrier<3, 128>::sync();
   }
@@ -232,7 +228,7 @@ struct DecodeKernel {
   }
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
-    if (warp < kLoaders) DecodeLoader<Config>(params, shared, warp).run();
+    if (warp < kLoaders) load_kv<Config>(params, shared, 32 * warp);
     if (warp == kLoaders) compute_mask_bits<Config>(params.args.call, shared);
     if (warp == kLoaders + 1) schedule_work<Config>(params.args, shared);
   }

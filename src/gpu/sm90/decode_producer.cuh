@@ -22,10 +22,8 @@ ANYMASK_DEVICE void schedule_work(const decode::DecodeArgs& args, typename Confi
         shared.queries.acquire(n);
         const decode::QTile& own = shared.work(n).tile;
 #pragma unroll 1
-        for (int row = 0; row < own.rows.size(); row += kWarpRows) {
-          args.q.copy<kWarpRows>(shared.q, row,
-                                 args.q.query(args.call, own, own.rows.begin + row + ptx::lane() % kWarpRows));
-        }
+        for (int row = 0; row < own.rows.size(); row += kWarpRows)
+          args.q.gather<kWarpRows>(shared.q, row, args.query(own, own.rows.begin + row + ptx::lane() % kWarpRows));
         shared.queries.full(n).track_cp_async();
         shared.queries.publish(n++);
       });
@@ -34,87 +32,50 @@ ANYMASK_DEVICE void schedule_work(const decode::DecodeArgs& args, typename Confi
   shared.work_tiles.publish(n);
 }
 
+/// One of the two warps that load K and V. Pages that are too small for TMA's boxes go by cp.async.
 template <class Config>
-class DecodeLoader {
- public:
-  ANYMASK_DEVICE DecodeLoader(const DecodeKernelParams& params, typename Config::Shared& shared, int warp)
-      : params_(params), args_(params.args), shared_(shared), first_(warp * 32) {}
-
-  ANYMASK_DEVICE void run() {
-    shared_.found.wait(0);
-    if (shared_.finder.start().total > 0)
-      args_.prefetch_page(shared_.finder.start().sets.request.batch, (first_ + ptx::lane()) * 32);
-    shared_.for_each_work_tile([&](const decode::WorkTile& work, uint32_t /*n_work*/) {
-      const int end = work.iterations.end;
-      for (int iteration = work.iterations.begin; iteration < end; iteration += kIterations) {
-        Config::kFast || args_.contiguous_keys != 0 ? load_boxes(work, iteration, min(end - iteration, kIterations))
-                                                    : copy_keys(work, iteration, min(end - iteration, kIterations));
-        args_.prefetch_pages(work, iteration + kIterations);
-      }
-    });
-  }
-
- private:
-  static constexpr int kIterations = 16;
-
-  /// A box with no key to show comes from outside the tensor, as zeros.
-  ANYMASK_DEVICE void load_boxes(const decode::WorkTile& work, int first_iteration, int count) {
-    const int box = args_.contiguous_keys,
-              boxes = box == 16                  ? 2
-                      : box == 32 || first_ == 0 ? 1
-                                                 : 0,
-              kv_head = work.tile.kv_head;
-    const int lane = ptx::lane(), kv_tile = work.kv_tiles.at(first_iteration + lane / 2), key = first_ + lane % 2 * box;
-    const bool wanted = lane / 2 < count && lane % 2 < boxes &&
-                        (work.bounds.bits(kv_tile) & decode::bits_of({key, key + box}, 0)) != 0 &&
-                        !args_.call.skips<Config::kPath>(work.tile, kv_tile);
-    const decode::Slot slot = wanted ? args_.call.page_table.find(work.tile.request.batch, kv_tile * kMaskTile + key)
-                                     : decode::Slot{decode::Slot::kNoPage, 0};
-    // A row before the page's first lies outside the tensor even if its pages are all one.
-    const int own_row = slot.exists() ? slot.row : -kMaskTile;
+ANYMASK_DEVICE void load_kv(const DecodeKernelParams& params, typename Config::Shared& shared, int first_key) {
+  using Source = PagedSource<Config::kPath>;
+  const decode::DecodeArgs& args = params.args;
+  auto& stages = shared.kv_tiles;
+  uint32_t count = 0;
+  const auto by_tma = [&](const decode::WorkTile& work, int first, int iterations) {
+    const Source source(args, work, first_key, first, iterations);
 #pragma unroll 1
-    for (int iteration = 0; iteration < count; ++iteration, ++count_) {
-      const uint32_t stage = shared_.kv_tiles.stage(count_);
-      ptx::Mbarrier& full = shared_.kv_tiles.full(count_);
-      int pages[2], rows[2];
-      for (int n = 0; n < 2; ++n)
-        pages[n] = __shfl_sync(ptx::kAllLanes, slot.page, 2 * iteration + n),
-        rows[n] = __shfl_sync(ptx::kAllLanes, own_row, 2 * iteration + n);
-      shared_.kv_tiles.acquire(count_);
+    for (int n = 0; n < iterations; ++n, ++count) {
+      const uint32_t stage = stages.stage(count);
+      ptx::Mbarrier& full = stages.full(count);
+      const typename Source::Address address = source.locate(n);
+      stages.acquire(count);
       if (!ptx::elect_one()) continue;
-      full.arrive_expect_tx(boxes * box * Config::kKeyBytes);
-#pragma unroll
-      for (int n = 0; n < 2; ++n) {
-        if (n >= boxes) break;
-        params_.k.load(shared_.k[stage], first_ + 16 * n, params_.k.row_box(pages[n], kv_head, rows[n]), full,
-                       params_.reuse);
-        if (!Config::kMla)
-          params_.v.load(shared_.v(stage), first_ + 16 * n, params_.v.row_box(pages[n], kv_head, rows[n]), full,
-                         params_.reuse);
-      }
+      full.arrive_expect_tx(source.keys() * Config::kKeyBytes);
+      source.load(shared.k[stage], params.k, address, full, params.reuse);
+      if (!Config::kMla) source.load(shared.v(stage), params.v, address, full, params.reuse);
     }
-  }
-
-  ANYMASK_DEVICE void copy_keys(const decode::WorkTile& work, int first_iteration, int count) {
-    const int kv_head = work.tile.kv_head;
+  };
+  const auto by_cp_async = [&](const decode::WorkTile& work, int first, int iterations) {
 #pragma unroll 1
-    for (int iteration = first_iteration; iteration < first_iteration + count; ++iteration) {
-      const decode::Slot slot = args_.find(work, work.kv_tiles.at(iteration) * kMaskTile + first_ + ptx::lane());
-      const uint32_t stage = shared_.kv_tiles.stage(count_);
-      shared_.kv_tiles.acquire(count_);
-      args_.k.copy<32>(shared_.k[stage], first_, args_.k.cached(slot, kv_head));
-      if (!Config::kMla) args_.v.copy<32>(shared_.v(stage), first_, args_.v.cached(slot, kv_head));
-      shared_.kv_tiles.full(count_).track_cp_async();
-      shared_.kv_tiles.publish(count_++);
+    for (int n = first; n < first + iterations; ++n) {
+      const int key = work.kv_tiles.at(n) * kMaskTile + first_key + ptx::lane(), stage = stages.stage(count);
+      const decode::PagedKv::Address address = args.locate(work, key, work.bounds.contains(key));
+      stages.acquire(count);
+      args.kv.gather<32>(shared.k[stage], shared.v(stage), Config::kMla, first_key, address);
+      stages.full(count).track_cp_async();
+      stages.publish(count++);
     }
-  }
-
-  const DecodeKernelParams& params_;
-  const decode::DecodeArgs& args_;
-  typename Config::Shared& shared_;
-  int first_;
-  uint32_t count_ = 0;
-};
+  };
+  shared.found.wait(0);
+  if (shared.finder.start().total > 0)
+    args.prefetch_page(shared.finder.start().sets.request.batch, (first_key + ptx::lane()) * 32);
+  shared.for_each_work_tile([&](const decode::WorkTile& work, uint32_t /*n_work*/) {
+    for (int first = work.iterations.begin, end = work.iterations.end; first < end; first += Source::kIterations) {
+      const int iterations = min(end - first, Source::kIterations);
+      Config::kFast || args.contiguous_keys != 0 ? by_tma(work, first, iterations)
+                                                 : by_cp_async(work, first, iterations);
+      args.prefetch_pages(work, first + Source::kIterations);
+    }
+  });
+}
 
 /// Works out what each token sees of each cell that is not full. A step takes a power of two of places, one for each
 /// token, and the lanes take 32 places at a time.

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "gpu/common/decode.cuh"
 #include "gpu/sm90/cta.cuh"
 #include "gpu/sm90/variants.h"
 

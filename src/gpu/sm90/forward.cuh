@@ -306,8 +306,10 @@ class ForwardConsumer {
     for (int column = 0; column < Config::kValueDim; column += Config::kStagedColumns) {
       wait_for_stores();
       tile::write_scaled_rows<Config::kStagedColumns>(shared_.out, row, 0, out_ + column / 2, rescale_);
-      const Destination to{params_.out, ended.batch, ended.head, ended.row * kMaskTile + row, column};
-      start_stores([&] { send_rows<Config::kStagedColumns>(to, shared_.out, row, 0); });
+      const int token = ended.row * kMaskTile + row;
+      start_stores([&] {
+        params_.out.store_rows<Config::kStagedColumns>(shared_.out, row, 0, ended.batch, ended.head, token, column);
+      });
     }
   }
 

@@ -140,21 +140,15 @@ class ForwardScheduler {
 /// All blocks start at once, and memory is then the bound; so the first values wait for the first queries and keys.
 using FirstLoads = ptx::NamedBarrier<1, 2 * 32>;
 
-ANYMASK_DEVICE TmaTensor::Box key_box(const TmaTensor& tensor, const ForwardIteration& iteration, int half) {
-  return tensor.box(iteration.queries.batch, iteration.queries.kv_head, iteration.columns[half] * kMaskTile);
-}
-
 template <class Config>
 ANYMASK_DEVICE void load_queries(const ForwardParams& params, typename Config::Shared& shared, QTile queries,
-                                 uint32_t tile) {
-  const auto box = [&](int half) {
-    return params.q.box(queries.batch, queries.head, (queries.row + half) * kMaskTile);
-  };
-  const TmaTensor::Box first = box(0), last = box(Config::kWarpgroups - 1);
-  shared.queries.acquire(tile);
+                                 uint32_t n) {
+  const int rows[2] = {queries.row, queries.row + 1};
+  const DenseSource<typename Config::Queries> source(params.q, queries.batch, queries.head, rows);
+  shared.queries.acquire(n);
   if (!ptx::elect_one()) return;
-  params.q.load_tiles(shared.q[shared.queries.stage(tile)], first, last, shared.queries.full(tile), ptx::Reuse::kNone);
-  shared.queries.full(tile).arrive_expect_tx(sizeof(shared.q[0]));
+  source.load(shared.q[shared.queries.stage(n)], shared.queries.full(n), ptx::Reuse::kNone);
+  shared.queries.full(n).arrive_expect_tx(sizeof(shared.q[0]));
 }
 
 /// Keys need no zeroing: whatever a dead key makes of its scores, they are replaced. Where cells are skipped,
@@ -166,8 +160,8 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
     if (Config::kSkipPerWarpgroup && n > 0) shared.keys.publish(n - 1);
     const ForwardIteration& iteration = shared.iteration(n);
     const int flags = iteration.warpgroups[0].flags;
-    const TmaTensor::Box first = key_box(params.k, iteration, 0),
-                         last = key_box(params.k, iteration, Config::kKvMaskTiles - 1);
+    const typename Config::KeySource source(params.k, iteration.queries.batch, iteration.queries.kv_head,
+                                            iteration.columns);
     shared.keys.acquire(n);
     if (flags & ForwardIteration::kEnd) {
       shared.queries.acquire(tile);
@@ -178,7 +172,7 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
       return;
     }
     if (ptx::elect_one()) {
-      params.k.load_tiles(shared.k[shared.keys.stage(n)], first, last, shared.keys.full(n));
+      source.load(shared.k[shared.keys.stage(n)], shared.keys.full(n));
       shared.keys.full(n).arrive_expect_tx(sizeof(shared.k[0]));
     }
     if (flags & ForwardIteration::kFirst) load_queries<Config>(params, shared, iteration.queries, tile++);
@@ -207,26 +201,15 @@ ANYMASK_DEVICE void load_values(const ForwardParams& params, typename Config::Sh
     const ForwardIteration& iteration = shared.iteration(n - 1);
     const int flags = iteration.warpgroups[0].flags;
     if (flags & ForwardIteration::kEnd) return;
-    const TmaTensor::Box first = key_box(params.v, iteration, 0),
-                         last = key_box(params.v, iteration, Config::kKvMaskTiles - 1);
-    int has_invalid_keys = 0;
-#pragma unroll
-    for (int half = 0; half < Config::kKvMaskTiles; ++half) {
-      has_invalid_keys |=
-          has_invalid_tokens(tokens_of(iteration.columns[half]), iteration.valid_keys, params.attn.shape.kv_len);
-    }
-    ptx::fence_registers(has_invalid_keys);
+    const typename Config::ValueSource source(params.v, iteration.queries.batch, iteration.queries.kv_head,
+                                              iteration.columns);
+    const bool has_invalid_rows = source.has_invalid_rows(iteration.valid_keys, params.attn.shape.kv_len);
     auto& values = shared.v[shared.values.stage(n)];
-    const auto load = [&](ptx::Mbarrier& barrier) { params.v.load_tiles(values, first, last, barrier); };
-    const auto zero_fill = [&] {
-#pragma unroll 1
-      for (int half = 0; half < Config::kKvMaskTiles; ++half) {
-        zero_invalid_rows(values, half * kMaskTile, kMaskTile,
-                          iteration.valid_keys - iteration.columns[half] * kMaskTile);
-      }
-    };
     shared.values.acquire(n);
-    zero_filling.fill(shared.values.full(n), sizeof(values), has_invalid_keys, load, zero_fill);
+    zero_filling.fill(
+        shared.values.full(n), sizeof(values), has_invalid_rows,
+        [&](ptx::Mbarrier& barrier) { source.load(values, barrier); },
+        [&] { source.zero_fill(values, iteration.valid_keys); });
     // The math warps have let go of turn n - kKeyStages, so everyone is done with the step before that.
     if (n > Config::kKeyStages) shared.iterations.release(n - Config::kKeyStages - 1);
   }

@@ -76,10 +76,16 @@ struct ForwardConfig {
   /// The scheduler runs ahead of the loads to hide its own latency. Any further would unbalance the blocks.
   static constexpr int kIterations = kKeyStages + kWarpgroups + 2;
 
+  using Queries = tile::SharedTile<Scored, kQTile, kDim>;
+  using Keys = tile::SharedTile<Scored, kKvTile, kDim>;
+  using Values = tile::SharedTile<Element, kKvTile, kValueDim>;
+  using KeySource = DenseSource<Keys>;
+  using ValueSource = DenseSource<Values>;
+
   struct Shared {
-    tile::SharedTile<Scored, kQTile, kDim> q[kQueryStages];
-    tile::SharedTile<Scored, kKvTile, kDim> k[kKeyStages];
-    tile::SharedTile<Element, kKvTile, kValueDim> v[kKeyStages];
+    Queries q[kQueryStages];
+    Keys k[kKeyStages];
+    Values v[kKeyStages];
     tile::SharedTile<Element, kQTile, kStagedColumns> out;
     /// One box of the output, for the tiles that see nothing.
     uint4 zeros[kWarpRows * kSlabColumns * sizeof(Element) / 16];

@@ -27,7 +27,7 @@ void launch_first_that_fits(Executor& executor, const decode::Problem& problem) 
   if (args.contiguous_keys != 0)
     params.k = TmaTensor::of(problem.k, args.contiguous_keys),
     params.v = TmaTensor::of(problem.v, args.contiguous_keys);
-  const auto launch = args.is_fast_path() ? launch_ctas<DecodeKernel<Usual>> : launch_ctas<DecodeKernel<Config>>;
+  const auto launch = problem.takes_fast_path() ? launch_ctas<DecodeKernel<Usual>> : launch_ctas<DecodeKernel<Config>>;
   launch(executor, args.schedule.ctas(), params);
   combine_splits_early(executor, args.call, args.schedule, args.outputs);
 }
