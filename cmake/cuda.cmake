@@ -1,5 +1,6 @@
 # Decides whether there is CUDA, and sets ANYMASK_WITH_CUDA.
 set(ANYMASK_WITH_CUDA OFF)
+set(ANYMASK_ONLY_CAPABILITY 0)
 set(oldest_toolkit 12.5)
 
 if(ANYMASK_CUDA)
@@ -38,7 +39,6 @@ if(NOT ANYMASK_WITH_CUDA)
   return()
 endif()
 if(ANYMASK_CARD STREQUAL all)
-  set(ANYMASK_ONLY_CAPABILITY 0)
   set(ANYMASK_COMMON_CODE -gencode=arch=compute_75,code=[sm_75,sm_80,sm_90,compute_75])
   set(ANYMASK_TURING_CODE -gencode=arch=compute_75,code=[sm_75,compute_75])
   set(ANYMASK_LATER_CODE -gencode=arch=compute_80,code=[sm_80,sm_90,compute_80])

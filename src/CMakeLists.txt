@@ -1,9 +1,9 @@
 add_library(anymask STATIC
   core/check.cpp core/executor.cpp core/gpu.cpp core/tensor.cpp
   mask/algebra.cpp mask/constructors.cpp mask/packed.cpp
-  plan/granularity.cpp plan/layout.cpp plan/lowering.cpp
-  attention/paged_kv.cpp plan/direct_mask.cpp attention/stream_k.cpp
-  cpu/backend.cpp
+  plan/direct_mask.cpp plan/granularity.cpp plan/layout.cpp plan/lowering.cpp
+  attention/backend.cpp attention/paged_kv.cpp attention/stream_k.cpp
+  gpu/backend.cpp cpu/backend.cpp
   api/attention.cpp api/dispatch.cpp api/paged.cpp api/plan.cpp api/staging.cpp api/validate.cpp)
 add_library(anymask::anymask ALIAS anymask)
 target_compile_features(anymask PUBLIC cxx_std_20)
@@ -43,8 +43,8 @@ if(ANYMASK_WITH_CUDA)
 endif()
 target_sources(anymask PRIVATE ${passes})
 
-# Compiles one source again, with other flags, into the library.
-function(add_variant name source)
+# Compiles one source, with flags of its own, into the library.
+function(add_object name source)
   add_library(${name} OBJECT ${source})
   target_link_libraries(${name} PRIVATE anymask_internal)
   target_compile_options(${name} PRIVATE ${ARGN})
@@ -52,7 +52,7 @@ function(add_variant name source)
 endfunction()
 
 function(add_instruction_set name)
-  add_variant(anymask_${name} cpu/kernels.cpp -DANYMASK_ISA=${name} -DANYMASK_ISA_NAME="${name}"
+  add_object(anymask_${name} cpu/kernels.cpp -DANYMASK_ISA=${name} -DANYMASK_ISA_NAME="${name}"
               -O3 -ffp-contract=fast -fno-math-errno ${ARGN})
 endfunction()
 
@@ -63,44 +63,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(anymask PRIVATE ANYMASK_X86=1)
 endif()
 
-if(NOT ANYMASK_WITH_CUDA)
-  return()
-endif()
-
-target_link_libraries(anymask PRIVATE CUDA::cudart_static)
-target_sources(anymask PRIVATE gpu/sm80/backend.cpp gpu/ptx/tensor_map.cpp)
-set_property(SOURCE gpu/sm80/backend.cpp PROPERTY COMPILE_DEFINITIONS
-             ANYMASK_WITH_TURING=$<BOOL:${ANYMASK_WITH_TURING}> ANYMASK_WITH_LATER=$<BOOL:${ANYMASK_WITH_LATER}>
-             ANYMASK_ONLY_CAPABILITY=${ANYMASK_ONLY_CAPABILITY})
-
-function(add_kernels name source)
-  add_variant(anymask_${name} gpu/${source} --use_fast_math ${ARGN})
-  if(ANYMASK_STRICT)
-    set_target_properties(anymask_${name} PROPERTIES
-                          CUDA_COMPILER_LAUNCHER "bash;${PROJECT_SOURCE_DIR}/cmake/refuse_slow_wgmma.sh")
-  endif()
-endfunction()
-
-function(add_family family backend elements)
-  foreach(pass backward decode forward)
-    foreach(element IN LISTS elements)
-      add_kernels(${family}_${pass}_${element} ${backend}/launch_${pass}.cu -DANYMASK_ELEMENT=${element} ${ARGN})
-    endforeach()
-  endforeach()
-endfunction()
-
-if(ANYMASK_WITH_HOPPER)
-  target_sources(anymask PRIVATE gpu/sm90/backend.cpp)
-  set_source_files_properties(api/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS ANYMASK_WITH_HOPPER=1)
-  set(no_spills ${ANYMASK_HOPPER_CODE} -Xptxas=--warn-on-spills)
-  add_family(sm90 sm90 "BFloat16;Float16" ${no_spills})
-  add_kernels(sm90_forward_Float8 sm90/launch_forward.cu -DANYMASK_ELEMENT=Float8 ${no_spills})
-  add_kernels(sm90_decode_Float8 sm90/launch_float8_decode.cu ${ANYMASK_HOPPER_CODE})
-  add_kernels(sm90_passes sm90/passes.cu ${no_spills})
-endif()
-if(ANYMASK_WITH_LATER)
-  add_family(sm80 sm80 "BFloat16;Float16" ${ANYMASK_LATER_CODE} -DANYMASK_GENERATION=kLater)
-endif()
-if(ANYMASK_WITH_TURING)
-  add_family(sm75 sm80 Float16 ${ANYMASK_TURING_CODE} -DANYMASK_GENERATION=kTuring)
-endif()
+include(${PROJECT_SOURCE_DIR}/cmake/kernels.cmake)

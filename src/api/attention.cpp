@@ -2,7 +2,6 @@
 #include "anymask/attention.h"
 
 #include "anymask/serving.h"
-#include "api/dispatch.h"
 #include "api/staging.h"
 #include "api/validate.h"
 #include "attention/backward_preprocess.h"
@@ -61,10 +60,10 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   const planning::Shape shape = api::check_inputs(inputs);
   api::check_results(inputs, outputs);
   const Descales descales = api::check_descales(inputs, shape, options);
-  const Implementation& backend = api::choose_backend(options.backend, inputs);
+  const Target target = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const AttentionParams attn = api::make_params(executor, shape, q, options, backend.token_order);
+  const AttentionParams attn = api::make_params(executor, shape, q, options, target.token_order());
   if (q.elements() == 0 || k.elements() == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
   api::Staging staging(executor);
   const ForwardProblem problem{attn,
@@ -78,10 +77,10 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   if (has_few_queries(attn, options.batch_invariant)) {
     const decode::DecodeParams call{
         attn, attn.group(), {shape.batch, attn.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, descales, {}};
-    backend.decode(executor,
-                   {call, problem.q, problem.k, problem.v, problem.out, problem.lse, options.batch_invariant});
+    run(executor, target,
+        decode::Problem{call, problem.q, problem.k, problem.v, problem.out, problem.lse, options.batch_invariant});
   } else {
-    backend.forward(executor, problem);
+    run(executor, target, problem);
   }
   staging.finish();
 }
@@ -96,10 +95,10 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   api::check_outputs(inputs, d_outputs, "d_");
   api::check_gradients(inputs, gradients, options);
   api::check_descales(inputs, shape, options);
-  const Implementation& backend = api::choose_backend(options.backend, inputs);
+  const Target target = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const AttentionParams attn = api::make_params(executor, shape, q, options, backend.token_order);
+  const AttentionParams attn = api::make_params(executor, shape, q, options, target.token_order());
   api::Staging staging(executor);
   const Tensor d_out = staging.input(d_outputs.out);
   const BackwardPreprocess rows =
@@ -109,9 +108,10 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
     preprocess_backward(executor, attn, rows);
     for (const Tensor& gradient : {gradients.q, gradients.k, gradients.v}) fill(executor, gradient, 0);
   } else {
-    backend.backward(executor, {attn, staging.input(q), staging.input(k), staging.input(v), d_out,
-                                staging.output(gradients.q), staging.output(gradients.k), staging.output(gradients.v),
-                                rows, d_bias.target(), options.deterministic});
+    run(executor, target,
+        BackwardProblem{attn, staging.input(q), staging.input(k), staging.input(v), d_out, staging.output(gradients.q),
+                        staging.output(gradients.k), staging.output(gradients.v), rows, d_bias.target(),
+                        options.deterministic});
   }
   if (gradients.sinks) sink_gradients(executor, attn, rows.statistics, *gradients.sinks);
   staging.finish();
@@ -130,13 +130,13 @@ void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tens
       .has_shape({shape.batch, shape.heads, shape.kv_len})
       .is_writable();
   require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but key_weights has no dropout");
-  const Implementation& backend = api::choose_backend(options.backend, inputs);
+  const Target target = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
   const AttentionParams attn = api::make_params(executor, shape, q, options);
   if (q.elements() == 0 || k.elements() == 0) return fill(executor, totals.unsqueeze(3), 0);
   api::Staging staging(executor);
-  backend.key_weights(executor, {attn, staging.input(q), staging.input(k), View(lse), View(totals)});
+  run(executor, target, KeyWeightsProblem{attn, staging.input(q), staging.input(k), View(lse), View(totals)});
 }
 
 }  // namespace anymask

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "api/dispatch.h"
 #include "api/staging.h"
 #include "api/validate.h"
 #include "plan/planner.h"
@@ -45,14 +44,15 @@ void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOu
                                   decode::page_table_of(cache),
                                   api::check_descales(inputs, shape, options),
                                   decode::DirectMask(lowered)};
-  const Implementation& backend = api::choose_backend(options.backend, inputs);
+  const Target target = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
   if (q.elements() == 0 || shape.batch == 0 || shape.kv_len == 0)
     return api::attend_to_nothing(executor, outputs, options.sinks);
   api::Staging staging(executor);
-  backend.decode(executor, {call, staging.input(q), staging.input(cache.k), staging.input(cache.v),
-                            staging.output(outputs.out), View(outputs.lse), options.batch_invariant});
+  run(executor, target,
+      decode::Problem{call, staging.input(q), staging.input(cache.k), staging.input(cache.v),
+                      staging.output(outputs.out), View(outputs.lse), options.batch_invariant});
   staging.finish();
 }
 

@@ -2,10 +2,7 @@
 #pragma once
 
 #include "anymask/attention.h"
-#include "attention/problem.h"
-#include "core/check.h"
-#include "core/executor.h"
-#include "plan/lowering.h"
+#include "attention/backend.h"
 
 namespace anymask::api {
 
@@ -32,6 +29,9 @@ AttentionParams make_unmasked_params(const planning::Shape& shape, const Tensor&
 /// tokens in their given order.
 AttentionParams make_params(Executor& executor, const planning::Shape& shape, const Tensor& q,
                             const AttentionOptions& options, planning::TokenOrder order = planning::TokenOrder::kGiven);
+
+/// The named back end, or the fastest that fits. Throws, with each one's reason, if there is none.
+Target choose_backend(Backend wanted, const AttentionInputs& inputs);
 
 /// Writes the results of a problem that has no pairs.
 void attend_to_nothing(const Executor& executor, const AttentionOutputs& outputs, const OptionalTensor& sinks);

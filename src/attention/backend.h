@@ -1,43 +1,103 @@
-// What the API knows of a back end.
+// What the API knows of a back end: a table of kernel variants, of which a problem gets the first that it fits.
 #pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
 
 #include "anymask/backend.h"
 #include "attention/decode_problem.h"
-#include "attention/problem.h"
-#include "core/check.h"
 #include "core/executor.h"
 
 namespace anymask {
 
-struct Implementation {
-  Backend backend;
-  /// Whether it runs on this device; and on what, or why not.
-  BackendStatus (*status)(Device device);
-  /// Throws unless it computes with keys of this type, and up to this head dim, on this device.
-  void (*check)(Device device, DType dtype, int64_t dim);
-  void (*forward)(Executor& executor, const ForwardProblem& problem);
-  void (*backward)(Executor& executor, const BackwardProblem& problem);
-  void (*decode)(Executor& executor, const decode::Problem& problem);
-  void (*key_weights)(Executor& executor, const KeyWeightsProblem& problem);
-  /// What `forward` and `backward` can read.
-  planning::TokenOrder token_order = planning::TokenOrder::kGiven;
+/// What a problem may have that lets a specialised kernel run it.
+enum Trait : uint32_t {
+  /// The two rows of mask tiles in a Q tile often visit different columns (plan/granularity.h).
+  kFineMask = 1,
+  /// The mask is fine, or no query sees many keys.
+  kShortRuns = 2,
+  /// decode::Problem::takes_fast_path
+  kFastDecode = 4,
+  kVAliasesK = 8,
 };
 
-inline void refuse_float8(DType dtype, Backend backend) {
-  require<TypeError>(dtype != DType::kFloat8E4M3, "k has type ", dtype,
-                     ", which only backend 'hopper' takes, and not '", backend, "'; convert the inputs to 16 bits");
+/// What a problem has, or the most that a kernel takes. A kernel for kRuntime takes any score modifier, and one with no
+/// `dtype`, which is that of K, takes any type.
+struct Signature {
+  std::optional<DType> dtype;
+  int dim, value_dim;
+  ScoreModKind score_mod;
+  /// A kernel needs all of its own.
+  uint32_t traits;
+};
+
+Signature signature_of(const ForwardProblem& problem);
+Signature signature_of(const decode::Problem& problem);
+Signature signature_of(const AttentionParams& attn, const Tensor& k, const Tensor& v);
+inline Signature signature_of(const BackwardProblem& own) { return signature_of(own.attn, own.k, own.v); }
+inline Signature signature_of(const KeyWeightsProblem& own) { return signature_of(own.attn, own.k, own.k); }
+
+struct Kernel;
+
+/// A back end on one device. It runs the kernels up to its `arch`, such as 80, that fit `shared_bytes` for each CTA.
+struct Target {
+  Backend backend;
+  const std::vector<Kernel>& kernels;
+  int arch = 0, shared_bytes = 0, sm_count = 0;
+
+  /// TMA can read the tokens in any order.
+  planning::TokenOrder token_order() const {
+    return arch == 90 ? planning::TokenOrder::kAny : planning::TokenOrder::kGiven;
+  }
+};
+
+template <class Problem>
+using Launch = void (*)(Executor& executor, const Problem& problem, const Target& target);
+
+struct Kernel {
+  std::string name;
+  std::variant<Launch<ForwardProblem>, Launch<BackwardProblem>, Launch<decode::Problem>, Launch<KeyWeightsProblem>>
+      launch;
+  Signature takes = {{}, decode::kMlaDim, decode::kMlaDim, ScoreModKind::kRuntime, 0};
+  int arch = 0, shared_bytes = 0;
+  /// The rows of mask tiles that must all be empty for it to skip them.
+  int skips_together = 1;
+
+  bool fits(const Signature& problem, const Target& target) const;
+};
+
+/// The API has checked that some kernel fits.
+template <class Problem>
+const Kernel& choose_variant(const Target& target, const Signature& signature) {
+  for (const Kernel& kernel : target.kernels) {
+    if (std::holds_alternative<Launch<Problem>>(kernel.launch) && kernel.fits(signature, target)) return kernel;
+  }
+  throw std::logic_error("no kernel fits the problem");
 }
+
+/// The last kernel that this thread launched, by which tests know that they have run every one.
+inline thread_local const Kernel* last_launched = nullptr;
+
+template <class Problem>
+void run(Executor& executor, const Target& target, const Problem& problem) {
+  last_launched = &choose_variant<Problem>(target, signature_of(problem));
+  std::get<Launch<Problem>>(last_launched->launch)(executor, problem, target);
+}
+
+// `status` says whether a back end runs on a device; and on what, or why not. `target` throws unless it computes with
+// this type and head dim there.
 
 namespace cpu {
-extern const Implementation kImplementation;
-}
+BackendStatus status(Device device);
+Target target();
+}  // namespace cpu
 
-namespace sm80 {
-extern const Implementation kImplementation;
-}
-
-namespace sm90 {
-extern const Implementation kImplementation;
-}
+namespace gpu {
+BackendStatus status(Backend backend, Device device);
+Target target(Backend backend, Device device, DType dtype, int64_t dim);
+/// All that this build has, the newest architecture first. CMake writes it, from the tables in each variants.h.
+const std::vector<Kernel>& kernels();
+}  // namespace gpu
 
 }  // namespace anymask

@@ -45,7 +45,7 @@ void run_with_workspaces(Executor& executor, int64_t count, Task task) {
   executor.run_tasks(count, [&](int64_t index, int thread) { task(index, thread, workspaces + thread * bytes); });
 }
 
-void forward(Executor& executor, const ForwardProblem& problem) {
+void forward(Executor& executor, const ForwardProblem& problem, const Target& /*target*/) {
   const planning::Shape& shape = problem.attn.shape;
   const int tiles = problem.attn.plan.tile_index<Major::kQuery>().tiles;
   run_with_workspaces(
@@ -70,7 +70,7 @@ void write_sums(const Tensor& to, int64_t batch, int64_t head, Range keys, const
 }
 
 /// A task owns a key head. Where there are too few to go round, several share its queries, each with sums of its own.
-void backward(Executor& executor, const BackwardProblem& problem) {
+void backward(Executor& executor, const BackwardProblem& problem, const Target& /*target*/) {
   const AttentionParams& attn = problem.attn;
   preprocess_backward(executor, attn, problem.preprocess);
   const planning::Shape& shape = attn.shape;
@@ -103,7 +103,7 @@ void backward(Executor& executor, const BackwardProblem& problem) {
 }
 
 /// Always batch invariant, which also keeps the result independent of the number of threads.
-void decode(Executor& executor, const decode::Problem& given) {
+void decode(Executor& executor, const decode::Problem& given, const Target& /*target*/) {
   constexpr int kTasksPerThread = 8;
   decode::Problem problem = given;
   problem.batch_invariant = true;
@@ -118,7 +118,7 @@ void decode(Executor& executor, const decode::Problem& given) {
   decode::combine_splits(executor, problem.call, schedule, results);
 }
 
-void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
+void key_weights(Executor& executor, const KeyWeightsProblem& problem, const Target& /*target*/) {
   const planning::Shape& shape = problem.attn.shape;
   const int columns = problem.attn.plan.columns;
   run_with_workspaces(executor, int64_t{shape.batch} * shape.heads * columns,
@@ -129,15 +129,20 @@ void key_weights(Executor& executor, const KeyWeightsProblem& problem) {
                       });
 }
 
+}  // namespace
+
 BackendStatus status(Device device) {
   if (!device.is_cpu()) return {Backend::kCpu, false, text("the tensors are on ", device)};
   return {Backend::kCpu, true, text(kernels().instruction_set, " instructions")};
 }
 
-void check(Device /*device*/, DType dtype, int64_t /*dim*/) { refuse_float8(dtype, Backend::kCpu); }
-
-}  // namespace
-
-const Implementation kImplementation{Backend::kCpu, status, check, forward, backward, decode, key_weights};
+Target target() {
+  const auto named = [](const char* pass) { return text("cpu_", pass, "_", kernels().instruction_set); };
+  static const std::vector<Kernel> table{{named("forward"), forward},
+                                         {named("backward"), backward},
+                                         {named("decode"), decode},
+                                         {named("key_weights"), key_weights}};
+  return {Backend::kCpu, table};
+}
 
 }  // namespace anymask::cpu

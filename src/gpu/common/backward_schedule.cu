@@ -24,12 +24,12 @@ bool all_tiles_are_long(const AttentionParams& attn) {
 
 /// Items of unequal length drift apart, until they are at all the heads of a group at once. Should those not fit L2,
 /// they are taken a few at a time. That has dK and dV summed in memory, so it pays only if items are known to be long.
-int splits_for_cache(Device device, const AttentionParams& attn, int dim, int value_dim) {
+int splits_for_cache(Device device, const AttentionParams& attn, int dim) {
   constexpr int64_t kLongTile = 4096;  // queries
   const planning::Bands& bands = attn.plan.bands;
   const int64_t queries = std::min<int64_t>(bands.window.left + bands.window.right, bands.q_len);
   if (attn.plan.is_planned() || queries < kLongTile) return 1;
-  const int64_t bytes_per_query = 2 * (dim + value_dim) + 4 * dim;  // Q, dO and the sums of dQ
+  const int64_t bytes_per_query = (2 + 2 + 4) * dim;  // Q, dO and the sums of dQ
   const int64_t splits = ceil_div(attn.group() * queries * bytes_per_query, int64_t{properties(device).l2_bytes / 2});
   return static_cast<int>(std::min<int64_t>(splits, kMaxSplits));
 }
@@ -45,13 +45,12 @@ __global__ void convert_dq(const __grid_constant__ AttentionParams attn,
 }  // namespace
 
 BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& problem, int kv_mask_tiles, int dim,
-                                   int value_dim, int ctas, bool fuses_dq) {
+                                   int ctas, bool fuses_dq) {
   const AttentionParams& attn = problem.attn;
   const planning::Shape& shape = attn.shape;
   const planning::PlanView& plan = attn.plan;
   const planning::TileIndex& tile_index = plan.tile_index<Major::kKey>();
-  BackwardSchedule schedule{
-      {}, kv_mask_tiles, 1, 1, 0, 0, dim, value_dim, plan.heads > shape.kv_heads, problem.deterministic};
+  BackwardSchedule schedule{{}, kv_mask_tiles, 1, 1, 0, 0, dim, plan.heads > shape.kv_heads, problem.deterministic};
   schedule.dq = View(problem.dq), schedule.stored_dim = static_cast<int>(problem.dq.shape[3]);
   schedule.dq_eight_rows = schedule.dq.offset(0, 0, plan.permutation.token(8));
   schedule.rows = plan.rows, schedule.heads = shape.heads, schedule.dq_tiles_per_kv_head = attn.group() * plan.rows;
@@ -60,7 +59,7 @@ BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& pr
   const int64_t kv_tiles = int64_t{batch_heads} * tile_index.tiles * per_tile;
   const int64_t most_splits = std::clamp<int64_t>(attn.group() * int64_t{plan.rows} / kShortestSplit, 1, kMaxSplits);
   const auto splits = static_cast<int>(std::min(ceil_div(int64_t{2} * ctas, kv_tiles), most_splits));
-  const int for_cache = fuses_dq ? splits_for_cache(executor.device(), attn, dim, value_dim) : 1;
+  const int for_cache = fuses_dq ? splits_for_cache(executor.device(), attn, dim) : 1;
   schedule.head_splits = std::min(std::max(splits, for_cache), attn.group());
   schedule.row_splits = std::max(splits / schedule.head_splits, 1);
 
@@ -90,7 +89,7 @@ BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& pr
   schedule.next_work = take(1), schedule.dq_semaphores = take(dq_semaphores),
   schedule.dkv_semaphores = take(dkv_semaphores);
   if (fuses_dq) schedule.fused = {take(1), take(1), take(heads), take(ctas), take(1)};
-  schedule.dkv_accumulator = executor.scratch<float>(joined * kv_mask_tiles * kMaskTile * (dim + value_dim));
+  schedule.dkv_accumulator = executor.scratch<float>(joined * kv_mask_tiles * kMaskTile * 2 * dim);
   return schedule;
 }
 

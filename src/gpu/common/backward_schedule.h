@@ -33,7 +33,7 @@ struct BackwardSchedule {
   /// Where all items are long, blocks would end far apart. So the last few items are cut in two, with a ticket each.
   int work_count, halved_tiles;
   /// The head dims of the kernel, which may be more than the tensors'.
-  int dim, value_dim;
+  int dim;
   /// Each query head has its own mask, so that the plan's order of keys says nothing of a whole group.
   bool masks_differ_in_group;
   bool deterministic;
@@ -64,7 +64,7 @@ inline constexpr int kMaxKeyWarps = 8;
 
 /// It also measures the rows; and clears the sums of dQ, unless the kernel `keeps_sums`.
 BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& problem, int kv_mask_tiles, int dim,
-                                   int value_dim, int ctas, bool fuses_dq = false);
+                                   int ctas, bool fuses_dq = false);
 
 /// Each warp's add must cover consecutive addresses. Hopper adds four floats at once, so its sums end in [lane, 4];
 /// other GPUs add one, so theirs end in [4, lane].

@@ -1,8 +1,8 @@
 // What the GPU kernels for serving have in common. Four warps find the block's work and move its rows.
 #pragma once
 
-#include "attention/split_kv.h"
 #include "gpu/common/async_tensor.cuh"
+#include "gpu/common/pdl_passes.h"
 #include "gpu/common/tile_fragment.cuh"
 
 namespace anymask::decode {

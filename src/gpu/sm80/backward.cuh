@@ -30,10 +30,11 @@ struct BackwardParams {
   int stages;
 };
 
-template <class Element, int kShapeIndex, bool kHasScoreMod, Generation kGeneration>
+template <class Variant>
 class BackwardKernel {
-  using Mod = ScoreMod<kHasScoreMod ? ScoreModKind::kRuntime : ScoreModKind::kIdentity>;
-  static constexpr BackwardShape kShape = kBackwardShapes[kShapeIndex];
+  using Element = typename Variant::Element;
+  using Mod = typename Variant::Mod;
+  static constexpr BackwardShape kShape = Variant::kShape;
   static constexpr int kDim = kShape.dim, kKvMaskTiles = kShape.kv_mask_tiles, kShares = kShape.column_shares;
   static constexpr bool kCompact = kShape.compact;
   static constexpr int kKeys = kKvMaskTiles * kMaskTile, kColumns = kDim / kShares, kWarps = 4 * kKvMaskTiles * kShares;
@@ -63,7 +64,18 @@ class BackwardKernel {
   static constexpr int kThreads = 32 * kWarps;
   using Params = BackwardParams;
   using Shared = std::conditional_t<kCompact, CompactShared, RoomyShared>;
-  static_assert(sizeof(Shared) <= kShape.card);
+  static_assert(sizeof(Shared) <= Variant::kSharedBytes);
+
+  static void launch(Executor& executor, const BackwardProblem& problem, const Target& target) {
+    const auto schedule =
+        gpu::schedule_backward(executor, problem, kKvMaskTiles, kDim, target.sm_count * 256 / kThreads);
+    const int stages = kCompact ? 1 : stages_for<Shared>(target, kThreads);
+    gpu::launch<run_cta<BackwardKernel>>(
+        executor, schedule.work_count, kThreads, bytes_with<Shared>(stages),
+        Params{problem.q, problem.k, problem.v, problem.d_out, problem.dk, problem.dv, problem.attn, schedule,
+               problem.preprocess.statistics, problem.d_bias, stages});
+    gpu::postprocess_dq(executor, problem, schedule, gpu::DqOrder::kByFloats);
+  }
 
   ANYMASK_DEVICE BackwardKernel(const Params& params, Shared& shared)
       : params_(params), attn_(params.attn), shared_(shared) {}
@@ -129,7 +141,7 @@ class BackwardKernel {
     wait_for_tiles();
     const bool copies = staged && !tiles.done();
     if (copies && !is_second()) load_stage(tiles.next_index());
-    if constexpr (!kHasScoreMod)
+    if constexpr (Mod::kIsIdentity)
       gpu::preset_scores(scores[0], {rows.lse_log2 + gpu::first_query(first)}, attn_.score_options.scale);
     tile::warp_gemm<kDim>(dp, tile::operand_a(values(), warp_row()), tile::operand_b(now.d_out, first_query));
     if constexpr (kCompact) {
@@ -142,7 +154,7 @@ class BackwardKernel {
 
     tile::Packed<kQueries> p[1], ds[1];
     const bool owns_scores = kSharesScores || first_column() == 0;
-    if constexpr (kHasScoreMod) {
+    if constexpr (!Mod::kIsIdentity) {
       const uint32_t kept = attn_.dropout ? fragment.kept() >> first : kAllVisible;
       gpu::compute_ds_with_score_mod<Element, Mod>(p[0], ds[0], scores[0], dp[0], fragment, visible, kept, rows, first,
                                                    params_.d_bias, owns_scores);

@@ -10,40 +10,34 @@
 // Latent attention's 512 columns are too many for a warp, so two score the same keys and keep half each.
 #pragma once
 
-#include <array>
-#include <type_traits>
-
 #include "gpu/common/decode.cuh"
-#include "gpu/common/launch.cuh"
+#include "gpu/sm80/cta.cuh"
 #include "gpu/tile/float8_gemm.cuh"
 #include "gpu/tile/softmax.cuh"
 
-namespace anymask::decode {
+namespace anymask::sm80 {
 
-struct WarpShape {
-  int dim, value_dim;
-  int rows, stage_keys, column_shares;
-  /// The most that the registers leave room for on a multiprocessor.
-  int ctas;
-};
+using namespace decode;
 
-inline constexpr std::array kWarpShapes = {
-    WarpShape{.dim = 64, .value_dim = 64, .rows = 64, .stage_keys = 64, .column_shares = 1, .ctas = 3},
-    WarpShape{.dim = 128, .value_dim = 128, .rows = 64, .stage_keys = 64, .column_shares = 1, .ctas = 2},
-    WarpShape{.dim = 256, .value_dim = 256, .rows = 64, .stage_keys = 32, .column_shares = 1, .ctas = 2},
-    WarpShape{.dim = kMlaDim, .value_dim = kMlaValueDim, .rows = 16, .stage_keys = 32, .column_shares = 2, .ctas = 2},
-};
-
-struct WarpParams {
+struct DecodeKernelParams {
   int stages, stage_bytes;
   bool v_aliases_k;
   DecodeArgs args;
 };
 
-/// `Stored` is the cache's type. An 8-bit one is multiplied as float16, which holds it exactly.
-template <class Stored, int kShapeIndex>
+template <class Kernel>
+__global__ __launch_bounds__(kLoadThreads,
+                             Kernel::kCtas) void run_decode(const __grid_constant__ DecodeKernelParams params) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  Kernel(params, memory).run();
+}
+
+template <class Variant>
 class DecodeKernel {
-  static constexpr WarpShape kShape = kWarpShapes[kShapeIndex];
+  /// The cache's type. FP8 is dequantised in registers to float16, which holds it exactly. wgmma would need that done
+  /// in shared memory, which has not the bandwidth.
+  using Stored = typename Variant::Element;
+  static constexpr DecodeShape kShape = Variant::kShape;
   static constexpr int kDim = kShape.dim, kKeys = kShape.stage_keys, kShares = kShape.column_shares;
   static constexpr int kColumns = kShape.value_dim / kShares, kWorkers = kLoadWarps / kShares;
   static constexpr int kSlice = 16, kOwnKeys = kKeys / kLoadWarps, kStagesPerTile = kMaskTile / kKeys,
@@ -61,14 +55,29 @@ class DecodeKernel {
  public:
   using KeyTile = tile::SharedTile<Element, kKeys, kDim / kPerWord, kSwizzle>;
   using ValueTile = tile::SharedTile<Element, kKeys, kShape.value_dim / kPerWord, kSwizzle>;
-  static constexpr int kCtas = kShape.ctas, kMaxStages = 6;
+  static constexpr int kCtas = kShape.ctas_per_sm, kMaxStages = 6;
   static constexpr int kQueryBytes = kHoldsQueries ? 0 : kWarpRows * kDim * 2;
 
-  static constexpr int shared_bytes(int stages, int stage_bytes) {
-    return kQueryBytes + max<int>(stages * stage_bytes, sizeof(Sums));
+  static void launch(Executor& executor, const Problem& given, const Target& target) {
+    Problem problem = given;
+    if constexpr (kFloat8) problem.q = given.q.dtype == given.k.dtype ? gpu::dequantise(executor, given.q) : given.q;
+    const int stage_bytes = sizeof(KeyTile) + (problem.v_aliases_k() ? 0 : sizeof(ValueTile));
+    const auto bytes = [&](int stages) { return kQueryBytes + max<int>(stages * stage_bytes, sizeof(Sums)); };
+    const auto ctas = [&](int stages) { return min(gpu::ctas_that_fit(target.shared_bytes, bytes(stages)), kCtas); };
+    // As many stages as cost no CTA, but two if they fit at all.
+    int stages = ctas(2) > 0 ? 2 : 1;
+    while (stages < kMaxStages && ctas(stages + 1) == ctas(stages)) ++stages;
+    const DecodeArgs args = DecodeArgs::make(executor, problem, kShape.rows, ctas(stages) * target.sm_count);
+    gpu::launch<run_decode<DecodeKernel>>(executor, args.schedule.ctas(), kLoadThreads, bytes(stages),
+                                          DecodeKernelParams{stages, stage_bytes, problem.v_aliases_k(), args});
+    if constexpr (Variant::kArch == 90) {
+      gpu::combine_splits_early(executor, args.call, args.schedule, args.outputs);
+    } else {
+      combine_splits(executor, args.call, args.schedule, args.outputs);
+    }
   }
 
-  ANYMASK_DEVICE DecodeKernel(const WarpParams& params, std::byte* memory)
+  ANYMASK_DEVICE DecodeKernel(const DecodeKernelParams& params, std::byte* memory)
       : params_(params), args_(params.args), call_(params.args.call), memory_(memory), warp_(ptx::warp()) {}
 
   ANYMASK_DEVICE void run() {
@@ -301,7 +310,7 @@ class DecodeKernel {
     }
   }
 
-  const WarpParams& params_;
+  const DecodeKernelParams& params_;
   const DecodeArgs& args_;
   const DecodeParams& call_;
   std::byte* memory_;
@@ -313,37 +322,4 @@ class DecodeKernel {
   tile::Accumulator<kColumns> out_[1];
 };
 
-template <class Kernel>
-__global__ __launch_bounds__(kLoadThreads, Kernel::kCtas) void run_warps(const __grid_constant__ WarpParams params) {
-  extern __shared__ __align__(1024) std::byte memory[];
-  Kernel(params, memory).run();
-}
-
-/// Launches the first of `kShapes` shapes that holds the problem, for a card with so much shared memory in a block. The
-/// caller joins the parts.
-template <class Stored, int kShapes = kWarpShapes.size(), int kIndex = 0>
-DecodeArgs launch_warps(Executor& executor, const Problem& problem, int card_bytes) {
-  constexpr WarpShape kShape = kWarpShapes[kIndex];
-  if constexpr (kIndex + 1 < kShapes) {
-    if (problem.k.shape[3] > kShape.dim || problem.v.shape[3] > kShape.value_dim) {
-      return launch_warps<Stored, kShapes, kIndex + 1>(executor, problem, card_bytes);
-    }
-  }
-  using Kernel = DecodeKernel<Stored, kIndex>;
-  const bool in_keys = problem.v_aliases_k();
-  const int stage_bytes = sizeof(typename Kernel::KeyTile) + (in_keys ? 0 : sizeof(typename Kernel::ValueTile));
-  const auto ctas_with = [&](int stages) {
-    return min(gpu::ctas_that_fit(card_bytes, Kernel::shared_bytes(stages, stage_bytes)), Kernel::kCtas);
-  };
-  // As many stages as cost no block, but two if they fit at all.
-  int stages = ctas_with(2) > 0 ? 2 : 1;
-  while (stages < Kernel::kMaxStages && ctas_with(stages + 1) == ctas_with(stages)) ++stages;
-  const DecodeArgs args =
-      DecodeArgs::make(executor, problem, kShape.rows, ctas_with(stages) * gpu::properties(executor.device()).sm_count);
-  gpu::launch<run_warps<Kernel>>(executor, args.schedule.ctas(), kLoadThreads,
-                                 Kernel::shared_bytes(stages, stage_bytes),
-                                 WarpParams{stages, stage_bytes, in_keys, args});
-  return args;
-}
-
-}  // namespace anymask::decode
+}  // namespace anymask::sm80

@@ -20,10 +20,11 @@ struct ForwardParams {
   int stages;
 };
 
-template <class Element, int kShapeIndex, bool kHasScoreMod, Generation kGeneration>
+template <class Variant>
 class ForwardKernel {
-  using Mod = ScoreMod<kHasScoreMod ? ScoreModKind::kRuntime : ScoreModKind::kIdentity>;
-  static constexpr ForwardShape kShape = kForwardShapes[kShapeIndex];
+  using Element = typename Variant::Element;
+  using Mod = typename Variant::Mod;
+  static constexpr ForwardShape kShape = Variant::kShape;
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim;
 
  public:
@@ -40,7 +41,16 @@ class ForwardKernel {
 
     ANYMASK_DEVICE Stage& stage(int n) { return (&first_stage)[n]; }
   };
-  static_assert(sizeof(Shared) <= kShape.card && kValueDim <= kDim);
+  static_assert(sizeof(Shared) <= Variant::kSharedBytes && kValueDim <= kDim);
+
+  static void launch(Executor& executor, const ForwardProblem& problem, const Target& target) {
+    constexpr int kLastTilesPerSm = 6;
+    const gpu::RasterOrder order = gpu::forward_order(problem.attn, kMaskTiles, kLastTilesPerSm * target.sm_count);
+    const int stages = stages_for<Shared>(target, kThreads);
+    gpu::launch<run_cta<ForwardKernel>>(
+        executor, order.work_count(), kThreads, bytes_with<Shared>(stages),
+        Params{problem.q, problem.k, problem.v, problem.out, problem.attn, problem.lse, order, stages});
+  }
 
   ANYMASK_DEVICE ForwardKernel(const Params& params, Shared& shared)
       : params_(params), attn_(params.attn), shared_(shared) {}
@@ -120,7 +130,7 @@ class ForwardKernel {
     fragment(m, column).template modify<Mod>(scores, visible);
     if (partial) tile::apply_mask<32>(scores, visible, -kInfinity);
     if (softmax_[m].step(scores, p, rescale, scale())) tile::scale_rows(out_[m], rescale);
-    if (kHasScoreMod && attn_.dropout) tile::apply_mask(p, fragment(m, column).kept());
+    if (!Mod::kIsIdentity && attn_.dropout) tile::apply_mask(p, fragment(m, column).kept());
   }
 
   ANYMASK_DEVICE float scale() const { return Mod::softmax_scale(attn_.score_options); }

@@ -14,7 +14,7 @@ struct KeyWeightsParams {
   gpu::RasterOrder order;
 };
 
-template <class Element, Generation kGeneration>
+template <class Variant>
 class KeyWeightsKernel {
  public:
   static constexpr int kThreads = 128;
@@ -23,13 +23,21 @@ class KeyWeightsKernel {
   struct Shared {
     /// There is one for each 64 columns of the head dim.
     struct Stage {
-      tile::SharedTile<Element, kMaskTile, kMaskTile> q, k;
+      tile::SharedTile<typename Variant::Element, kMaskTile, kMaskTile> q, k;
     };
     float lse[kMaskTile];
     Stage first_stage;
 
     ANYMASK_DEVICE Stage& at(int column) { return (&first_stage)[column / kMaskTile]; }
   };
+
+  static void launch(Executor& executor, const KeyWeightsProblem& problem, const Target& /*target*/) {
+    const AttentionParams& attn = problem.attn;
+    const gpu::RasterOrder order(attn.shape.batch, attn.shape.heads, attn.plan.columns, attn.group(), 0);
+    gpu::launch<run_cta<KeyWeightsKernel>>(executor, order.work_count(), kThreads,
+                                           bytes_with<Shared>(ceil_div(problem.k.shape[3], kMaskTile)),
+                                           Params{problem.q, problem.k, attn, problem.lse, problem.totals, order});
+  }
 
   ANYMASK_DEVICE KeyWeightsKernel(const Params& params, Shared& shared)
       : params_(params), attn_(params.attn), shared_(shared) {}

@@ -1,71 +1,69 @@
-// The kernels that are built. A problem runs on the first shape that holds its head dims and fits the card.
+// The cp.async and mma.sync kernels that are built. A problem runs on the first row that it and the GPU fit.
 #pragma once
 
-#include <array>
-
-#include "attention/decode_problem.h"
-#include "attention/problem.h"
-#include "core/executor.h"
+#include "gpu/common/variant.h"
 
 namespace anymask::sm80 {
 
-/// The shared memory that a block may have on sm_75; on sm_86, sm_89 and sm_120; and on sm_80.
-inline constexpr int kSmallCard = 64 << 10, kMiddleCard = 99 << 10, kLargeCard = 163 << 10;
-
-/// What the kernels are chosen for.
-struct Card {
-  int shared_bytes, sm_count;
-};
+using gpu::kIdentity, gpu::kRuntime, gpu::kMiddleGpu, gpu::kLargeGpu, gpu::Variant;
 
 struct ForwardShape {
   int dim, value_dim;
-  /// Cells of queries in a block. Each of its four warps has 16 rows of each.
+  /// Mask tiles of queries in a CTA. Each of its four warps has 16 rows of each.
   int q_mask_tiles;
-  /// The smallest card that it must fit.
-  int card;
+
+  constexpr int skips_together() const { return q_mask_tiles; }
 };
 
-inline constexpr std::array kForwardShapes = {
-    ForwardShape{.dim = 64, .value_dim = 64, .q_mask_tiles = 2, .card = kSmallCard},
-    ForwardShape{.dim = 128, .value_dim = 128, .q_mask_tiles = 2, .card = kSmallCard},
-    ForwardShape{.dim = 256, .value_dim = 256, .q_mask_tiles = 1, .card = kMiddleCard},
+inline constexpr Variant<ForwardShape> kForwardVariants[] = {
+    {"d64", {64, 64, 2}, kIdentity},
+    {"d64_score_mod", {64, 64, 2}, kRuntime},
+    {"d128", {128, 128, 2}, kIdentity},
+    {"d128_score_mod", {128, 128, 2}, kRuntime},
+    {"d256", {256, 256, 1}, kIdentity, 0, kMiddleGpu},
+    {"d256_score_mod", {256, 256, 1}, kRuntime, 0, kMiddleGpu},
 };
 
 struct BackwardShape {
   int dim, value_dim;
-  /// Cells of keys in a block, each with four warps for each share of the columns of dK and dV.
+  /// Mask tiles of keys in a CTA, each with four warps for each share of the columns of dK and dV.
   int kv_mask_tiles, column_shares;
-  /// Values are loaded again in each step, into the queries' buffer.
-  bool compact;
-  int card;
+  /// V is loaded again in each iteration, into Q's buffer.
+  bool compact = false;
 };
 
-inline constexpr std::array kBackwardShapes = {
-    BackwardShape{
-        .dim = 64, .value_dim = 64, .kv_mask_tiles = 1, .column_shares = 1, .compact = false, .card = kSmallCard},
-    BackwardShape{
-        .dim = 128, .value_dim = 128, .kv_mask_tiles = 2, .column_shares = 1, .compact = false, .card = kLargeCard},
-    BackwardShape{
-        .dim = 128, .value_dim = 128, .kv_mask_tiles = 1, .column_shares = 1, .compact = true, .card = kSmallCard},
-    BackwardShape{
-        .dim = 256, .value_dim = 256, .kv_mask_tiles = 1, .column_shares = 2, .compact = false, .card = kLargeCard},
-    BackwardShape{
-        .dim = 256, .value_dim = 256, .kv_mask_tiles = 1, .column_shares = 2, .compact = true, .card = kMiddleCard},
+inline constexpr Variant<BackwardShape> kBackwardVariants[] = {
+    {"d64", {64, 64, 1, 1}, kIdentity},
+    {"d64_score_mod", {64, 64, 1, 1}, kRuntime},
+    {"d128", {128, 128, 2, 1}, kIdentity, 0, kLargeGpu},
+    {"d128_score_mod", {128, 128, 2, 1}, kRuntime, 0, kLargeGpu},
+    {"d128_compact", {128, 128, 1, 1, true}, kIdentity},
+    {"d128_compact_score_mod", {128, 128, 1, 1, true}, kRuntime},
+    {"d256", {256, 256, 1, 2}, kIdentity, 0, kLargeGpu},
+    {"d256_score_mod", {256, 256, 1, 2}, kRuntime, 0, kLargeGpu},
+    {"d256_compact", {256, 256, 1, 2, true}, kIdentity, 0, kMiddleGpu},
+    {"d256_compact_score_mod", {256, 256, 1, 2, true}, kRuntime, 0, kMiddleGpu},
 };
 
-/// sm_75 has kernels of its own, for float16 and the shapes that fit it.
-enum class Generation { kTuring, kLater };
+struct DecodeShape {
+  int dim, value_dim;
+  /// A Q tile's rows, a stage's keys, and the warps that divide O's columns.
+  int rows, stage_keys, column_shares;
+  /// The most that the registers leave room for.
+  int ctas_per_sm;
+};
 
-template <class Element, Generation kGeneration>
-void launch_forward(Executor& executor, const ForwardProblem& problem, const Card& card);
+inline constexpr Variant<DecodeShape> kDecodeVariants[] = {
+    {"d64", {64, 64, 64, 64, 1, 3}},
+    {"d128", {128, 128, 64, 64, 1, 2}},
+    {"d256", {256, 256, 64, 32, 1, 2}, kRuntime, 0, kMiddleGpu},
+    {"mla", {decode::kMlaDim, decode::kMlaValueDim, 16, 32, 2, 2}, kRuntime, 0, kMiddleGpu},
+};
 
-template <class Element, Generation kGeneration>
-void launch_backward(Executor& executor, const BackwardProblem& problem, const Card& card);
+struct KeyWeightsShape {
+  int dim, value_dim;
+};
 
-template <class Element, Generation kGeneration>
-void launch_decode(Executor& executor, const decode::Problem& problem, const Card& card);
-
-template <class Element, Generation kGeneration>
-void launch_key_weights(Executor& executor, const KeyWeightsProblem& problem);
+inline constexpr Variant<KeyWeightsShape> kKeyWeightsVariants[] = {{"d256", {kMaxHeadDim, kMaxHeadDim}}};
 
 }  // namespace anymask::sm80

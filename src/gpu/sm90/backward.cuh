@@ -58,7 +58,7 @@ class BackwardConsumer {
  private:
   using Element = typename Config::Element;
   using Mod = typename Config::Mod;
-  static constexpr bool kSharesKeys = Config::kSharesKeys, kHasScoreMod = Config::kHasScoreMod;
+  static constexpr bool kSharesKeys = Config::kSharesKeys, kHasScoreMod = !Mod::kIsIdentity;
   static constexpr int kShares = kSharesKeys ? 2 : 1;
   static constexpr int kQueries = kMaskTile / kShares;
   static constexpr int kKeyColumns = Config::kDim / kShares, kValueColumns = Config::kValueDim / kShares;
@@ -387,12 +387,26 @@ class BackwardConsumer {
   int ref_, skips_, skipped_;
 };
 
-template <class Config>
+template <class Variant>
 struct BackwardKernel {
+  using Config = BackwardConfig<Variant>;
   using Params = BackwardParams;
   using Shared = typename Config::Shared;
   static constexpr CtaShape kCta = Config::kCta;
   static constexpr int kConsumerWarps = kCta.consumer_warps();
+
+  static void launch(Executor& executor, const BackwardProblem& problem, const Target& target) {
+    const gpu::BackwardSchedule schedule = gpu::schedule_backward(executor, problem, Config::kKvMaskTiles, Config::kDim,
+                                                                  target.sm_count, !problem.deterministic);
+    const auto map = [&](const Tensor& x, int rows = kMaskTile) {
+      return TmaTensor(x, rows, problem.attn.plan.permutation);
+    };
+    launch_ctas<BackwardKernel>(
+        executor, min(schedule.work_count, target.sm_count),
+        {map(problem.q), map(problem.k), map(problem.v), map(problem.d_out), map(problem.dk, kWarpRows),
+         map(problem.dv, kWarpRows), problem.attn, schedule, problem.preprocess.statistics, problem.d_bias});
+    if (problem.deterministic) gpu::postprocess_dq(executor, problem, schedule, gpu::DqOrder::kByFours);
+  }
 
   ANYMASK_DEVICE static void init(const Params& params, Shared& shared) {
     for (const TmaTensor* tensor : {&params.k, &params.q, &params.d_out, &params.v}) ptx::prefetch(tensor->map);

@@ -5,7 +5,6 @@
 
 #include "gpu/common/backward_schedule.cuh"
 #include "gpu/sm90/cta.cuh"
-#include "gpu/sm90/variants.h"
 
 namespace anymask::sm90 {
 
@@ -49,12 +48,10 @@ struct Unconverted {
   int dq_tile, quarter = 0;
 };
 
-template <class ElementType, int kShapeIndex, bool kOptions>
-struct BackwardConfig {
-  using Element = ElementType;
-  static constexpr bool kHasScoreMod = kOptions;
-  using Mod = ScoreMod<kOptions ? ScoreModKind::kRuntime : ScoreModKind::kIdentity>;
-  static constexpr BackwardShape kShape = kBackwardShapes[kShapeIndex];
+template <class Variant>
+struct BackwardConfig : Variant {
+  using Element = typename Variant::Element;
+  static constexpr BackwardShape kShape = Variant::kShape;
   static constexpr CtaShape kCta{.producer_registers = 40};
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kKvMaskTiles = kShape.kv_mask_tiles;
   static constexpr int kKeyStages = kShape.key_stages, kValueStages = kShape.value_stages;

@@ -4,6 +4,7 @@
 
 #include "gpu/common/launch.cuh"
 #include "gpu/sm90/kv_source.cuh"
+#include "gpu/sm90/variants.h"
 #include "gpu/tile/pipeline.cuh"
 #include "gpu/tile/warpgroup_gemm.cuh"
 

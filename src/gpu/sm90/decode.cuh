@@ -207,12 +207,26 @@ class DecodeConsumer {
   tile::Accumulator<kColumns> out_;
 };
 
-template <class Config>
+template <class Variant>
 struct DecodeKernel {
+  using Config = DecodeConfig<Variant>;
   using Params = DecodeKernelParams;
   using Shared = typename Config::Shared;
   static constexpr CtaShape kCta{Config::kShape.producer_registers};
   static constexpr int kConsumerWarps = kCta.consumer_warps();
+
+  static void launch(Executor& executor, const decode::Problem& problem, const Target& target) {
+    const int rows = problem.call.attn.shape.q_len * problem.call.group;
+    const bool alternates = Config::kHoldsQueries && rows <= kMaskTile && !problem.batch_invariant;
+    const auto args = decode::DecodeArgs::make(executor, problem, Config::kRows, target.sm_count, alternates ? 2 : 1);
+    const auto map = [&](const Tensor& x) {
+      return args.contiguous_keys == 0 ? TmaTensor() : TmaTensor(x, args.contiguous_keys);
+    };
+    launch_ctas<DecodeKernel>(
+        executor, args.schedule.ctas(),
+        {map(problem.k), map(problem.v), args, rows > Config::kRows ? ptx::Reuse::kLikely : ptx::Reuse::kNone});
+    gpu::combine_splits_early(executor, args.call, args.schedule, args.outputs);
+  }
 
   ANYMASK_DEVICE static void init(const Params& params, Shared& shared) {
     ptx::griddep_launch_dependents();

@@ -5,7 +5,6 @@
 #include <type_traits>
 
 #include "gpu/sm90/cta.cuh"
-#include "gpu/sm90/variants.h"
 
 namespace anymask::sm90 {
 
@@ -27,12 +26,12 @@ struct Handover {
   tile::Pipeline<1> pipeline;
 };
 
-template <class ElementType, int kShapeIndex, decode::Path kPathKind>
+template <class Variant>
 struct DecodeConfig {
-  using Element = ElementType;
-  static constexpr decode::Path kPath = kPathKind;
-  static constexpr bool kFast = kPath == decode::Path::kFast;
-  static constexpr DecodeShape kShape = kDecodeShapes[kShapeIndex];
+  using Element = typename Variant::Element;
+  static constexpr DecodeShape kShape = Variant::kShape;
+  static constexpr bool kFast = (Variant::kTraits & kFastDecode) != 0;
+  static constexpr decode::Path kPath = kFast ? decode::Path::kFast : decode::Path::kGeneral;
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kStages = kShape.stages;
   /// The values are the keys' first columns, and the warpgroups share their rows.
   static constexpr bool kMla = kDim == decode::kMlaDim;

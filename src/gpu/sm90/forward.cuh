@@ -345,11 +345,37 @@ class ForwardConsumer {
   tile::Softmax<typename Config::Element, kPace> softmax_;
 };
 
-template <class Config>
+template <class Variant>
 struct ForwardKernel {
+  using Config = ForwardConfig<Variant>;
   using Params = ForwardParams;
   using Shared = typename Config::Shared;
   static constexpr CtaShape kCta = Config::kCta;
+
+  static void launch(Executor& executor, const ForwardProblem& problem, const Target& target) {
+    constexpr int kLastTilesPerCta = 4;
+    const AttentionParams& attn = problem.attn;
+    const int room = target.sm_count * kCta.ctas_per_sm;
+    const gpu::RasterOrder order = gpu::forward_order(attn, Config::kWarpgroups, kLastTilesPerCta * room);
+    const int ctas = min(order.work_count(), room);
+    // Tensors that this variant does not read as FP8 are dequantised first.
+    const auto input = [&](const Tensor& x, bool takes_float8, const View& descales, int group) {
+      const bool is_wider = x.dtype == DType::kFloat8E4M3 && !takes_float8;
+      return TmaTensor(is_wider ? gpu::dequantise(executor, x, descales, group) : x, kMaskTile, attn.plan.permutation);
+    };
+    const auto& [of_q, of_k, of_v] = problem.descales;
+    launch_ctas<ForwardKernel>(executor, ctas,
+                               {input(problem.q, Config::kFloat8, of_q, attn.group()),
+                                input(problem.k, Config::kFloat8, of_k, 1),
+                                input(problem.v, false, of_v, 1),
+                                {problem.out, kWarpRows, attn.plan.permutation},
+                                attn,
+                                problem.lse,
+                                problem.descales,
+                                order,
+                                TileCounter(executor, order.work_count(), ctas),
+                                0});
+  }
 
   ANYMASK_DEVICE static void init(const Params& params, Shared& shared) {
     for (const TmaTensor* tensor : {&params.q, &params.k, &params.v, &params.out}) ptx::prefetch(tensor->map);

@@ -7,7 +7,6 @@
 #include "gpu/common/forward.cuh"
 #include "gpu/sm90/cta.cuh"
 #include "gpu/sm90/tile_counter.cuh"
-#include "gpu/sm90/variants.h"
 
 namespace anymask::sm90 {
 
@@ -55,14 +54,15 @@ struct ForwardIteration {
   QTile ended;
 };
 
-template <class ElementType, ForwardShape kShape, bool kOptions>
+template <class Variant>
 struct ForwardConfig {
-  /// The type of Q and K. If it has 8 bits, that of P, V and O is bfloat16.
-  using Scored = ElementType;
+  static constexpr ForwardShape kShape = Variant::kShape;
+  /// The type of Q and K. If it is FP8, that of P, V and O is bfloat16, which keeps long rows accurate.
+  using Scored = typename Variant::Element;
   static constexpr bool kFloat8 = sizeof(Scored) == 1;
   using Element = std::conditional_t<kFloat8, BFloat16, Scored>;
-  static constexpr bool kHasScoreMod = kOptions;
-  using Mod = ScoreMod<kOptions ? ScoreModKind::kRuntime : ScoreModKind::kIdentity>;
+  using Mod = typename Variant::Mod;
+  static constexpr bool kHasScoreMod = !Mod::kIsIdentity;
   static constexpr int kWarpgroups = kShape.q_mask_tiles, kQTile = kWarpgroups * kMaskTile;
   static constexpr CtaShape kCta = kWarpgroups == 2
                                        ? CtaShape{.producer_registers = 40}

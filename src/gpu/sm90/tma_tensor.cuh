@@ -17,8 +17,9 @@ struct TmaTensor {
   int batch_step, head_step;
   mask::TokenPermutation permutation;
 
-  static TmaTensor of(const Tensor& tensor, int box_rows, mask::TokenPermutation permutation = {}) {
-    const int batch_step = tensor.strides[0] != 0, head_step = tensor.strides[1] != 0;
+  TmaTensor() = default;
+  TmaTensor(const Tensor& tensor, int box_rows, mask::TokenPermutation permutation = {})
+      : batch_step(tensor.strides[0] != 0), head_step(tensor.strides[1] != 0), permutation(permutation) {
     Tensor grid = tensor.unsqueeze(2);
     if (batch_step == 0) grid.shape[0] = 1;
     if (head_step == 0) grid.shape[1] = 1;
@@ -27,8 +28,7 @@ struct TmaTensor {
       grid.shape[3] = permutation.width();
     }
     const int across = permutation ? mask::TokenPermutation::kSide : box_rows, columns = 128 / size_of(tensor.dtype);
-    return {ptx::make_tensor_map<5>(grid, {1, 1, box_rows / across, across, columns}, ptx::Swizzle::k128), batch_step,
-            head_step, permutation};
+    map = ptx::make_tensor_map<5>(grid, {1, 1, box_rows / across, across, columns}, ptx::Swizzle::k128);
   }
 
   struct Box {

@@ -1,99 +1,84 @@
-// The kernels that are built. A problem runs on the first shape that holds its head dims; TMA pads it with zeros.
+// The TMA and wgmma kernels that are built. A problem runs on the first row that it fits.
 #pragma once
 
-#include <array>
-
-#include "attention/decode_problem.h"
-#include "attention/problem.h"
-#include "core/executor.h"
+#include "gpu/common/variant.h"
 
 namespace anymask::sm90 {
 
+using gpu::kIdentity, gpu::kRuntime, gpu::Variant;
+
 struct ForwardShape {
   int dim, value_dim;
-  /// Cells of keys in one step.
+  /// Mask tiles of keys in one iteration.
   int kv_mask_tiles;
-  /// Buffers for queries, and for keys and values.
+  /// Pipeline stages for Q, and for K and V.
   int query_stages, key_stages;
-  /// Columns of the output that are staged at once.
+  /// Columns of O that go through shared memory at once.
   int staged_columns;
-  /// Cells of queries in a block, one for each math warpgroup.
+  /// Mask tiles of queries in a CTA, one for each consumer warpgroup.
   int q_mask_tiles = 2;
-  /// Whether a warpgroup leaves out those cells of a step that only the other sees. That lengthens every step.
+  /// Whether a warpgroup skips the mask tiles that only the other sees. That lengthens every iteration.
   bool skip_per_warpgroup = false;
+
+  constexpr int skips_together() const { return skip_per_warpgroup ? 1 : q_mask_tiles; }
 };
 
-inline constexpr std::array kForwardShapes = {
-    ForwardShape{
-        .dim = 64, .value_dim = 64, .kv_mask_tiles = 2, .query_stages = 4, .key_stages = 4, .staged_columns = 64},
-    ForwardShape{
-        .dim = 128, .value_dim = 128, .kv_mask_tiles = 2, .query_stages = 2, .key_stages = 2, .staged_columns = 128},
-    ForwardShape{
-        .dim = 192, .value_dim = 128, .kv_mask_tiles = 2, .query_stages = 1, .key_stages = 2, .staged_columns = 64},
-    ForwardShape{
-        .dim = 256, .value_dim = 256, .kv_mask_tiles = 1, .query_stages = 1, .key_stages = 2, .staged_columns = 128},
+inline constexpr ForwardShape kForward64{64, 64, 2, 4, 4, 64}, kForward128{128, 128, 2, 2, 2, 128};
+inline constexpr ForwardShape kForward192{192, 128, 2, 1, 2, 64}, kForward256{256, 256, 1, 1, 2, 128};
+
+inline constexpr Variant<ForwardShape> kForwardVariants[] = {
+    // Where rows are short, prologues and epilogues outweigh the GEMMs. Three CTAs of one warpgroup then share an SM
+    // and
+    // fill each other's gaps, at the price of loading every key twice as often.
+    {"d64_small", {64, 64, 1, 2, 3, 64, 1}, kIdentity, kShortRuns},
+    {"d128_fine", {128, 128, 2, 2, 2, 128, 2, true}, kIdentity, kFineMask},
+    {"d64", kForward64, kIdentity},
+    {"d128", kForward128, kIdentity},
+    {"d192", kForward192, kIdentity},
+    {"d256", kForward256, kIdentity},
+    {"d64_score_mod", kForward64, kRuntime},
+    {"d128_score_mod", kForward128, kRuntime},
+    {"d192_score_mod", kForward192, kRuntime},
+    {"d256_score_mod", kForward256, kRuntime},
 };
 
-/// Where rows are short, starting and ending them outweighs the products. Three blocks of one cell then share a
-/// multiprocessor and fill each other's gaps, at the price of loading every key twice as often. It suits fine masks
-/// too.
-inline constexpr ForwardShape kSmallShape{.dim = 64,
-                                          .value_dim = 64,
-                                          .kv_mask_tiles = 1,
-                                          .query_stages = 2,
-                                          .key_stages = 3,
-                                          .staged_columns = 64,
-                                          .q_mask_tiles = 1};
-
-/// For masks that leave many tiles half empty.
-inline constexpr ForwardShape kFineShape = [] {
-  ForwardShape shape = kForwardShapes[1];
-  shape.skip_per_warpgroup = true;
-  return shape;
-}();
+inline constexpr Variant<ForwardShape> kFloat8ForwardVariants[] = {kForwardVariants[2], kForwardVariants[3],
+                                                                   kForwardVariants[4], kForwardVariants[5]};
 
 struct BackwardShape {
   int dim, value_dim;
-  /// Cells of keys that a block owns.
+  /// Mask tiles of keys that a CTA owns.
   int kv_mask_tiles;
-  /// Buffers for keys, for values, and for queries with their output gradients.
+  /// Pipeline stages for K, for V, and for Q with dO.
   int key_stages, value_stages, query_stages;
 };
 
-inline constexpr std::array kBackwardShapes = {
-    BackwardShape{
-        .dim = 64, .value_dim = 64, .kv_mask_tiles = 2, .key_stages = 4, .value_stages = 2, .query_stages = 4},
-    BackwardShape{
-        .dim = 128, .value_dim = 128, .kv_mask_tiles = 2, .key_stages = 2, .value_stages = 1, .query_stages = 2},
-    BackwardShape{
-        .dim = 256, .value_dim = 256, .kv_mask_tiles = 1, .key_stages = 1, .value_stages = 1, .query_stages = 2},
+inline constexpr BackwardShape kBackward64{64, 64, 2, 4, 2, 4}, kBackward128{128, 128, 2, 2, 1, 2},
+    kBackward256{256, 256, 1, 1, 1, 2};
+
+inline constexpr Variant<BackwardShape> kBackwardVariants[] = {
+    {"d64", kBackward64, kIdentity},   {"d64_score_mod", kBackward64, kRuntime},
+    {"d128", kBackward128, kIdentity}, {"d128_score_mod", kBackward128, kRuntime},
+    {"d256", kBackward256, kIdentity}, {"d256_score_mod", kBackward256, kRuntime},
 };
 
 struct DecodeShape {
   int dim, value_dim;
-  /// Buffers for a cell of keys and values.
+  /// Pipeline stages, each for one mask tile of K and V.
   int stages;
-  /// What the math warps can spare.
+  /// What the consumers can spare.
   int producer_registers;
 };
 
-inline constexpr std::array kDecodeShapes = {
-    DecodeShape{.dim = 64, .value_dim = 64, .stages = 8, .producer_registers = 120},
-    DecodeShape{.dim = 128, .value_dim = 128, .stages = 4, .producer_registers = 120},
-    DecodeShape{.dim = 256, .value_dim = 256, .stages = 2, .producer_registers = 88},
-    DecodeShape{.dim = decode::kMlaDim, .value_dim = decode::kMlaValueDim, .stages = 2, .producer_registers = 88},
+inline constexpr DecodeShape kDecode64{64, 64, 8, 120}, kDecode128{128, 128, 4, 120}, kDecode256{256, 256, 2, 88};
+inline constexpr DecodeShape kMla{decode::kMlaDim, decode::kMlaValueDim, 2, 88};
+
+/// MLA's keys leave no room for values of their own. Such a call, like one with an FP8 cache, runs on mma.sync.
+inline constexpr Variant<DecodeShape> kDecodeVariants[] = {
+    {"d64_fast", kDecode64, kIdentity, kFastDecode},         {"d64", kDecode64},
+    {"d128_fast", kDecode128, kIdentity, kFastDecode},       {"d128", kDecode128},
+    {"d256_fast", kDecode256, kIdentity, kFastDecode},       {"d256", kDecode256},
+    {"mla_fast", kMla, kIdentity, kFastDecode | kVAliasesK}, {"mla", kMla, kRuntime, kVAliasesK},
 };
-
-/// `Element` is the cache's type.
-template <class Element>
-void launch_decode(Executor& executor, const decode::Problem& problem);
-
-/// Each shape is built for both 16-bit types, with and without the score options and dropout. The forward pass is also
-/// built for 8-bit queries and keys, without them.
-template <class Element>
-void launch_forward(Executor& executor, const ForwardProblem& problem);
-
-template <class Element>
-void launch_backward(Executor& executor, const BackwardProblem& problem);
 
 }  // namespace anymask::sm90

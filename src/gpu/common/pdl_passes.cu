@@ -1,9 +1,9 @@
-#include "gpu/sm90/passes.h"
+#include "gpu/common/pdl_passes.h"
 
 #include "gpu/common/launch.cuh"
 #include "gpu/ptx/basics.cuh"
 
-namespace anymask::sm90 {
+namespace anymask::gpu {
 namespace {
 
 /// Some rows of one head. A thread takes eight elements of several at a time, so that their loads overlap.
@@ -56,8 +56,8 @@ __global__ __launch_bounds__(kPassThreads) void run_dependent_pass(const __grid_
 template <class Pass>
 void launch_pass(const Executor& executor, int64_t count, const Pass& pass) {
   if (count > 0)
-    gpu::launch<run_dependent_pass<Pass>>(executor, ctas_for<Pass>(count), kPassThreads, 0, Counted<Pass>{count, pass},
-                                          gpu::Start::kEarly);
+    launch<run_dependent_pass<Pass>>(executor, ctas_for<Pass>(count), kPassThreads, 0, Counted<Pass>{count, pass},
+                                     Start::kEarly);
 }
 
 }  // namespace
@@ -72,9 +72,9 @@ Tensor dequantise(Executor& executor, const Tensor& tensor, const View& descales
 }
 
 void combine_splits_early(const Executor& executor, const decode::DecodeParams& call, const decode::StreamK& schedule,
-                          const decode::Outputs& results) {
-  decode::with_combine_pass(call, schedule, results,
+                          const decode::Outputs& outputs) {
+  decode::with_combine_pass(call, schedule, outputs,
                             [&](int64_t count, const auto& pass) { launch_pass(executor, count, pass); });
 }
 
-}  // namespace anymask::sm90
+}  // namespace anymask::gpu
