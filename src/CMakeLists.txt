@@ -4,7 +4,7 @@ add_library(anymask STATIC
   plan/direct_mask.cpp plan/granularity.cpp plan/layout.cpp plan/lowering.cpp
   attention/backend.cpp attention/paged_kv.cpp attention/stream_k.cpp
   gpu/backend.cpp cpu/backend.cpp
-  api/attention.cpp api/dispatch.cpp api/paged.cpp api/plan.cpp api/staging.cpp api/validate.cpp)
+  api/attention.cpp api/dispatch.cpp api/explain.cpp api/paged.cpp api/plan.cpp api/staging.cpp api/validate.cpp)
 add_library(anymask::anymask ALIAS anymask)
 target_compile_features(anymask PUBLIC cxx_std_20)
 target_include_directories(anymask PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

@@ -5,6 +5,7 @@
 #include "anymask/backend.h"
 #include "anymask/context.h"
 #include "anymask/error.h"
+#include "anymask/explain.h"
 #include "anymask/formats.h"
 #include "anymask/inspect.h"
 #include "anymask/mask.h"

@@ -136,6 +136,14 @@ void bind_attention(nb::module_& module) {
          const Context& context) { attention({q, k, v}, unpack(outputs), options, context); },
       WithoutGil());
   module.def(
+      "explain",
+      [](const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options, const Context& context) {
+        const Explanation own = explain({q, k, v}, options, context);
+        return std::tuple(to_string(own.backend), own.variant, own.backward_variant, own.tiles_visited, own.tiles,
+                          own.visible_share, own.plan_bytes, own.copied, own.advice, to_string(own));
+      },
+      WithoutGil());
+  module.def(
       "attention_backward",
       [](const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs, const Outputs& d_outputs,
          const std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor>& gradients,

@@ -11,15 +11,6 @@
 namespace anymask {
 namespace {
 
-/// Whether the call is better served with its heads folded into rows and its keys split. If it is batch invariant, the
-/// answer must not depend on the room that the batch has for keys.
-bool has_few_queries(const AttentionParams& attn, bool batch_invariant) {
-  constexpr int kManyKeys = 512;
-  const planning::Shape& shape = attn.shape;
-  return shape.q_len <= kMaskTile && (shape.kv_len >= kManyKeys || batch_invariant) && !attn.dropout &&
-         attn.plan.heads <= shape.kv_heads && int64_t{shape.heads} * max(shape.q_len, shape.batch) <= decode::kMaxRows;
-}
-
 /// Where kernels add the gradient of each score. For repeatable sums, every score gets a place of its own.
 class BiasGradient {
  public:
@@ -74,14 +65,8 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
                                View(outputs.lse),
                                descales,
                                options.batch_invariant};
-  if (has_few_queries(attn, options.batch_invariant)) {
-    const decode::DecodeParams call{
-        attn, attn.group(), {shape.batch, attn.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, descales, {}};
-    run(executor, target,
-        decode::Problem{call, problem.q, problem.k, problem.v, problem.out, problem.lse, options.batch_invariant});
-  } else {
-    run(executor, target, problem);
-  }
+  const std::optional<decode::Problem> decode = decode::instead_of(problem);
+  decode ? run(executor, target, *decode) : run(executor, target, problem);
   staging.finish();
 }
 

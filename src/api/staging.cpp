@@ -8,8 +8,8 @@ namespace {
 constexpr int kChunkBytes = 16;
 }
 
-bool Staging::fits(const Tensor& tensor) const {
-  if (executor_.device().is_cpu() || tensor.elements() == 0) return true;
+bool Staging::fits(const Tensor& tensor) {
+  if (tensor.device.is_cpu() || tensor.elements() == 0) return true;
   const int chunk = kChunkBytes / size_of(tensor.dtype);
   for (int axis = 0; axis < 3; ++axis) {
     const int64_t stride = tensor.strides[axis], least = axis == 2 ? 1 : 0;

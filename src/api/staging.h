@@ -14,13 +14,13 @@ class Staging {
  public:
   explicit Staging(Executor& executor) : executor_(executor) {}
 
+  static bool fits(const Tensor& tensor);
   Tensor input(const Tensor& tensor);
   Tensor output(const Tensor& tensor);
   /// Copies the outputs to where the caller wants them.
   void finish() const;
 
  private:
-  bool fits(const Tensor& tensor) const;
   Tensor stand_in(const Tensor& tensor);
 
   Executor& executor_;

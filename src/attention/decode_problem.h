@@ -133,4 +133,18 @@ struct Problem {
   }
 };
 
+/// A forward problem as a decode problem, if it has few enough queries to gain from GQA packing and split-KV. If it is
+/// batch invariant, the answer must not depend on the room that the batch has for keys.
+inline std::optional<Problem> instead_of(const ForwardProblem& forward) {
+  constexpr int kManyKeys = 512;
+  const auto& [attn, q, k, v, out, lse, descales, batch_invariant] = forward;
+  const planning::Shape& shape = attn.shape;
+  if (shape.q_len > kMaskTile || (shape.kv_len < kManyKeys && !batch_invariant) || attn.dropout ||
+      attn.plan.heads > shape.kv_heads || int64_t{shape.heads} * max(shape.q_len, shape.batch) > kMaxRows)
+    return {};
+  const DecodeParams call{
+      attn, attn.group(), {shape.batch, attn.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, descales, {}};
+  return Problem{call, q, k, v, out, lse, batch_invariant};
+}
+
 }  // namespace anymask::decode

@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "core/for_each.h"
+#include "ops/inspect.h"
 #include "plan/layout.h"
 
 namespace anymask {
@@ -35,28 +36,28 @@ struct HeadTiles {
   }
 };
 
-struct Totals {
-  Count partial, full, unstored, visible_pairs;
-};
-
 struct CountRow {
   using Workers = Team<kWarp>;
   PlanView plan;
-  Totals* totals;
+  int skips_together;
+  TileCounts* totals;
 
   ANYMASK_HD void operator()(int64_t index) const {
     const HeadTiles tiles{plan, static_cast<int>(index / plan.rows)};
     const auto row = static_cast<int>(index % plan.rows);
     const Range columns = tiles.head.band.tiles_across(row);
-    Totals own{};
+    TileCounts own{};
     for (int column = columns.begin + Workers::rank(); column < columns.end; column += Workers::size()) {
-      const int ref = plan.mask_ref(tiles.head, row, column);
+      const MaskRef ref = plan.mask_ref(tiles.head, row, column);
       if (ref == kEmptyRef) continue;
       ++(ref == kFullRef ? own.full : own.partial);
-      if (ref == kUnstoredRef || is_band_ref(ref)) ++own.unstored;
+      own.in_band += is_band_ref(ref), own.overflowed += ref == kUnstoredRef;
       own.visible_pairs += tiles.visible(row, column, ref, tokens_of(row), tokens_of(column));
+      const bool is_counted = row % skips_together != 0 && plan.mask_ref(tiles.head, row - 1, column) != kEmptyRef;
+      if (!is_counted) own.computed += skips_together;
     }
-    for (const auto field : {&Totals::partial, &Totals::full, &Totals::unstored, &Totals::visible_pairs}) {
+    using T = TileCounts;
+    for (const auto field : {&T::partial, &T::full, &T::visible_pairs, &T::in_band, &T::overflowed, &T::computed}) {
       const Count sum = Workers::sum(own.*field);
       if (Workers::leads()) atomic_add(&(totals->*field), sum);
     }
@@ -129,17 +130,24 @@ void count_tiles(const Plan& plan, int64_t block, const Tensor& counts, const Co
   for_each(executor, counts.elements(), CountSquare{view, side, rows, columns, View(counts)});
 }
 
+TileCounts count_pairs(Executor& executor, const PlanView& plan, int skips_together) {
+  TileCounts counts{}, *on_device = executor.zeroed_scratch<TileCounts>(1);
+  for_each(executor, int64_t{plan.batch} * plan.heads * plan.rows, CountRow{plan, skips_together, on_device});
+  executor.download(&counts, on_device, sizeof(counts));
+  return counts;
+}
+
 PlanStats stats(const Plan& plan, const Context& context) {
   const PlanView view = plan.layout().divide(plan.storage()).view;
-  const int64_t rows = int64_t{view.batch} * view.heads * view.rows;
   Executor executor(plan.device(), context);
-  auto* on_device = executor.zeroed_scratch<Totals>(1);
-  for_each(executor, rows, CountRow{view, on_device});
-  Totals totals{};
-  executor.download(&totals, on_device, sizeof(totals));
-  const auto partial = static_cast<int64_t>(totals.partial), full = static_cast<int64_t>(totals.full);
-  return {rows * view.columns - partial - full,       partial,     full, static_cast<int64_t>(totals.unstored),
-          static_cast<int64_t>(totals.visible_pairs), plan.bytes()};
+  const TileCounts counts = count_pairs(executor, view);
+  const auto partial = static_cast<int64_t>(counts.partial), full = static_cast<int64_t>(counts.full);
+  return {int64_t{view.batch} * view.heads * view.rows * view.columns - partial - full,
+          partial,
+          full,
+          static_cast<int64_t>(counts.in_band + counts.overflowed),
+          static_cast<int64_t>(counts.visible_pairs),
+          plan.bytes()};
 }
 
 void density(const Plan& plan, int batch, int head, const Tensor& image, const Context& context) {

@@ -8,9 +8,9 @@ add_executable(anymask_tests attention_test.cpp elements_test.cpp layout_test.cp
                              raster_order_test.cpp)
 target_link_libraries(anymask_tests PRIVATE anymask anymask_internal GTest::gtest_main)
 if(ANYMASK_WITH_CUDA)
-  target_sources(anymask_tests PRIVATE async_copy_test.cu gpu_api_test.cu tma_test.cu wgmma_test.cu)
+  target_sources(anymask_tests PRIVATE async_copy_test.cu gpu_api_test.cu tma_test.cu variants_test.cu wgmma_test.cu)
   set_source_files_properties(tma_test.cu wgmma_test.cu PROPERTIES COMPILE_OPTIONS ${ANYMASK_HOPPER_CODE})
-  set_source_files_properties(gpu_api_test.cu PROPERTIES COMPILE_OPTIONS ${ANYMASK_COMMON_CODE})
+  set_source_files_properties(gpu_api_test.cu variants_test.cu PROPERTIES COMPILE_OPTIONS ${ANYMASK_COMMON_CODE})
   set_source_files_properties(async_copy_test.cu PROPERTIES COMPILE_OPTIONS 
                               "-gencode=arch=compute_75,code=sm_75;-gencode=arch=compute_80,code=compute_80")
   target_link_libraries(anymask_tests PRIVATE CUDA::cudart_static)

@@ -85,6 +85,15 @@ TEST_F(Attention, AFunctionsExceptionReachesTheCaller) {
   EXPECT_THROW(attention(inputs, outputs, options), std::out_of_range);
 }
 
+TEST_F(Attention, ExplainCountsTilesAndWritesNothing) {
+  const Explanation report = explain(inputs, {.mask = masks::causal()});
+  EXPECT_EQ(report.backend, Backend::kCpu);
+  EXPECT_TRUE(report.variant.starts_with("cpu_forward"));
+  EXPECT_EQ(std::pair(report.tiles_visited, report.tiles), std::pair(int64_t{3}, int64_t{4}));
+  EXPECT_DOUBLE_EQ(report.visible_share, kLength * (kLength + 1) / 2.0 / (3 * 64 * 64));
+  EXPECT_NE(to_string(report).find("3 of 4 visited"), std::string::npos);
+}
+
 TEST_F(Attention, BadArgumentsThrow) {
   EXPECT_THROW(attention(inputs, {inputs.v}), ValueError);
   EXPECT_THROW(attention(inputs, outputs, {.dropout_p = 0.5}), ValueError);

@@ -1,0 +1,169 @@
+// A small case of every kernel variant in the tables, against the CPU back end. `scripts/test --gpu` also runs these
+// under compute-sanitizer. A case is made from what its variant takes, so a new row in a table is tested at once.
+#include <cmath>
+#include <cstdlib>
+#include <list>
+#include <random>
+
+#include "anymask/anymask.h"
+#include "gpu/common/variant.h"
+#include "on_gpu.cuh"
+
+namespace anymask {
+namespace {
+
+constexpr int64_t kBatch = 2, kHeads = 4, kKvHeads = 2, kKeys = 640, kPageSize = 32;
+constexpr DType kFloat8 = DType::kFloat8E4M3;
+
+/// The same tensors, drawn from one seed, on either device. On the CPU, FP8 ones are float16 of the same values.
+class Tensors {
+ public:
+  explicit Tensors(Device device) : device_(device) {}
+
+  /// Multiples of 1/4 up to 1, which every type holds exactly.
+  Tensor input(DType dtype, std::initializer_list<int64_t> shape) {
+    if (dtype == kFloat8 && device_.is_cpu()) dtype = DType::kFloat16;
+    const Tensor like(nullptr, dtype, {}, shape);
+    std::vector<std::byte> bytes(like.elements() * size_of(dtype));
+    const View view(Tensor(bytes.data(), dtype, {}, shape));
+    for (int64_t n = 0; n < like.elements(); ++n) {
+      const float value = static_cast<float>(random_() % 9) / 4 - 1;
+      dtype == kFloat8 ? void(view.as<Float8>()[n] = Float8::nearest(value)) : view.store(n, value);
+    }
+    return place(std::move(bytes), like);
+  }
+
+  Tensor ints(const std::vector<int32_t>& values, std::initializer_list<int64_t> shape) {
+    const auto bytes = std::as_bytes(std::span(values));
+    return place({bytes.begin(), bytes.end()}, Tensor(nullptr, DType::kInt32, {}, shape));
+  }
+
+  /// It starts as NaN, so that an element which is not written shows.
+  Tensor output(DType dtype, Sizes shape) {
+    const Tensor like(nullptr, dtype, {}, shape);
+    return outputs_.emplace_back(place(std::vector(like.elements() * size_of(dtype), std::byte{0xff}), like));
+  }
+
+  std::vector<std::vector<float>> results() const {
+    std::vector<std::vector<float>> all;
+    for (const Tensor& output : outputs_) {
+      std::vector<std::byte> bytes(output.elements() * size_of(output.dtype));
+      gpu::check(cudaMemcpy(bytes.data(), output.data, bytes.size(), cudaMemcpyDefault), "downloading");
+      const View flat(Tensor(bytes.data(), output.dtype, {}, {output.elements()}));
+      all.emplace_back();
+      for (int64_t n = 0; n < output.elements(); ++n) all.back().push_back(flat.real(n));
+    }
+    return all;
+  }
+
+ private:
+  Tensor place(std::vector<std::byte> bytes, const Tensor& like) {
+    void* data = device_.is_cpu() ? on_host_.emplace_back(std::move(bytes)).data() : on_gpu_.emplace_back(bytes).data();
+    return {data, like.dtype, device_, like.sizes()};
+  }
+
+  Device device_;
+  std::mt19937 random_{0};
+  std::list<std::vector<std::byte>> on_host_;
+  std::list<OnGpu<std::byte>> on_gpu_;
+  std::vector<Tensor> outputs_;
+};
+
+template <class Problem>
+bool runs(const Kernel& kernel) {
+  return std::holds_alternative<Launch<Problem>>(kernel.launch);
+}
+
+/// Runs a call that needs all that `kernel` takes, so that no earlier row of its table fits.
+std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
+  const Signature& takes = kernel.takes;
+  const bool is_decode = runs<decode::Problem>(kernel), is_fast = (takes.traits & kFastDecode) != 0;
+  const int64_t queries = is_decode ? 3 : 200, dim = takes.dim, value_dim = takes.value_dim;
+  Tensors tensors(device);
+  AttentionOptions options{.mask = masks::causal()};
+  if (!device.is_cpu()) options.backend = kernel.arch == 90 ? Backend::kHopper : Backend::kPortable;
+  if ((takes.traits & (kFineMask | kShortRuns)) != 0) {
+    std::vector<int32_t> grid(4 * 10);
+    for (size_t n = 0; n < grid.size(); ++n) grid[n] = n % 3 != 1;
+    options.mask = masks::blocks(tensors.ints(grid, {4, 10}), 64, 64);
+  } else if (!is_fast) {
+    options.mask = masks::sliding_window(150) | masks::prefix(4);
+  }
+  if (takes.score_mod == ScoreModKind::kRuntime) {
+    options.softcap = 5;
+    options.bias = tensors.input(DType::kFloat32, {kHeads, queries, kKeys});
+    options.alibi_slopes = tensors.input(DType::kFloat32, {kHeads});
+  }
+  const Tensor q = tensors.input(*takes.dtype, {kBatch, kHeads, queries, dim});
+  const Tensor lengths = tensors.ints({kKeys, kKeys - 75}, {kBatch});
+  const DType result_type = q.dtype == kFloat8 ? DType::kBFloat16 : q.dtype;
+  const AttentionOutputs outputs{tensors.output(result_type, std::array{kBatch, kHeads, queries, value_dim}),
+                                 tensors.output(DType::kFloat32, q.sizes().first(3))};
+  const int64_t pages = is_decode ? kBatch * kKeys / kPageSize : kBatch, page_size = is_decode ? kPageSize : kKeys;
+  const Tensor k = tensors.input(*takes.dtype, {pages, kKvHeads, page_size, dim});
+  Tensor v = tensors.input(*takes.dtype, {pages, kKvHeads, page_size, value_dim});
+  if (dim == decode::kMlaDim) v = k, v.shape[3] = value_dim;
+
+  if (is_decode) {
+    std::vector<int32_t> table(pages);
+    for (int n = 0; n < pages; ++n) table[n] = static_cast<int32_t>(n * 7 % pages);
+    paged_attention(q, {k, v, tensors.ints(table, {kBatch, pages / kBatch}), lengths}, outputs, options);
+    return tensors.results();
+  }
+  options.kv_lengths = lengths;
+  attention({q, k, v}, outputs, options);
+  if (runs<KeyWeightsProblem>(kernel))
+    key_weights(q, k, *outputs.lse, tensors.output(DType::kFloat32, std::array{kBatch, kHeads, kKeys}), options);
+  if (!runs<BackwardProblem>(kernel)) return tensors.results();
+  const Tensor d_out = tensors.input(q.dtype, {kBatch, kHeads, queries, value_dim});
+  for (const bool deterministic : {false, true}) {
+    options.deterministic = deterministic;
+    const auto like = [&](const Tensor& input) { return tensors.output(input.dtype, input.sizes()); };
+    attention_backward({q, k, v}, outputs, {d_out}, {like(q), like(k), like(v)}, options);
+  }
+  return tensors.results();
+}
+
+/// Its parameter is a row of gpu::kernels().
+class EveryVariant : public OnAnyGpu, public testing::WithParamInterface<size_t> {
+ protected:
+  void TearDown() override { unsetenv("ANYMASK_PORTABLE_AS"); }
+};
+
+TEST_P(EveryVariant, IsLaunchedAndAgreesWithTheCpu) {
+  const Kernel& kernel = gpu::kernels()[GetParam()];
+  const gpu::Properties& device = gpu::inventory().devices[0];
+  const bool arch_fits = kernel.arch == 90 ? device.capability == 90 : device.capability >= kernel.arch;
+  if (!arch_fits || kernel.shared_bytes > device.shared_bytes) GTEST_SKIP() << "it does not run on the " << device.name;
+  if (kernel.arch < 90) {
+    const char* gpu = kernel.arch == 75 ? "sm_75" : kernel.shared_bytes == gpu::kLargeGpu ? "sm_80" : "sm_86";
+    setenv("ANYMASK_PORTABLE_AS", gpu, 1);
+  }
+  const std::vector<std::vector<float>> expected = run_case(kernel, Device::cpu()),
+                                        got = run_case(kernel, Device::cuda());
+  EXPECT_EQ(last_launched->name, kernel.name);
+  for (size_t output = 0; output < got.size(); ++output) {
+    double error = 0, size = 0;
+    for (size_t n = 0; n < got[output].size(); ++n) {
+      error += std::pow(got[output][n] - expected[output][n], 2), size += std::pow(expected[output][n], 2);
+    }
+    EXPECT_LT(std::sqrt(error / size), 0.02) << "output " << output;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Tables, EveryVariant, testing::Range(size_t{0}, gpu::kernels().size()),
+                         [](const auto& row) { return gpu::kernels()[row.param].name; });
+
+// No GPU is needed to know that no row hides behind an earlier one.
+TEST(Variants, EachIsTheFirstToFitWhatItTakes) {
+  for (const Kernel& kernel : gpu::kernels()) {
+    const Target target{Backend::kAuto, gpu::kernels(), kernel.arch, kernel.shared_bytes};
+    const auto choose = [&]<class Problem>(Launch<Problem>) {
+      return choose_variant<Problem>(target, kernel.takes).name;
+    };
+    EXPECT_EQ(std::visit(choose, kernel.launch), kernel.name);
+  }
+}
+
+}  // namespace
+}  // namespace anymask
