@@ -78,8 +78,8 @@ std::string to_string(const Explanation& own) {
   result += text("\ntiles     ", own.tiles_visited, " of ", own.tiles, " visited; ", percent(own.visible_share),
                  " of their pairs are visible\nplan      ", own.plan_bytes, " bytes\ncopied   ",
                  own.copied.empty() ? " nothing" : "");
-  for (const std::string& name : own.copied) result += " " + name;
-  for (const std::string& sentence : own.advice) result += "\nfaster    " + sentence;
+  for (const std::string& name : own.copied) result += text(" ", name);
+  for (const std::string& sentence : own.advice) result += text("\nfaster    ", sentence);
   return result;
 }
 

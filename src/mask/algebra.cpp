@@ -56,7 +56,7 @@ Mask Mask::select(const Tensor& kept, int64_t length, const OptionalTensor& kv_k
 
 std::string to_string(const Mask& mask) {
   if (const auto* call = root_as<mask::Call>(mask)) return call->text;
-  if (const auto* negation = root_as<mask::Not>(mask)) return "~" + as_operand(negation->operand);
+  if (const auto* negation = root_as<mask::Not>(mask)) return text("~", as_operand(negation->operand));
   const Join* joined = root_as<Join>(mask);
   if (joined == nullptr) return "window(None, None)";
   std::string result;

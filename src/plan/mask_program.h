@@ -17,25 +17,46 @@ struct Instruction {
   uint8_t joins, ands;
 };
 
-/// `value_of(term, n)` gives the nth term's value. The stack is shifted, not indexed, which keeps it in registers.
+/// Words are shifted along, which keeps them in registers. Larger values would spill, and are indexed in local memory.
+template <class Value, int kDepth>
+class Stack {
+ public:
+  ANYMASK_HD void push(Value value) {
+    ANYMASK_UNROLL
+    for (int level = kDepth - 1; kShifts && level > 0; --level) values_[level] = values_[level - 1];
+    values_[kShifts ? 0 : size_++] = value;
+  }
+
+  ANYMASK_HD Value pop() {
+    const Value top = values_[kShifts ? 0 : --size_];
+    ANYMASK_UNROLL
+    for (int level = 1; kShifts && level < kDepth; ++level) values_[level - 1] = values_[level];
+    return top;
+  }
+
+ private:
+  static constexpr bool kShifts = sizeof(Value) <= 4;
+  Value values_[kDepth] = {};
+  int size_ = 0;
+};
+
+/// `value_of(term, n)` gives the nth term's value. There is at least one.
 template <int kDepth = kProgramDepth, class Term, class ValueOf>
 ANYMASK_HD auto run_program(const Term* terms, int count, ValueOf value_of) {
-  decltype(value_of(*terms, 0)) stack[kDepth] = {};
+  Stack<decltype(value_of(*terms, 0)), kDepth> stack;
   ANYMASK_NO_UNROLL
   for (int n = 0; n < count; ++n) {
+    auto value = value_of(terms[n], n);
     const Instruction instruction = terms[n].instruction;
-    ANYMASK_UNROLL
-    for (int level = kDepth - 1; level > 0; --level) stack[level] = stack[level - 1];
-    stack[0] = value_of(terms[n], n);
-    if (instruction.negated) stack[0] = ~stack[0];
+    if (instruction.negated) value = ~value;
     ANYMASK_NO_UNROLL
     for (int join = 0; join < instruction.joins; ++join) {
-      stack[0] = (instruction.ands >> join & 1) != 0 ? stack[0] & stack[1] : stack[0] | stack[1];
-      ANYMASK_UNROLL
-      for (int level = 1; level < kDepth - 1; ++level) stack[level] = stack[level + 1];
+      const auto other = stack.pop();
+      value = (instruction.ands >> join & 1) != 0 ? value & other : value | other;
     }
+    stack.push(value);
   }
-  return stack[0];
+  return stack.pop();
 }
 
 }  // namespace anymask::planning
