@@ -10,8 +10,8 @@ import torch
 
 import anymask
 from anymask import masks, token_drop
-from anymask._bench import gpu_us, wall_us
-from anymask._workloads import segments
+from anymask._bench.run import gpu_us, wall_us
+from anymask._bench.workloads import segments
 
 
 def heads(*shape: int) -> torch.Tensor:

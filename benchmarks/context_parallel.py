@@ -1,7 +1,7 @@
 """Counts, from the plans, how evenly 8 ranks would share each mask at 16k tokens, and what they would send."""
 
 from anymask import distributed
-from anymask._workloads import workloads
+from anymask._bench.workloads import workloads
 
 RANKS, LENGTH, HIDDEN = 8, 16384, 2048
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import anymask
 from anymask import masks
-from anymask._bench import gpu_us
+from anymask._bench.run import gpu_us
 
 E4M3 = torch.float8_e4m3fn
 

@@ -10,7 +10,7 @@ import transformers
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import anymask
-from anymask._workloads import segments
+from anymask._bench.workloads import segments
 
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}

@@ -3,14 +3,14 @@
 from . import _C, formats, masks, token_drop
 from . import distributed as distributed  # these two stay out of `import *`, where they would hide other modules
 from . import transformers as transformers
-from ._attention import attention, attention_backward
 from ._backends import BackendStatus, backends
+from ._compat.sdpa import scaled_dot_product_attention
 from ._mask import Mask
-from ._merge import merge
+from ._ops.attention import attention, attention_backward
+from ._ops.merge import merge
+from ._ops.serving import append_to_cache, key_weights, paged_attention
 from ._picture import Picture
 from ._plan import Plan, PlanStats, plan
-from ._sdpa import scaled_dot_product_attention
-from ._serving import append_to_cache, key_weights, paged_attention
 
 __version__: str = _C.version
 __all__ = [

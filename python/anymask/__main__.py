@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from . import __version__, _bench, backends
+from . import __version__, backends
+from ._bench.run import Settings, run
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -39,7 +40,7 @@ def main() -> None:
     if args.command == "info":
         return _info()
     try:
-        _bench.run(_bench.Settings(args.backend, args.dtype, args.only, args.backward, args.flex, args.json))
+        run(Settings(args.backend, args.dtype, args.only, args.backward, args.flex, args.json))
     except (ValueError, TypeError, OSError) as error:
         parser.exit(2, f"error: {error}\n")
 

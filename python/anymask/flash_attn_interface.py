@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _flash
+from ._compat import flash as _flash
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 

@@ -3,7 +3,7 @@ import torch
 
 import anymask
 from anymask import masks
-from anymask._options import Options
+from anymask._ops.options import Options
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from random_masks import RandomMasks
 import anymask
 import oracle
 from anymask import distributed, masks
-from anymask._workloads import workloads
+from anymask._bench.workloads import workloads
 
 LENGTH = 512
 

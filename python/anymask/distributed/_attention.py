@@ -3,9 +3,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import autocast
 from .._native import tensor
-from .._options import Options, make_options
+from .._ops.attention import autocast
+from .._ops.options import Options, make_options
 from .._plan import plan_arguments
 from ._shard import Shard
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import _C
 from .._native import context, define_operator, integer, tensor, view
-from .._operators import refuse_second_derivatives
+from .._ops.operators import refuse_second_derivatives
 
 if TYPE_CHECKING:
     from .._C import View

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import masks
-from .._attention import attention
+from .._compat.sdpa import TensorMask
 from .._mask import Mask
+from .._ops.attention import attention
 from .._plan import plan
-from .._sdpa import TensorMask
 from ._model_mask import PlannedMask
 
 T = TypeVar("T")

@@ -6,14 +6,14 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from . import _C
-from ._attention import autocast
-from ._encoding import decode, encode
-from ._mask import Mask, as_mask
-from ._native import context, define_operator, is_traced, optional_tensor, optional_view, tensor, view
-from ._operators import copy_into, empty_lse, empty_out
-from ._options import OPTIONS_SCHEMA, Options, make_options
-from ._plan import PLAN_SCHEMA, AnyMask, Plan, plan_arguments
+from .. import _C
+from .._encoding import decode, encode
+from .._mask import Mask, as_mask
+from .._native import context, define_operator, is_traced, optional_tensor, optional_view, tensor, view
+from .._plan import PLAN_SCHEMA, AnyMask, Plan, plan_arguments
+from .attention import autocast
+from .operators import copy_into, empty_lse, empty_out
+from .options import OPTIONS_SCHEMA, Options, make_options
 
 
 class _Cache(NamedTuple):

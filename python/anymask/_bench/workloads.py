@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import masks
-from ._mask import Mask
+from .. import masks
+from .._mask import Mask
 
 
 class Workload(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import masks
-from ._attention import attention
-from ._mask import Mask
-from ._native import is_traced, optional_tensor, tensor
-from ._plan import Plan, plan
+from .. import masks
+from .._mask import Mask
+from .._native import is_traced, optional_tensor, tensor
+from .._ops.attention import attention
+from .._plan import Plan, plan
 
 _FEW_QUERIES = 64
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _C
-from ._native import context, define_operator, optional_view, tensor, view
-from ._operators import empty_lse, refuse_second_derivatives
+from .. import _C
+from .._native import context, define_operator, optional_view, tensor, view
+from .operators import empty_lse, refuse_second_derivatives
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

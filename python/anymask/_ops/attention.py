@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _C
-from ._mask import as_mask
-from ._native import context, is_traced, optional_tensor, optional_view, tensor, view
-from ._operators import attend, copy_into, empty_lse, empty_out
-from ._options import Options, make_options
-from ._plan import AnyMask, Plan, plan_arguments, tabulated
+from .. import _C
+from .._mask import as_mask
+from .._native import context, is_traced, optional_tensor, optional_view, tensor, view
+from .._plan import AnyMask, Plan, plan_arguments, tabulated
+from .operators import attend, copy_into, empty_lse, empty_out
+from .options import Options, make_options
 
 
 @overload

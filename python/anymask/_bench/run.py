@@ -15,8 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from . import attention, backends, plan
-from ._workloads import Workload, workloads
+from .._backends import backends
+from .._ops.attention import attention
+from .._plan import plan
+from .workloads import Workload, workloads
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _ROUNDS = 5

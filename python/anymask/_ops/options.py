@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _C
-from ._native import optional_tensor, optional_view, real
+from .. import _C
+from .._native import optional_tensor, optional_view, real
 
 OPTIONS_SCHEMA = (
     "Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, Tensor? seed, Tensor? q_scale, Tensor? k_scale, "

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _C
-from ._native import context, define_operator, is_traced, optional_view, view
-from ._options import OPTIONS_SCHEMA, Options
-from ._plan import PLAN_SCHEMA, Plan
+from .. import _C
+from .._native import context, define_operator, is_traced, optional_view, view
+from .._plan import PLAN_SCHEMA, Plan
+from .options import OPTIONS_SCHEMA, Options
 
 _OPTION_TENSORS = 7
 _CALL = f"Tensor q, Tensor k, Tensor v, {PLAN_SCHEMA}, {OPTIONS_SCHEMA}"

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import masks
-from ._attention import attention
-from ._mask import Mask
-from ._native import tensor
-from ._serving import append_to_cache, paged_attention
+from .. import masks
+from .._mask import Mask
+from .._native import tensor
+from .._ops.attention import attention
+from .._ops.serving import append_to_cache, paged_attention
 
 Result = tuple[Tensor, Tensor]
 

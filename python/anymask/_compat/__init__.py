@@ -1,0 +1,1 @@
+"""Other libraries' calls in anymask's terms."""
