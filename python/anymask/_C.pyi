@@ -51,6 +51,9 @@ def fill_plan(
     mask: Mask | None, kv_lengths: View | None, q: View, k: View, storage: View, context: Context, /
 ) -> None: ...
 def attention(q: View, k: View, v: View, outputs: Outputs, options: Options, context: Context, /) -> None: ...
+def explain(
+    q: View, k: View, v: View, cast: Sequence[str], options: Options, context: Context, /
+) -> tuple[str, str, str, int, int, float, int, list[str], list[str], str]: ...
 def attention_backward(
     q: View,
     k: View,

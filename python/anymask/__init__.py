@@ -7,6 +7,7 @@ from ._backends import BackendStatus, backends
 from ._compat.sdpa import scaled_dot_product_attention
 from ._mask import Mask
 from ._ops.attention import attention, attention_backward
+from ._ops.explain import Explanation, explain
 from ._ops.merge import merge
 from ._ops.serving import append_to_cache, key_weights, paged_attention
 from ._picture import Picture
@@ -15,6 +16,7 @@ from ._plan import Plan, PlanStats, plan
 __version__: str = _C.version
 __all__ = [
     "BackendStatus",
+    "Explanation",
     "Mask",
     "Picture",
     "Plan",
@@ -23,6 +25,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "backends",
+    "explain",
     "formats",
     "key_weights",
     "masks",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _C, _functions, _native
-from ._mask import Mask
+from ._expression import Expression
 from ._picture import Picture
 from ._plan import plan
 
@@ -16,7 +16,7 @@ _DEFAULT_LENGTH = 1024
 _MOST_FUNCTION_PAIRS = 1 << 26
 
 
-def plot(mask: Mask, q_len: int, kv_len: int, batch: int, head: int, size: int) -> Picture:
+def plot(mask: Expression, q_len: int, kv_len: int, batch: int, head: int, size: int) -> Picture:
     for name, value, least in (
         ("q_len", q_len, 1),
         ("kv_len", kv_len, 1),
@@ -39,7 +39,7 @@ def plot(mask: Mask, q_len: int, kv_len: int, batch: int, head: int, size: int) 
     return Picture(density.cpu())
 
 
-def show(mask: Mask, q_len: int, kv_len: int, batch: int, head: int, size: int | None) -> None:
+def show(mask: Expression, q_len: int, kv_len: int, batch: int, head: int, size: int | None) -> None:
     picture = plot(
         mask, q_len, kv_len, batch, head, min(32, shutil.get_terminal_size().columns // 2) if size is None else size
     )
@@ -51,7 +51,7 @@ def show(mask: Mask, q_len: int, kv_len: int, batch: int, head: int, size: int |
     print(f"{mask}: {q_len} queries down, {kv_len} keys across\n{text}")
 
 
-def notebook_png(mask: Mask) -> bytes | None:
+def notebook_png(mask: Expression) -> bytes | None:
     """The mask at the first lengths that it fits, among those that its arguments suggest."""
     for q_len, kv_len in dict.fromkeys([*_suggested_lengths(mask), (_DEFAULT_LENGTH, _DEFAULT_LENGTH)]):
         try:
@@ -61,11 +61,11 @@ def notebook_png(mask: Mask) -> bytes | None:
     return None
 
 
-def _calls(mask: Mask) -> list[Mask]:
-    return [mask, *(call for x in mask._arguments if isinstance(x, Mask) for call in _calls(x))]
+def _calls(mask: Expression) -> list[Expression]:
+    return [mask, *(call for x in mask._arguments if isinstance(x, Expression) for call in _calls(x))]
 
 
-def _axes(mask: Mask, batch: int, head: int) -> tuple[int, int, int]:
+def _axes(mask: Expression, batch: int, head: int) -> tuple[int, int, int]:
     """The batch size, heads and key heads that the mask's tensors imply."""
     entries, heads = {1}, {1}
     for call in _calls(mask):
@@ -85,7 +85,7 @@ def _axes(mask: Mask, batch: int, head: int) -> tuple[int, int, int]:
     return max(entries), max(heads), min(heads - {1}, default=1)
 
 
-def _suggested_lengths(mask: Mask) -> list[tuple[int, int]]:
+def _suggested_lengths(mask: Expression) -> list[tuple[int, int]]:
     found = []
     for call in _calls(mask):
         kind, arguments = call._kind, call._arguments

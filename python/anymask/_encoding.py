@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _C, _native
-from ._mask import Mask, construct
+from ._expression import Expression, construct
 
 _TYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _C.element_types}
 _INTEGERS = (int, torch.SymInt)
@@ -31,7 +31,7 @@ def encode(values: tuple[Any, ...]) -> Encoded:
     pending = list(values[::-1])
     while pending:
         value = pending.pop()
-        if type(value) is Mask:
+        if isinstance(value, Expression):
             words.append(f"{value._kind}/{len(value._arguments)}")
             pending += value._arguments[::-1]
         elif value is None:

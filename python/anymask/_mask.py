@@ -1,8 +1,7 @@
-"""A mask in Python is the call that would make it in C++: a constructor's name and its arguments."""
+"""The class that users hold: an expression, with the operators and the ways to see it and to move it."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -10,27 +9,16 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from . import _C, _functions, _native
+from . import _C, _drawing, _functions, _native
+from ._expression import Expression
 from ._picture import Picture
 
-_JOINS = ("all_of", "any_of")
-_CONSTANTS = frozenset((int, tuple, type(None)))
 
-
-class Mask:
+class Mask(Expression):
     """Which keys each query sees. Make one with `anymask.masks`, and combine them with `&`, `|` and `~`.
 
     A mask refers to its tensors and does no work until it is planned or used.
     """
-
-    def __init__(self, kind: str, *arguments: Any) -> None:
-        self._kind = kind
-        self._arguments = arguments
-        self._has_functions = kind == "from_function"
-        for argument in arguments:
-            if type(argument) is Mask and argument._has_functions:
-                self._has_functions = True
-        self._constant: _C.Mask | None = None  # the core's mask, kept if there are no tensors in it
 
     def __and__(self, other: Mask) -> Mask:
         return self._join("all_of", other)
@@ -43,9 +31,6 @@ class Mask:
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a mask has no truth value; use &, | and ~ in place of `and`, `or` and `not`")
-
-    def __repr__(self) -> str:
-        return repr(self._to_core(outlines=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mask, (self._kind, *self._arguments)
@@ -73,19 +58,13 @@ class Mask:
 
     def show(self, q_len: int, kv_len: int, *, batch: int = 0, head: int = 0, size: int | None = None) -> None:
         """Draws one batch entry and head in the terminal, in at most `size` parts along each side."""
-        from . import _drawing  # it plans, and plans are made of masks
-
         _drawing.show(self, q_len, kv_len, batch, head, size)
 
     def plot(self, q_len: int, kv_len: int, *, batch: int = 0, head: int = 0, size: int = 512) -> Picture:
         """A picture of one batch entry and head, at most `size` pixels along each side, to show or to `save`."""
-        from . import _drawing
-
         return _drawing.plot(self, q_len, kv_len, batch, head, size)
 
     def _repr_png_(self) -> bytes | None:
-        from . import _drawing
-
         return _drawing.notebook_png(self)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Mask:
@@ -108,82 +87,12 @@ class Mask:
         mask: Mask = _unflatten([changed[id(tensor)] for tensor in tensors], skeleton)
         return mask
 
-    def _device(self) -> torch.device | None:
-        for argument in self._arguments:
-            if isinstance(argument, Tensor):
-                return argument.device
-            if isinstance(argument, Mask) and (device := argument._device()):
-                return device
-        return _functions.device_of(self._arguments[0]) if self._kind == "from_function" else None
-
-    def _tabulated(self, grid: _functions.Grid) -> Mask:
-        """The same mask with each function replaced by its bits."""
-        if self._kind == "from_function":
-            if grid.most_pairs is not None and grid.q_len * grid.kv_len > grid.most_pairs:
-                return Mask("blocks", *_functions.sample(self._arguments[0], grid))
-            return Mask("bit_rows", _functions.tabulate(self._arguments[0], grid))
-        if not self._has_functions:
-            return self
-        if self._kind == "select":
-            inner, kept, length, kv_kept = self._arguments
-            if inner._kind == "from_function":  # it is asked about the kept tokens only
-                _functions.check_kept(kept, kv_kept, grid)
-                function = _functions.among(inner._arguments[0], kept, kept if kv_kept is None else kv_kept, length)
-                in_range = Mask("select", Mask("window", None, None), kept, length, kv_kept)
-                return in_range & Mask("from_function", function)._tabulated(grid)
-            grid = _functions.Grid(grid.batch, grid.heads, length, length, grid.device, grid.most_pairs)
-        return Mask(self._kind, *[x._tabulated(grid) if isinstance(x, Mask) else x for x in self._arguments])
-
-    def _to_core(self, outlines: bool = False) -> _C.Mask:
-        """The core's mask, which is good only while this one lives. With `outlines` it has no data."""
-        if self._constant is not None:
-            return self._constant
-        arguments = [] if self._kind == "from_function" else list(self._arguments)
-        for n, argument in enumerate(arguments):
-            if type(argument) is Mask:
-                arguments[n] = argument._to_core(outlines)
-            elif type(argument) is not int and isinstance(argument, Tensor):
-                arguments[n] = _native.outline(argument.shape, argument.dtype) if outlines else _native.view(argument)
-        return construct(self._kind, arguments)
-
-
-def construct(kind: str, arguments: list[Any]) -> _C.Mask:
-    constructor = getattr(_C, kind)
-    mask: _C.Mask = functools.reduce(constructor, arguments) if kind in _JOINS else constructor(*arguments)
-    return mask
-
 
 def checked(kind: str, *arguments: Any) -> Mask:
-    """A mask whose arguments the core has accepted. While compiling, that waits until it is planned."""
+    """A mask whose arguments the core has accepted."""
     mask = Mask(kind, *arguments)
-    if not torch.compiler.is_compiling():
-        core = mask._to_core(outlines=True)
-        if _CONSTANTS.issuperset(map(type, arguments)):
-            mask._constant = core
+    mask._checked()
     return mask
-
-
-def as_mask(mask: Any) -> Mask | None:
-    """What was given as `mask`, of which a bare tensor is accepted only where it can mean just one thing."""
-    if mask is None or isinstance(mask, Mask):
-        return mask
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"mask is a {type(mask).__name__}, but must be made by anymask.masks")
-    if mask.is_floating_point():
-        raise TypeError(f"mask has type {mask.dtype}; numbers to add to the scores go in bias=")
-    if mask.dim() != 4:
-        raise ValueError(
-            f"mask has shape {list(mask.shape)}, which is ambiguous; write masks.keys(mask) for [batch, keys], "
-            "masks.dense(mask) for [queries, keys], or give it the axes [batch, heads, queries, keys]"
-        )
-    return dense(_native.tensor("mask", mask))
-
-
-def dense(visible: Tensor) -> Mask:
-    for axis in range(2 if visible.dim() == 4 else 0):
-        if visible.shape[axis] > 1 and visible.stride(axis) == 0:  # planned once, not once for each copy
-            visible = visible.narrow(axis, 0, 1)
-    return checked("dense", visible)
 
 
 def _flatten(mask: Mask) -> tuple[list[Any], Any]:

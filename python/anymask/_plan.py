@@ -12,8 +12,8 @@ from torch.utils import _pytree
 
 from . import _C, _native
 from ._encoding import decode, encode
+from ._expression import Expression, as_expression
 from ._functions import Grid
-from ._mask import Mask, as_mask
 
 
 class PlanStats(NamedTuple):
@@ -67,14 +67,14 @@ class Plan:
         return _C.Plan(_layout(self._expression, self._integers), _native.view(self._storage))
 
 
-def plan(mask: Mask | Tensor | None, q: Tensor, k: Tensor, *, kv_lengths: Tensor | None = None) -> Plan:
+def plan(mask: Expression | Tensor | None, q: Tensor, k: Tensor, *, kv_lengths: Tensor | None = None) -> Plan:
     """Plans `mask` for the shapes and device of `q` and `k`, without waiting for the GPU.
 
     Later edits of the mask's tensors, or of `kv_lengths`, do not change the plan.
     """
     if isinstance(mask, Plan):
         raise TypeError("mask is already a plan")
-    q, k, mask = _native.tensor("q", q), _native.tensor("k", k), as_mask(mask)
+    q, k, mask = _native.tensor("q", q), _native.tensor("k", k), as_expression(mask)
     if k.device != q.device:
         raise ValueError(f"k is on device {k.device}; move it to q's, {q.device}")
     lengths = _native.optional_tensor("kv_lengths", kv_lengths)
@@ -90,7 +90,7 @@ def plan(mask: Mask | Tensor | None, q: Tensor, k: Tensor, *, kv_lengths: Tensor
     return Plan(storage, expression, integers)
 
 
-AnyMask = Mask | Plan | Tensor | None
+AnyMask = Expression | Plan | Tensor | None
 PLAN_SCHEMA = "Tensor plan, str expression, SymInt[] integers"
 
 
@@ -105,7 +105,7 @@ def plan_arguments(
     return mask._storage, mask._expression, mask._integers
 
 
-def tabulated(mask: Mask | None, q: Tensor, k: Tensor) -> Mask | None:
+def tabulated(mask: Expression | None, q: Tensor, k: Tensor) -> Expression | None:
     if mask is None or not mask._has_functions or q.dim() != 4 or k.dim() != 4:  # the core names bad shapes
         return mask
     return mask._tabulated(Grid(q.shape[0], q.shape[1], q.shape[2], k.shape[2], q.device))

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _C, _mask, formats
+from . import _C, formats
+from ._expression import unexpanded
 from ._functions import Predicate
 from ._mask import Mask, checked
 from ._native import context, integer, is_traced, optional_tensor, tensor, view
@@ -127,7 +128,7 @@ def tree(parents: Tensor, sizes: Tensor | None = None) -> Mask:
 
 def dense(visible: Tensor) -> Mask:
     """`visible[i, j]`, or `visible[b, h, i, j]` with broadcasting."""
-    return _mask.dense(tensor("visible", visible))
+    return checked("dense", unexpanded(tensor("visible", visible)))
 
 
 def packed(

@@ -137,8 +137,12 @@ void bind_attention(nb::module_& module) {
       WithoutGil());
   module.def(
       "explain",
-      [](const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options, const Context& context) {
-        const Explanation own = explain({q, k, v}, options, context);
+      [](const Tensor& q, const Tensor& k, const Tensor& v, const std::vector<std::string>& cast,
+         const AttentionOptions& options, const Context& context) {
+        Explanation own = explain({q, k, v}, options, context);
+        for (const std::string& name : cast) {  // by autocast, before the core saw them
+          if (std::count(own.copied.begin(), own.copied.end(), name) == 0) own.copied.push_back(name);
+        }
         return std::tuple(to_string(own.backend), own.variant, own.backward_variant, own.tiles_visited, own.tiles,
                           own.visible_share, own.plan_bytes, own.copied, own.advice, to_string(own));
       },

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _C
-from .._mask import as_mask
+from .._expression import as_expression
 from .._native import context, is_traced, optional_tensor, optional_view, tensor, view
 from .._plan import AnyMask, Plan, plan_arguments, tabulated
 from .operators import attend, copy_into, empty_lse, empty_out
@@ -85,7 +85,7 @@ def attention(  # type: ignore[misc]
         return (result, always_lse) if return_lse else result
 
     if not isinstance(mask, Plan):
-        mask = tabulated(as_mask(mask), q, k)
+        mask = tabulated(as_expression(mask), q, k)
     core = options.to_core(None if mask is None else mask._to_core(), optional_tensor("kv_lengths", kv_lengths))
     result = empty_out(q, v) if out is None else out
     lse = empty_lse(q) if return_lse else None

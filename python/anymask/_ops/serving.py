@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .. import _C
 from .._encoding import decode, encode
-from .._mask import Mask, as_mask
+from .._expression import as_expression
+from .._mask import Mask
 from .._native import context, define_operator, is_traced, optional_tensor, optional_view, tensor, view
 from .._plan import PLAN_SCHEMA, AnyMask, Plan, plan_arguments
 from .attention import autocast
@@ -84,7 +85,7 @@ def paged_attention(  # type: ignore[misc]
     q, cache = tensor("q", q), _cache(k_cache, v_cache, page_table, kv_lengths, q_offsets)
     if isinstance(mask, Plan):
         raise ValueError("mask is a plan, which is for one pair of lengths; give paged_attention the mask itself")
-    mask = as_mask(mask)
+    tree = as_expression(mask)
     if q.dtype != k_cache.dtype:
         q = autocast(q)
     scales = q_scale, k_scale, v_scale
@@ -92,14 +93,14 @@ def paged_attention(  # type: ignore[misc]
         q, bias, alibi_slopes, sinks, scale, softcap, backend, scales=scales, batch_invariant=batch_invariant
     )
     _refuse_gradients("paged_attention", q, k_cache, v_cache, bias, sinks, optional_tensor("out", out))
-    if is_traced(q) and not (mask is not None and mask._has_functions):  # which the core refuses
-        result, lse = torch.ops.anymask.paged_attention(q, *cache, *encode((mask,)), *options)
+    if is_traced(q) and not (tree is not None and tree._has_functions):  # which the core refuses
+        result, lse = torch.ops.anymask.paged_attention(q, *cache, *encode((tree,)), *options)
         result = result if out is None else copy_into(out, result)
         return (result, lse) if return_lse else result
 
     result = empty_out(q, v_cache) if out is None else out
     lse = empty_lse(q) if return_lse else None
-    core = options.to_core(None if mask is None else mask._to_core())
+    core = options.to_core(None if tree is None else tree._to_core())
     _C.paged_attention(view(q), cache.to_core(), (view(result), optional_view(lse)), core, context(q))
     if out is not None:
         torch.autograd.graph.increment_version(out)
