@@ -28,8 +28,11 @@ CPP = {
 }
 
 # The package's modules and subpackages. Each imports only from those before it.
-PYTHON = """_C _native _backends _functions _expression _encoding _plan _picture _drawing _mask formats masks _ops _compat
-flash_attn flash_attn_interface transformers distributed token_drop _bench __init__ __main__""".split()  # noqa: SIM905
+PYTHON = [
+    *("_C", "_native", "_backends", "_functions", "_expression", "_encoding", "_plan", "_picture", "_drawing", "_mask"),
+    *("formats", "masks", "_ops", "_compat", "flash_attn", "flash_attn_interface"),
+    *("transformers", "distributed", "token_drop", "_bench", "__init__", "__main__"),
+]
 
 
 def cpp_faults(source: Path) -> Iterator[str]:

@@ -10,7 +10,7 @@ namespace anymask::api {
 planning::Shape check_queries_and_keys(const Tensor& q, const Tensor& k);
 planning::Shape check_inputs(const AttentionInputs& inputs);
 
-/// All three have one type; or, if `narrow_cache` allows it, `k` and `v` have 8 bits under a `q` of 16.
+/// All three have one type; or, if `float8_cache` allows it, `k` and `v` are FP8 under a `q` of 16 bits.
 void check_types(const Tensor& q, const Argument& k, const Argument& v, bool float8_cache);
 void check_head_dim(const Argument& input, std::string_view hint);
 
@@ -23,7 +23,7 @@ void check_results(const AttentionInputs& inputs, const AttentionOutputs& output
 void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
                      const AttentionOptions& options);
 
-/// Checks the options but for the mask, and gives a setting that has no plan.
+/// Checks the options but for the mask, and gives parameters that have no plan.
 AttentionParams make_unmasked_params(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options);
 /// Checks the options, and only then plans the mask, if it is not yet a plan. Options that depend on positions keep the
 /// tokens in their given order.

@@ -72,7 +72,7 @@ struct PreprocessRow : BackwardPreprocess {
 #endif
 };
 
-/// A sink is a key whose value is 0, so the gradient of its score is its weight times -delta.
+/// A sink is a key whose value is 0, so the gradient of its score is its P times -delta.
 struct SinkGradient {
   using Workers = Team<kPassThreads>;
   AttentionParams attn;

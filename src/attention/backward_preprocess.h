@@ -1,4 +1,4 @@
-// The steps of a backward pass that need whole rows rather than tiles.
+// The backward preprocess, which gathers each row's LSE and delta = rowsum(dO ∘ O); and the gradient of the sinks.
 #pragma once
 
 #include <span>

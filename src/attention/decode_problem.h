@@ -1,5 +1,5 @@
-// Attention for serving: few queries, or a paged cache. The query heads of one key head are folded into rows, so that
-// with G of them, row r is head r % G of token r / G.
+// Decode, which here includes chunked prefill: few queries, or a paged KV cache. With GQA packing, the G query heads of
+// one KV head become rows of one tile, so that row r is head r % G of token r / G.
 #pragma once
 
 #include <algorithm>
@@ -11,10 +11,10 @@
 
 namespace anymask::decode {
 
-/// Latent attention's head dims, which are the largest.
+/// The head dims of multi-head latent attention (MLA), which are the largest.
 inline constexpr int kMlaDim = 576, kMlaValueDim = 512;
 
-/// The most heads times tokens, or heads times requests, so that rows and parts can be counted in an int.
+/// The most heads times tokens, or heads times requests, so that rows and splits can be counted in an int.
 inline constexpr int kMaxRows = 1 << 27;
 
 /// Some rows of one request and key head.
@@ -30,11 +30,11 @@ struct PackedRow {
   int head;
 };
 
-/// A step of decoding is so short that its jumps over unused code show, since each misses the instruction cache. So a
-/// kernel may be built apart for the usual call (Job::is_usual), whose mask is all band.
+/// A decode kernel is so short that its jumps over unused code show, since each misses the instruction cache. So there
+/// is a fast path, built apart, for a call with no score modifier whose mask is all band (Problem::takes_fast_path).
 enum class Path { kFast, kGeneral };
 
-/// The part of a problem that kernels take by value. The mask is the band, with the plan's cells or the rules.
+/// What kernels take by value. The mask is the band, with either a plan or a direct mask.
 struct DecodeParams {
   AttentionParams attn;
   /// Query heads for each key head.
@@ -76,16 +76,16 @@ struct DecodeParams {
                                                 : bounds;
   }
 
-  /// Whether a plan hides a cell that lies within the reach.
+  /// Whether a plan hides a KV tile that lies within the bounds.
   template <Path kPath = Path::kGeneral>
   ANYMASK_HD bool skips(const QTile& tile, int kv_tile) const {
     return kPath == Path::kGeneral && attn.plan.is_planned() && mask_ref(tile, kv_tile) == kEmptyRef;
   }
 
-  /// The token of a row. A row past the tile's end stands for its last, which keeps softmax on its usual path.
+  /// The token of a row. A row past the tile's end stands for its last, so that it has a row max like any other.
   ANYMASK_HD int token_of(const QTile& tile, int index) const { return min(index, tile.rows.end - 1) / group; }
 
-  /// What one of the tile's tokens sees of a cell.
+  /// What one of the Q tile's tokens sees of a KV tile.
   template <Path kPath = Path::kGeneral>
   ANYMASK_HD KeyBits bits(const QTile& tile, int own, int kv_tile) const {
     if (kPath == Path::kGeneral && attn.plan.is_planned()) return attn.plan.row_bits(mask_ref(tile, kv_tile), own);
@@ -100,7 +100,8 @@ struct DecodeParams {
     return {tile.request.batch, 0, 1, index, tile.request.q_len, tile.request.kv_len};
   }
 
-  /// A plan serves only if it has one row of cells, which its pool always holds.
+  /// Decode uses a plan only when q_len <= 64. One row of mask tiles always fits in the bit pool, so these kernels
+  /// never meet an unstored tile.
   ANYMASK_HD int mask_ref(const QTile& tile, int kv_tile) const {
     const planning::PlanView& plan = attn.plan;
     return plan.planned_ref(plan.mask_head(tile.request.batch, tile.kv_head, attn.shape.kv_heads), 0, kv_tile);

@@ -15,12 +15,12 @@ struct Dropout {
   const int64_t* seed;
   /// A pair is dropped if its 16 random bits are less than this.
   uint32_t threshold;
-  /// What the kept weights are multiplied by.
+  /// What the P that is kept is multiplied by.
   float gain;
 
   ANYMASK_HD explicit operator bool() const { return seed != nullptr; }
 
-  /// One byte of a cell's word, with a bit set for each pair that is kept. `unit` is batch * heads + head.
+  /// One byte of a thread's word for a mask tile, with a bit set for each pair that is kept.
   ANYMASK_HD uint32_t kept_byte(int batch_head, int row, int column, int thread, int byte) const {
     uint32_t random[4] = {static_cast<uint32_t>(4 * thread + byte), static_cast<uint32_t>(column),
                           static_cast<uint32_t>(row), static_cast<uint32_t>(batch_head)};

@@ -15,7 +15,7 @@ using planning::TileIterator;
 
 inline constexpr int kMaxHeadDim = 256;
 
-/// The part of a problem that kernels take by value.
+/// What kernels take by value.
 struct AttentionParams {
   planning::Shape shape;
   planning::PlanView plan;
@@ -38,7 +38,7 @@ struct AttentionParams {
   }
 };
 
-/// What turns 8-bit elements into real ones, each float32 [B, Hkv]. An absent one is 1.
+/// The factors that dequantise FP8 inputs, each float32 [B, Hkv]. An absent one is 1.
 struct Descales {
   View q, k, v;
 
@@ -70,14 +70,13 @@ struct KeyWeightsProblem {
   View lse, totals;
 };
 
-/// A row's `lse`; or, if it sees nothing or is past the end, plus infinity, which makes its weights 0.
+/// A row's LSE; or, if it sees nothing or is past the end, plus infinity, which makes its P 0.
 ANYMASK_HD float lse_or_infinity(const AttentionParams& attn, const View& lse, int batch, int head, int query) {
   const float own = query < attn.shape.q_len ? lse.as<float>()[lse.offset(batch, head, query)] : -kInfinity;
   return own == -kInfinity ? kInfinity : own;
 }
 
-/// What the backward pass needs of one cell's queries. A row that sees nothing has an `lse` of plus infinity here,
-/// which makes its weights 0.
+/// What the backward pass needs of 64 queries. A row that sees nothing has an LSE of plus infinity, so its P is 0.
 struct alignas(16) RowStatistics {
   float lse_log2[kMaskTile];
   /// d_out·out - d_lse
@@ -88,7 +87,7 @@ struct alignas(16) RowStatistics {
 struct BackwardPreprocess {
   View out, lse, d_out, d_lse;
   int dim;
-  /// [B, H, rows of cells]
+  /// [B, H, rows of mask tiles]
   RowStatistics* statistics;
 };
 

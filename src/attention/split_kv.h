@@ -1,5 +1,5 @@
-// Where an item's rows go: into the results if it has all of its tile's keys, and otherwise into a part, which a second
-// pass joins with the tile's others.
+// Split-KV. A work tile that has all of its Q tile's keys writes the output. Any other writes a partial result, and the
+// combine kernel then merges a Q tile's partial results.
 #pragma once
 
 #include <cmath>
@@ -26,13 +26,13 @@ struct alignas(16) Four {
 
 struct Outputs {
   View out, lse;
-  /// The columns of `out`; and of a part's rows, which are a multiple of 8.
+  /// The columns of `out`; and of a partial result, which are a multiple of 8.
   int dim, partial_dim;
   int partial_rows;
-  SoftmaxState* sums;  // [part, row]
-  float* values;       // [part, row, column]
+  SoftmaxState* sums;  // [split, row]
+  float* values;       // [split, row, column]
 
-  /// Also gives the schedule the memory for its cuts.
+  /// Also gives the schedule the memory for its list of split tiles.
   static Outputs make(Executor& executor, const Problem& problem, StreamK& schedule);
 
   /// Ends a row of a tile, and gives what its sum of values must be multiplied by. One thread `leads`, and writes.
@@ -77,7 +77,7 @@ struct Outputs {
   }
 };
 
-/// Joins four columns of one row of a cut tile.
+/// The combine kernel, for four columns of one row of a split tile.
 template <int kTeam>
 struct CombineSplits {
   using Workers = Team<kTeam>;
@@ -116,7 +116,8 @@ struct CombineSplits {
   }
 };
 
-/// Calls `run(count, pass)` with the pass that joins a call's parts. Only where tiles are few has each many parts.
+/// Calls `run(count, pass)` with the combine pass. Only where Q tiles are few has each so many splits as to need a
+/// team.
 template <class Run>
 void with_combine_pass(const DecodeParams& call, const StreamK& schedule, const Outputs& outputs, Run run) {
   const int rows = outputs.partial_rows, fours = ceil_div(outputs.dim, 4);

@@ -9,7 +9,7 @@ StreamK StreamK::make(const Problem& problem, int tile_rows, int ctas, int split
   constexpr int kLargestCtaGroup = 8;
   const DecodeParams& call = problem.call;
   const planning::Shape& shape = call.attn.shape;
-  // The size of a gang must divide every request's number of tiles, and should leave no block out.
+  // The size of a CTA group must divide every request's number of Q tiles, and should leave no CTA out.
   const int tiles = shape.kv_heads * (call.requests.q_offsets ? 1 : ceil_div(shape.q_len * call.group, tile_rows));
   int ctas_per_group = kLargestCtaGroup;
   while (tiles % ctas_per_group != 0 || ctas % ctas_per_group != 0) --ctas_per_group;

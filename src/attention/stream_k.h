@@ -1,15 +1,15 @@
-// How a serving call is shared among blocks, from lengths that only the device can read.
+// Stream-K: how a decode call is shared among CTAs, from lengths that only the device can read.
 //
-// A gang of blocks takes as many tiles of one request at once, one each, and reads their keys in step, so that they
-// share L2 and the pages of DRAM. Such a set of tiles is a strand. All strands are laid end to end, each as long as its
-// cells of keys, and every gang takes an equal stretch:
+// A group of CTAs takes a set of as many Q tiles of one request, one each, and reads their keys in step, so that they
+// share L2 and the pages of DRAM. All sets are laid end to end, each as long as its mainloop, and every group takes an
+// equal range of iterations:
 //
-//   strands   |    request 0    |r 1|           request 2           |
-//   gangs     |     0     |     1     |     2     |     3     |  4  |
+//   sets of Q tiles   |    request 0    |r 1|           request 2           |
+//   CTA groups        |     0     |     1     |     2     |     3     |  4  |
 //
-// A tile that is cut gives several parts, which parts.h joins. A gang has at most two, so their memory follows from
-// the number of blocks. If the call is batch invariant, a tile is cut by its own length alone, and each part goes to
-// the gang in whose stretch it starts.
+// A Q tile that is split gives partial results (split_kv.h). A group has at most two such tiles, so their memory
+// follows from the number of CTAs. If the call is batch invariant, a tile is split by its own length alone, and each
+// split goes to the group in whose range it starts.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,8 @@
 
 namespace anymask::decode {
 
-/// The cells that a reach touches.
+/// Decode's tile iterator: the mask tiles of keys within some bounds. Splits start anywhere and each lane prepares
+/// another iteration, so unlike plan/tile_iterator.h it has random access.
 struct KvTiles {
   Range outer, hidden;
 
@@ -34,27 +35,27 @@ struct KvTiles {
   }
 };
 
-/// A block's work on one tile.
+/// A CTA's work on one Q tile.
 struct WorkTile {
   static constexpr int kUnsplit = -1;
   QTile tile;
   KeyBounds bounds;
   KvTiles kv_tiles;
-  /// The cells that every row is known to see all of.
+  /// The KV tiles that every row is known to see all of.
   Range full;
-  /// Which of the cells are this item's.
+  /// Which of `kv_tiles` are this CTA's.
   Range iterations;
-  /// Where its result goes, if that is only a part of the tile's.
+  /// Where its partial result goes, or kUnsplit.
   int split;
 };
 
-/// A tile that was cut, and where its parts are.
+/// A Q tile that was split, and where its partial results are.
 struct SplitTile {
   QTile tile;
   Range splits;
 };
 
-/// A request's strands, which all count as being as long as its middle tile.
+/// A request's sets of Q tiles, which all count as being as long as its middle tile.
 struct TileSets {
   Request request;
   int tiles, count, length;
@@ -62,28 +63,28 @@ struct TileSets {
   KeyBounds bounds;
 };
 
-/// A request that begins no later than a block's stretch, where it begins, and the length of all strands.
+/// A request that begins no later than a CTA's range, where it begins, and the length of all requests.
 struct Start {
   int index, position, total;
   TileSets sets;
 };
 
 struct StreamK {
-  /// What it costs to start and end a strand, in cells.
+  /// What a work tile's prologue and epilogue cost, in iterations.
   static constexpr int kOverhead = 1, kShortestRange = 4, kLongest = (1 << 30) - 1;
-  /// A batch-invariant call cuts only tiles of so few rows, into so many parts of at least so many cells.
+  /// A batch-invariant call splits only Q tiles of so few rows, into so many splits of at least so many KV tiles.
   static constexpr int kFixedRows = 16, kFixedSplits = 8, kFixedTiles = 16;
 
   Divisor tile_rows, cta_groups, ctas_per_group;
-  /// Lengths count cells, shifted down by this if their sum could otherwise overflow.
+  /// Lengths count iterations, shifted down by this if their sum could otherwise overflow.
   int coarseness;
   /// 0 unless the call is batch invariant.
   int max_fixed_splits;
-  /// How many parts a block makes of its piece of a cut tile. They follow `Item::part`.
+  /// How many partial results a CTA makes of its share of a split tile. They follow `WorkTile::split`.
   int splits_per_cta;
   SplitTile* split_tiles;
 
-  /// `blocks` is the most that run at once.
+  /// `ctas` is the most that run at once.
   static StreamK make(const Problem& problem, int tile_rows, int ctas, int splits_per_cta = 1);
 
   ANYMASK_HD int ctas() const { return cta_groups * ctas_per_group; }
@@ -114,7 +115,7 @@ struct StreamK {
     return Range{0, size} + cta / ctas_per_group * size;
   }
 
-  /// Calls `visit` with each of a block's items. One of its threads `leads`, and writes down the cuts.
+  /// Calls `visit` with each of a CTA's work tiles. One of its threads `leads`, and lists the split tiles.
   template <Path kPath = Path::kGeneral, class Visit>
   ANYMASK_HD void for_each_work_tile(const DecodeParams& call, int cta, const Start& start, bool leads,
                                      Visit visit) const {
@@ -146,10 +147,10 @@ struct StreamK {
   }
 
  private:
-  /// A tile's parts, and which of them are this block's.
+  /// A Q tile's splits, and which of them are this CTA's.
   struct Splits {
     Range all, own;
-    /// Where this block writes down the cut, or -1.
+    /// Where this CTA lists the tile as split, or -1.
     int split_tile;
     Range iterations = {};
   };
@@ -158,7 +159,7 @@ struct StreamK {
     return Range{tile * tile_rows, min((tile + 1) * tile_rows, request.q_len * call.group)};
   }
 
-  /// Strands are taken from both ends in turn, so that under a causal mask each pair is as long as two middle ones.
+  /// Sets are taken from both ends alternately, so that under a causal mask each two are as long as two middle ones.
   template <Path kPath>
   ANYMASK_HD WorkTile work_tile_of(const DecodeParams& call, const TileSets& sets, int set, int member) const {
     const int index = (set % 2 == 0 ? set / 2 : sets.count - 1 - set / 2) * ctas_per_group + member;
@@ -171,8 +172,8 @@ struct StreamK {
     return {tile, bounds, KvTiles::of(bounds), mask_tiles_within(bounds.fully_visible), {}, WorkTile::kUnsplit};
   }
 
-  /// `share` is the block's stretch, counted from the start of the strand. A tile that starts in gang a has the part
-  /// a + b in gang b, which no other tile has.
+  /// `share` is the CTA's range, counted from the start of the set. A tile that starts in group a has the partial
+  /// result a + b in group b, which no other tile has.
   ANYMASK_HD Splits even_split(int cta, const WorkTile& work, Range share, const TileSets& sets) const {
     const int count = work.kv_tiles.count(), cta_group = cta / ctas_per_group;
     if (share.begin <= 0 && share.end >= sets.length) return {{0, 1}, {0, 1}, -1, {0, count}};
@@ -200,7 +201,7 @@ struct StreamK {
   }
 };
 
-/// Each block's start, worked out on the host.
+/// Each CTA's start, computed on the host.
 std::vector<Start> find_starts(const DecodeParams& call, const StreamK& schedule);
 
 }  // namespace anymask::decode

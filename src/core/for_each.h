@@ -9,7 +9,7 @@
 #include "core/gpu.h"
 #include "core/portability.h"
 
-// A variable that the threads of a whole-block team share.
+// A variable that the threads of a whole-CTA team share.
 #ifdef __CUDA_ARCH__
 #define ANYMASK_TEAM_SHARED __shared__
 #else
@@ -49,7 +49,7 @@ struct Team {
     return value;
   }
 
-  /// The sum over the threads of lower rank, in a whole-block team.
+  /// The sum over the threads of lower rank, in a whole-CTA team.
   ANYMASK_HD static int sum_before(int value) {
     static_assert(Size == kPassThreads);
     __shared__ int values[Size];

@@ -15,7 +15,7 @@ struct Properties {
   std::string name;
   int capability;  // 90 for 9.0
   int sm_count;
-  int shared_bytes;  // the most that a block may ask for
+  int shared_bytes;  // the most that a CTA may ask for
   int l2_bytes;
 };
 

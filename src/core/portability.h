@@ -106,7 +106,7 @@ struct Range {
   ANYMASK_HD Range operator+(int origin) const { return {begin + origin, end + origin}; }
   ANYMASK_HD Range operator-(int origin) const { return {begin - origin, end - origin}; }
 
-  /// One of `parts` nearly equal pieces.
+  /// One of `splits` nearly equal ranges.
   ANYMASK_HD Range split(int index, int splits) const {
     if (splits == 1) return *this;
     const int each = size() / splits, longer = size() % splits;

@@ -1,4 +1,4 @@
-// The backward pass over one row of cells at a time. With weights P and their gradient dP = dO Vᵀ:
+// The backward pass over one row of mask tiles at a time. With P and its gradient dP = dO Vᵀ:
 //
 //   dS = P (dP - delta)      dQ += dS K      dK += dSᵀ Q      dV += Pᵀ dO
 #pragma once
@@ -48,7 +48,7 @@ class BackwardWorkspace {
   }
 
  private:
-  /// Turns the scores into weights after dropout, and dP into the gradient of scale * q·k.
+  /// Turns S into P after dropout, and dP into the gradient of scale * q·k.
   void compute_p_and_ds(const BackwardProblem& problem, const HeadPlan& plan, int row) {
     const AttentionParams& attn = problem.attn;
     const RowStatistics& rows =
@@ -59,7 +59,7 @@ class BackwardWorkspace {
       const auto after_dropout = [&](Floats value) {
         return drops ? scores_.after_dropout(value * attn.dropout.gain, key, query) : value;
       };
-      // No weight is above 1, however a huge `lse` was rounded.
+      // P is at most 1, however a huge LSE was rounded.
       const Floats exponent = score * kLog2E - load(rows.lse_log2 + query);
       const Floats weight = exp2(exponent > 1.0F ? Floats{} : exponent);
       const Floats d_score = weight * (after_dropout(load(ds[key] + query)) - load(rows.delta + query));

@@ -1,4 +1,4 @@
-// One item of a serving call. Rows are few, so here the keys lie along the lanes.
+// One work tile of a decode call. Rows are few, so here the keys lie along the lanes.
 #pragma once
 
 #include "attention/split_kv.h"
@@ -101,7 +101,7 @@ class DecodeWorkspace {
     }
   }
 
-  /// Turns a row's scores into weights, and brings its output so far to their scale.
+  /// Turns a row of S into P, and rescales its O.
   void softmax_step(int n, float* out, int value_dim) {
     float* scores = scores_.whole()[n];
     Floats tops = splat(sums_[n].max), added{};

@@ -1,11 +1,11 @@
-// The forward pass over one tile of queries. Each cell of keys and values is converted once for both of its rows.
+// The forward pass over one Q tile. K and V are converted to float once for both of its rows of mask tiles.
 #pragma once
 
 #include "cpu/scores.h"
 
 namespace anymask::cpu::ANYMASK_ISA {
 
-/// Online softmax for one cell's queries.
+/// Online softmax for 64 queries.
 struct RunningRows {
   Buffer<kMaxHeadDim, kMaskTile> queries, out;  // [dim, query]
   float max[kMaskTile], sum[kMaskTile];
@@ -15,7 +15,7 @@ struct RunningRows {
     for (int query = 0; query < kMaskTile; ++query) max[query] = -kInfinity, sum[query] = 0;
   }
 
-  /// Turns the scores into weights, and brings the output so far to their scale.
+  /// Turns S into P, and rescales O.
   void softmax_step(TileScores& tile_scores, int value_dim) {
     const Matrix scores = tile_scores.values(), sums = out.whole();
     const int keys = tile_scores.keys().size();

@@ -11,7 +11,7 @@ namespace anymask::cpu {
 /// Vector loops run over whole multiples of this many floats.
 inline constexpr int kPadding = 64;
 
-/// The rows in a tile of a serving call.
+/// The GQA-packed rows in a Q tile of a decode call.
 inline constexpr int kDecodeRows = 64;
 
 /// One task's sums for all keys of one head, as [key, dim] with dims padded.
@@ -34,7 +34,7 @@ struct Kernels {
   void (*backward)(const BackwardProblem& problem, Share share, KeyGradients sums, void* workspace);
   void (*decode)(const decode::Problem& problem, const decode::Outputs& results, const decode::WorkTile& work,
                  void* workspace);
-  /// Adds up the weights of one cell of keys.
+  /// The column sums of P, for 64 keys.
   void (*key_weights)(const KeyWeightsProblem& problem, int batch, int head, int column, void* workspace);
 };
 

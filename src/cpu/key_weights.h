@@ -1,4 +1,4 @@
-// The sum of each key's weights, one cell of keys at a time.
+// The column sums of P, 64 keys at a time.
 #pragma once
 
 #include "cpu/scores.h"

@@ -1,4 +1,4 @@
-// Small float matrices in a thread's workspace, and their product.
+// Small float matrices in a thread's workspace, and their GEMM.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace anymask::cpu::ANYMASK_ISA {
 
-/// A product's columns are worked through in panels of this many vectors.
+/// A GEMM's columns are worked through in panels of this many vectors.
 inline constexpr int kPanelVectors = kVectorRegisters / 8;
 inline constexpr int kPanel = kPanelVectors * kLanes;
 static_assert(kPadding % kPanel == 0);

@@ -1,5 +1,5 @@
-// The scores of one cell. They are kept as [key, query], with queries along the lanes, so that softmax needs no
-// work across lanes and keys and values need no repacking.
+// The scores of one mask tile. They are kept as [key, query], with queries along the lanes, so that softmax needs no
+// work across lanes and K and V need no repacking.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace anymask::cpu::ANYMASK_ISA {
 
-/// A cell's 128 words, spread out so that one load gives the bits of neighbouring queries.
+/// A mask tile's 128 words, spread out so that one load gives the bits of neighbouring queries.
 class LaneBits {
  public:
   template <class Word>
@@ -20,7 +20,7 @@ class LaneBits {
     }
   }
 
-  /// Keeps the lanes whose bit is set, for the key at `column` of the cell.
+  /// Keeps the lanes whose bit is set, for the key at `column` of the mask tile.
   Floats select(int column, int query, Floats value, float otherwise) const {
     const auto words = load<Ints>(&by_query_[word_of(0, column)][query]);
     return (words & (1 << bit_of(0, column))) != 0 ? value : splat(otherwise);
@@ -40,7 +40,7 @@ struct HeadPlan : HeadMask {
   Range queries(int row) const { return tokens_of(row) & Range{0, attn.shape.q_len}; }
   Range valid_keys(int column) const { return tokens_of(column) & valid.keys; }
 
-  /// Reads a cell's rows of a tensor that is indexed by queries, with 0 for those that are not live.
+  /// Reads a mask tile's rows of a tensor that is indexed by queries, with 0 for those outside the valid range.
   void read_transposed(const Head& from, Matrix to, int row) const {
     clear(to, from.dim(), kMaskTile);
     from.read(to.transposed(), tokens_of(row) & valid.queries, row * kMaskTile);
@@ -104,7 +104,7 @@ MatrixScores(Major, Matrix, Matrix, int, int, int, FirstPair) -> MatrixScores<Fi
 
 class TileScores {
  public:
-  /// Row n of `keys`, and of the scores, is the cell's nth live key. `queries` is [dim, query].
+  /// Row n of `keys`, and of the scores, is the mask tile's nth valid key. `queries` is [dim, query].
   void compute(const HeadPlan& plan, int row, int column, int ref, Matrix keys, Matrix queries, int dim) {
     const AttentionParams& attn = plan.attn;
     keys_ = plan.valid_keys(column);

@@ -1,5 +1,5 @@
-// Ways to read a mask in another sequence. Each turns a token into the one that the inner mask is asked about, or
-// gives it the index -1 if there is none.
+// Index maps, by which a mask is read in another sequence. Each turns a token into the one that the inner mask is asked
+// about, or gives it the index -1 if there is none.
 #pragma once
 
 #include <variant>
@@ -70,7 +70,7 @@ struct ByDepth {
   }
 };
 
-/// A grid, patch by patch.
+/// A grid, square by square.
 struct Permuted {
   TokenPermutation permutation;
 

@@ -15,7 +15,7 @@ class TokenPermutation {
     int y, x;
   };
 
-  /// A width of 0 stands for the tokens' own order: patches of 1 x 64, in one endless row.
+  /// A width of 0 stands for the tokens' own order: "squares" of 1 x 64, in one endless row.
   TokenPermutation() = default;
   explicit TokenPermutation(int width) {
     if (width > 0) width_ = width, side_bits_ = 3, per_row_ = width / kSide;
@@ -25,9 +25,9 @@ class TokenPermutation {
   ANYMASK_HD int width() const { return width_; }
 
   ANYMASK_HD Place place(int index) const {
-    const int patch = index >> kPatchBits, within = index & ((1 << kPatchBits) - 1);
-    return {patch / per_row_ * kSide + (within >> side_bits_),
-            (patch % per_row_ << side_bits_) + (within & ((1 << side_bits_) - 1))};
+    const int square = index >> kSquareBits, within = index & ((1 << kSquareBits) - 1);
+    return {square / per_row_ * kSide + (within >> side_bits_),
+            (square % per_row_ << side_bits_) + (within & ((1 << side_bits_) - 1))};
   }
 
   /// The token that comes at an index.
@@ -37,8 +37,8 @@ class TokenPermutation {
   }
 
  private:
-  static constexpr int kPatchBits = 6;
-  int width_ = 0, side_bits_ = kPatchBits;
+  static constexpr int kSquareBits = 6;
+  int width_ = 0, side_bits_ = kSquareBits;
   Divisor per_row_ = 1 << 30;
 };
 

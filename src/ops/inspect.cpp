@@ -11,7 +11,7 @@ namespace {
 using planning::PlanView;
 using Count = unsigned long long;
 
-/// The cells of one plane.
+/// The mask tiles of one mask head.
 struct HeadTiles {
   const PlanView& plan;
   planning::HeadMask head;
@@ -19,7 +19,7 @@ struct HeadTiles {
   ANYMASK_HD HeadTiles(const PlanView& plan, int mask_head)
       : plan(plan), head(plan.head_mask(mask_head / plan.heads, mask_head % plan.heads, plan.heads)) {}
 
-  /// The visible pairs of a cell that lie among these queries and keys.
+  /// The visible pairs of a mask tile that lie among these queries and keys.
   ANYMASK_HD int visible(int row, int column, int ref, Range queries, Range keys) const {
     queries = queries & tokens_of(row), keys = keys & tokens_of(column);
     if (ref == kEmptyRef) return 0;

@@ -34,7 +34,7 @@ struct Band {
     return mask_tiles_of(seen_from<kMajor>().seen_by(tokens_of(first, count)));
   }
 
-  /// The part of the band that lies in one cell, counted from the cell's corner.
+  /// The band within one mask tile, counted from the tile's corner.
   ANYMASK_HD Band within(int row, int column) const {
     const Range own = diagonals - (column - row) * kMaskTile;
     return {{clamp(own.begin, 1 - kMaskTile, kMaskTile), clamp(own.end, 1 - kMaskTile, kMaskTile)},
@@ -42,7 +42,7 @@ struct Band {
             clamp(columns - column * kMaskTile, 0, kMaskTile)};
   }
 
-  // The rest is for a band within one cell.
+  // The rest is for a band within one mask tile.
 
   ANYMASK_HD TileState state() const {
     const bool some = min(rows, columns) > 0 && !(diagonals & Range{1 - rows, columns}).empty();
@@ -51,7 +51,7 @@ struct Band {
                                                                                        : kEmpty;
   }
 
-  /// It fits in a slot, a byte for each number.
+  /// It fits in a MaskRef, a byte for each number.
   ANYMASK_HD int as_ref() const {
     return INT32_MIN + (rows << 24 | columns << 16 | (diagonals.end + kMaskTile) << 8 | (diagonals.begin + kMaskTile));
   }

@@ -1,4 +1,4 @@
-// Decides whether each cell is empty, full or mixed, stores the bits of the mixed ones, and finds the live extents.
+// Decides whether each mask tile is empty, full or partial, stores the partial ones' bits, and finds the valid ranges.
 #include "core/for_each.h"
 #include "plan/planner.h"
 
@@ -43,7 +43,7 @@ struct Bounds {
   }
 };
 
-/// A team takes several of one row's strips, since finding the row and its band costs more than judging a strip.
+/// A team takes several of one row's bitmaps, since finding the row and its band costs more than judging 32 tiles.
 struct ClassifyTiles {
   using Workers = Team<kMaskTileWords>;
   PlanView plan;
@@ -62,7 +62,7 @@ struct ClassifyTiles {
   }
 
   ANYMASK_HD TileBitmap classify(const Band& band, int batch, int mask_head, int row, int first) const {
-    // Each warp judges the whole strip, which saves them from waiting for one another.
+    // Each warp judges all 32 tiles, which saves them from waiting for one another.
     uint32_t full = 0, undecided = 0, cut_by_band = 0;
     for (int n = Warp::rank(); n < TileBitmap::kMaskTiles; n += Warp::size()) {
       TileState state = band.within(row, first + n).state();
@@ -85,7 +85,7 @@ struct ClassifyTiles {
     return bitmap;
   }
 
-  /// Looks at every pair of the doubtful cells. Only those that prove to be mixed take room in the pool.
+  /// Looks at every pair of the undecided tiles. Only those that prove to be partial take room in the bit pool.
   ANYMASK_HD void decide(TileBitmap& bitmap, Bounds& bounds, uint32_t undecided, uint32_t cut_by_band, const Band& band,
                          int mask_head, int row, int first) const {
     ANYMASK_TEAM_SHARED uint32_t words[TileBitmap::kMaskTiles][kMaskTileWords];

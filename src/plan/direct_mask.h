@@ -11,7 +11,7 @@
 
 namespace anymask::decode {
 
-/// One bit for each key of a cell.
+/// One bit for each key of a mask tile.
 using KeyBits = uint64_t;
 
 ANYMASK_HD KeyBits bits_of(Range keys, int kv_tile) {
@@ -19,7 +19,8 @@ ANYMASK_HD KeyBits bits_of(Range keys, int kv_tile) {
   return own.empty() ? 0 : ~KeyBits{0} >> (kMaskTile - own.size()) << own.begin;
 }
 
-/// Bounds on what some queries see: nothing outside `hull` or inside `gap`, and each of them all of `common`.
+/// Bounds on what some queries see: nothing outside `outer` or inside `hidden`, and each of them all of
+/// `fully_visible`.
 struct KeyBounds {
   Range outer, hidden, fully_visible;
 
@@ -57,7 +58,7 @@ struct KeyBounds {
   }
 };
 
-/// One term of the formula, which is in postfix order as a plan's is.
+/// One term of the mask program.
 struct DirectTerm {
   enum class Kind : uint8_t { kWindow, kChunks, kPrefix, kTree };
   Kind kind;

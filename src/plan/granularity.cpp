@@ -26,7 +26,7 @@ std::vector<mask::GridAxis> grid_of(const LoweredMask& lowered) {
   return axes;
 }
 
-/// How much of an axis a cell's queries reach, if cells are `side` long on it.
+/// How much of an axis a mask tile's queries reach, if mask tiles are `side` long on it.
 int64_t reach(const mask::GridAxis& axis, int64_t side) {
   return std::min<int64_t>(axis.size, side + 2 * round_up(int64_t{axis.radius}, side));
 }
@@ -47,9 +47,9 @@ mask::TokenPermutation choose_permutation(const LoweredMask& lowered) {
   const mask::GridAxis &across = axes[0], &down = axes[1];
   const bool divides = across.size % kSide == 0 && lowered.bands.q_len / across.size % kSide == 0;
   const int64_t in_rows = reach(across, kMaskTile) * reach(down, ceil_div(kMaskTile, across.size));
-  const int64_t in_patches = reach(across, kSide) * reach(down, kSide);
-  // Few patches are full, and a partial cell costs about a quarter more.
-  return mask::TokenPermutation(divides && 5 * in_patches < 4 * in_rows ? across.size : 0);
+  const int64_t in_squares = reach(across, kSide) * reach(down, kSide);
+  // Few squares are full, and a partial tile costs about a quarter more.
+  return mask::TokenPermutation(divides && 5 * in_squares < 4 * in_rows ? across.size : 0);
 }
 
 LoweredMask permuted(LoweredMask lowered, mask::TokenPermutation permutation) {

@@ -1,18 +1,18 @@
-// What the host can tell of the grain of a mask. Nothing may wait for the GPU, so it goes by kinds and shapes alone.
+// What the host can tell of how finely a mask is sparse. Nothing may wait for the GPU, so it goes by kinds and shapes.
 #pragma once
 
 #include "plan/lowering.h"
 
 namespace anymask::planning {
 
-/// Whether the mask is chosen block by block, in blocks that can empty a cell but are lower than a tile.
+/// Whether the mask is block-sparse, in blocks that can empty a mask tile but are lower than a Q tile.
 bool has_fine_blocks(const LoweredMask& lowered);
 
-/// Patches, if the mask is a neighbourhood and they leave clearly fewer cells to visit. A mask that can hide whole
-/// tokens is never reordered, since what lies outside its extent might come to lie inside.
+/// A permutation, if the mask is a neighbourhood and that leaves clearly fewer tiles to visit. A mask that can hide
+/// whole tokens is never permuted, since tokens outside its valid ranges might come to lie inside.
 mask::TokenPermutation choose_permutation(const LoweredMask& lowered);
 
-/// The same mask, asked about its tokens in the order of `patches`.
+/// The same mask, asked about its tokens in the permuted order.
 LoweredMask permuted(LoweredMask lowered, mask::TokenPermutation permutation);
 
 }  // namespace anymask::planning

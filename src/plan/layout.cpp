@@ -8,7 +8,7 @@
 namespace anymask::planning {
 namespace {
 
-// Ordinary masks have a few mixed cells in each row. The floor makes room for all cells of a short sequence.
+// Ordinary masks have a few partial tiles in each row. The floor makes room for all tiles of a short sequence.
 constexpr int64_t kPoolTilesPerRow = 8;
 constexpr int64_t kMinPoolTiles = 16384;
 constexpr int64_t kMaskTileBytes = kMaskTileWords * sizeof(uint32_t);
@@ -58,7 +58,7 @@ void divide_planned(PlanView& view, Divider& divider) {
   divider.take(view.partial_tiles, 1);
   divider.take(view.valid_by_entry, view.batch);
   divider.take(view.bitmaps, mask_heads * view.rows * view.bitmaps_per_row);
-  // Tiles of keys are cut at twice their mean length, which adds at most half as many pieces again.
+  // KV tiles are split at twice their mean length, which adds at most half as many work tiles again.
   TileIndex& keys = view.tile_indexes[static_cast<int>(Major::kKey)];
   keys.work_tiles += keys.tiles / 2;
   for (TileIndex& index : view.tile_indexes) {
@@ -123,8 +123,8 @@ Layout make_layout(const LoweredMask& lowered) {
   layout.heads = lowered.heads;
   layout.terms = static_cast<int>(lowered.terms.size());
 
-  // A cell that finds the pool full is worked out again by the kernel, from the formula. That takes a copy of each
-  // table, so where the tables are large, a pool with room for every cell is the smaller of the two.
+  // For a tile that finds the bit pool full, the kernel runs the mask program. That takes a copy of each table, so
+  // where the tables are large, a pool with room for every tile is the smaller of the two.
   const int64_t mask_heads = int64_t{lowered.batch} * lowered.heads;
   const int64_t rows = ceil_div(given.q_len, kMaskTile), columns = ceil_div(given.kv_len, kMaskTile);
   const int64_t all_tiles = layout.terms > 0 ? mask_heads * rows * columns : 0;
@@ -138,7 +138,7 @@ Layout make_layout(const LoweredMask& lowered) {
     layout.table_bytes = 0;
   }
   require(capacity < INT32_MAX - TileBitmap::kMaskTiles, "the mask needs the bits of ", capacity,
-          " cells of 64 x 64, which fit in no memory; state it with documents, intervals or blocks");
+          " tiles of 64 x 64, which fit in no memory; state it with documents, intervals or blocks");
   layout.capacity = static_cast<int>(capacity);
   layout.skip_per_warpgroup = has_fine_blocks(lowered);
   layout.permutation = choose_permutation(lowered);

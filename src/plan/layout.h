@@ -10,7 +10,7 @@
 
 namespace anymask::planning {
 
-/// The most parts that a tile of keys is cut into.
+/// The most splits of a KV tile.
 inline constexpr int kMaxSplits = 16;
 
 /// A plan's copy of one batch entry's lengths.
@@ -23,9 +23,9 @@ struct Layout {
   Bands bands;
   bool has_lengths, skip_per_warpgroup;
   int batch, heads, terms;
-  /// Cells in the pool.
+  /// Mask tiles in the bit pool.
   int capacity;
-  /// The size of the plan's copies of tables; 0 if the pool can hold every cell, so that none is needed.
+  /// The size of the plan's copies of tables; 0 if the pool can hold every tile, so that none is needed.
   int64_t table_bytes;
   size_t bytes;
   /// If there are any, the second half of the storage is the plan of the tokens in this order.

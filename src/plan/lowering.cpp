@@ -27,7 +27,7 @@ struct Place {
   bool is_conjunct = true;
   /// Some call above has tensors.
   bool under_tensors = false;
-  /// The tree among this frame's tokens, if there is one.
+  /// The tree among this index space's tokens, if there is one.
   const mask::Tree* tree = nullptr;
 };
 

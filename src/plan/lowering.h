@@ -1,4 +1,4 @@
-// The planner's first step, on the host: an expression tree becomes a band and a list of terms.
+// Lowering, the planner's first step, on the host: an expression tree becomes a band and a mask program.
 #pragma once
 
 #include <vector>

@@ -1,14 +1,14 @@
-// Makes the two sides of a plan from its strips: which cells each tile visits, and the order in which to run them.
+// Makes a plan's Q-major and KV-major indexes from its bitmaps: what each tile visits, and the order to run them in.
 #include "core/for_each.h"
 #include "plan/planner.h"
 
 namespace anymask::planning {
 namespace {
 
-/// A tile of keys shorter than this is never cut: joining its parts would cost more than it saves.
+/// A KV tile shorter than this is never split: combining the splits would cost more than it saves.
 constexpr int kShortestSplit = 16;
 
-/// A pass over the tiles of both sides of every plane.
+/// One of the Q tiles and KV tiles of every mask head.
 struct TileId {
   int mask_head, tile;
   Major major;
@@ -68,8 +68,8 @@ struct MeasureTile {
   }
 };
 
-/// Sorts by counting the pieces that come before a tile's own. A tile of keys that is over twice the mean length,
-/// such as one that holds a sink, is cut so that no block is left running alone.
+/// Sorts by counting the work tiles that come before a tile's own. A KV tile that is over twice the mean length, such
+/// as one that holds a sink, is split so that no CTA is left running alone.
 struct PlaceTile {
   using Workers = Team<kWarp>;
   PlanView plan;

@@ -1,9 +1,9 @@
-// The planner runs where the tensors live, in four steps:
+// The planner runs where the tensors are, in four steps:
 //
-//   start       saves the lengths and clears the counters;
-//   tag_tokens  asks each kind about each token, and summarises the answers by 64;
-//   fill_cells  judges each cell from the summaries, and looks at single pairs only where that leaves a doubt;
-//   order_work  measures each tile of queries and of keys, and sorts them.
+//   start           saves the lengths and clears the counters;
+//   tag_tokens      asks each kind about each token, and summarises the answers by 64;
+//   classify_tiles  judges each mask tile from the summaries, and looks at single pairs only where they leave a doubt;
+//   order_work      measures each Q tile and KV tile, and sorts them.
 #pragma once
 
 #include "core/executor.h"

@@ -1,4 +1,4 @@
-// The only step that knows the mask kinds: it writes each term of the formula.
+// The only step that knows the mask kinds: it writes each term of the mask program.
 #include <utility>
 #include <vector>
 
@@ -16,8 +16,8 @@ struct Reached {
   int index, q_len, kv_len;
 };
 
-/// The tokens of one frame. The outermost has no arrays, since there each token is itself. A selection needs none of
-/// its own either, which saves a launch.
+/// The tokens of one index space. The outermost has no arrays, since there each token is itself. A selection needs none
+/// of its own either, which saves a launch.
 struct Tokens {
   Bands bands;
   int heads;

@@ -29,7 +29,7 @@ union alignas(8) QueryTag {
   int64_t row;
 };
 
-/// Of a cell's queries, the coordinates that some of them see and those that all of them see.
+/// Of a mask tile's queries, the coordinates that some of them see and those that all of them see.
 struct alignas(16) QuerySummary {
   uint32_t some_begin, some_end, all_begin, all_end;
 
@@ -38,7 +38,7 @@ struct alignas(16) QuerySummary {
   ANYMASK_HD bool same_row() const { return all_end != 0; }
 };
 
-/// Of a cell's keys, the range of their coordinates, whether each has one, and whether it is the key's own index.
+/// Of a mask tile's keys, the range of their coordinates, whether each has one, and whether it is the key's own index.
 struct alignas(16) KeySummary {
   uint32_t least, most;
   bool complete, in_place;
@@ -55,7 +55,7 @@ __device__ inline uint32_t word_of_bytes(const std::byte* top, const std::byte* 
     return ((((bytes & 0x7f7f7f7f) + 0x7f7f7f7f) | bytes) & 0x80808080) * 0x00204081 >> 28;
   };
   const auto sixteen_bits = [&](const std::byte* row) {
-    // The hint fetches the next cell's flags too, which keeps enough bytes under way to use the memory's bandwidth.
+    // The hint fetches the next tile's flags too, which keeps enough bytes under way to use the memory's bandwidth.
     const uint4 bytes = ptx::load_and_prefetch_line(row + thread % 4 * 16);
     return four_bits(bytes.x) | four_bits(bytes.y) << 4 | four_bits(bytes.z) << 8 | four_bits(bytes.w) << 12;
   };
@@ -69,10 +69,10 @@ __device__ inline uint32_t word_of_bytes(const std::byte* top, const std::byte* 
 
 struct TaggedMask {
   int terms;
-  int rows, columns;  // in cells
+  int rows, columns;  // in mask tiles
   std::byte* storage;
   Term* term;
-  // [plane, term, token] and [plane, term, cell]
+  // [mask head, term, token] and [mask head, term, mask tile]
   QueryTag* query_tags;
   uint32_t* key_tags;
   QuerySummary* query_summaries;
@@ -85,7 +85,7 @@ struct TaggedMask {
     return (int64_t{mask_head} * terms + n) * columns + column;
   }
 
-  /// Judges a cell from summaries alone, and says kSome when unsure.
+  /// Judges a mask tile from summaries alone, and says kPartial when unsure.
   ANYMASK_HD TileState state(int mask_head, int row, int column) const {
     return run_program(term, terms, [&](const Term& own, int n) {
       return term_state(own, row_index(mask_head, n, row), column_index(mask_head, n, column));

@@ -27,7 +27,7 @@ struct Planned {
   int mask_ref(int row, int column) const { return view.mask_ref(head, row, column); }
 };
 
-TEST(Cell, WordsAndBitsAreInAccumulatorOrder) {
+TEST(MaskTile, WordsAndBitsAreInAccumulatorOrder) {
   EXPECT_EQ(word_of(17, 34), 37);
   EXPECT_EQ(bit_of(17, 34), 16);
   for (int pair = 0; pair < kMaskTile * kMaskTile; ++pair) {
@@ -37,7 +37,7 @@ TEST(Cell, WordsAndBitsAreInAccumulatorOrder) {
   }
 }
 
-TEST(Band, CoversAndWordsMatchThePairsFromBothSides) {
+TEST(Band, StatesAndWordsMatchThePairsFromBothSides) {
   std::mt19937 random(0);
   const auto draw = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
   for (int trial = 0; trial < 300; ++trial) {
@@ -64,18 +64,18 @@ TEST(Plan, ABandHasNoStorage) {
   EXPECT_EQ(Planned(masks::causal() & masks::sliding_window(100) & masks::prefix(5000), 1 << 20).plan.bytes(), 0U);
 }
 
-TEST(Plan, ADoubtfulCellThatProvesEmptyOrFullTakesNoSlot) {
+TEST(Plan, AnUndecidedTileThatProvesEmptyOrFullTakesNoPlaceInThePool) {
   const Planned planned(masks::prefix(10) | ~masks::prefix(10), 256);
   EXPECT_EQ(planned.mask_ref(1, 0), kFullRef);
   EXPECT_EQ(*planned.view.partial_tiles, 0U);
 }
 
-TEST(Plan, EveryCellMayBeMixed) {
+TEST(Plan, EveryTileMayBePartial) {
   constexpr int kLength = 130 * kMaskTile;
   std::vector<int32_t> ids(kLength);
   for (int n = 0; n < kLength; ++n) ids[n] = n % 7;
   const Planned planned(masks::documents(ints(ids)), kLength);
-  ids.assign(kLength, 0);  // the plan is a snapshot, also for the cells that it works out later
+  ids.assign(kLength, 0);  // the plan is a snapshot, also for the tiles that it computes later
 
   int unstored = 0;
   for (int tile = 0; tile < 130 * 130; ++tile) {
@@ -92,7 +92,7 @@ TEST(Plan, EveryCellMayBeMixed) {
   EXPECT_GT(unstored, 0);
 }
 
-TEST(Plan, TheExtentIsTheBoxOfVisiblePairs) {
+TEST(Plan, TheValidRangesAreTheBoxOfVisiblePairs) {
   const std::vector<int32_t> q_offsets = {70, 75, 201}, kv_offsets = {3, 100, 131};
   const Planned planned(masks::ragged(ints(q_offsets), ints(kv_offsets)), 300);
   const ValidRanges valid_ranges = planned.view.valid_ranges(planned.head.band, 0);
@@ -100,7 +100,7 @@ TEST(Plan, TheExtentIsTheBoxOfVisiblePairs) {
   EXPECT_EQ(std::tuple(valid_ranges.keys.begin, valid_ranges.keys.end), std::tuple(3, 131));
 }
 
-TEST(Plan, AKeyThatEveryQuerySeesIsCutIntoParts) {
+TEST(Plan, AKeyThatEveryQuerySeesIsSplit) {
   const Planned planned(masks::sliding_window(128) | masks::prefix(4), 256 * kMaskTile);
   const TileIndex& side = planned.view.tile_index<Major::kKey>();
   int next_row = 0, longest = 0;
@@ -175,7 +175,7 @@ TEST(TokenPermutation, AreChosenForANeighbourhoodAloneAndOnlyWhereTheyHelp) {
   }
 }
 
-TEST(TokenPermutation, ShowTheSamePairsInFewerCells) {
+TEST(TokenPermutation, ShowTheSamePairsInFewerTiles) {
   constexpr int kHeight = 24, kWidth = 72, kLength = kHeight * kWidth;
   const Planned given(masks::neighborhood({kHeight, kWidth}, {5, 3}), kLength);
   const PlanView view = given.plan.layout().divide(given.plan.storage(), TokenOrder::kAny).view;

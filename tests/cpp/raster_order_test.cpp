@@ -9,7 +9,7 @@ namespace anymask::gpu {
 namespace {
 
 // The backward kernel clears a head's sums of dQ when it has begun, and rounds them when it has ended.
-TEST(RasterOrder, EachItemComesOnceAndBetweenItsHeadsBeginningAndEnd) {
+TEST(RasterOrder, EachWorkTileComesOnceAndBetweenItsHeadsBeginningAndEnd) {
   std::mt19937 random(0);
   const auto draw = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
   for (int trial = 0; trial < 200; ++trial) {

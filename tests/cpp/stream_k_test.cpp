@@ -1,4 +1,4 @@
-// The schedule of a serving call, which only a GPU runs in its even form.
+// The stream-K schedule of a decode call, which only a GPU runs in its even form.
 #include "attention/stream_k.h"
 
 #include <gtest/gtest.h>
@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kKvHeads = 4, kGroup = 3, kTileRows = 64, kBlocks = 132;
 
-/// A causal call with these lengths, and all that its blocks would do.
+/// A causal call with these lengths, and all that its CTAs would do.
 struct Dealt {
   std::vector<int> offsets, lengths;
   StreamK schedule{};
@@ -66,7 +66,7 @@ void expect_whole_and_joined(const Dealt& dealt, const std::vector<WorkTile>& wo
   EXPECT_LT(work_tiles.back().split, std::ssize(dealt.split_tiles) * dealt.schedule.partials_per_tile());
 }
 
-TEST(StreamK, DealsEveryCellOnceAndJoinsEveryPart) {
+TEST(StreamK, DealsEveryKvTileOnceAndCombinesEverySplit) {
   std::mt19937 random(0);  // NOLINT: the same cases each time
   for (int round = 0; round < 60; ++round) {
     std::vector<int> q_lens(1 + random() % 20), kv_lens(q_lens.size());

@@ -1,4 +1,4 @@
-// A real product in every mode: each swizzle, each operand order, and A from shared memory or from registers.
+// A real GEMM in every mode: each swizzle, each operand order, and A from shared memory or from registers.
 #include <random>
 
 #include "gpu/ptx/tma.cuh"
@@ -66,7 +66,7 @@ __global__ void multiply(const __grid_constant__ ptx::TensorMap<2> a_map,
 }
 
 template <class Case>
-void check_product() {
+void check_gemm() {
   using Element = typename Case::Element;
   using A = typename Case::A;
   using B = typename Case::B;
@@ -98,12 +98,12 @@ void check_product() {
 
 template <Swizzle kSwizzle>
 void check_every_order() {
-  check_product<Case<BFloat16, kSwizzle, 32, Left::kKMajor, false>>();
-  check_product<Case<Float16, kSwizzle, 64, Left::kKMajor, true>>();
-  check_product<Case<Float16, kSwizzle, 128, Left::kMnMajor, false>>();
-  check_product<Case<BFloat16, kSwizzle, 128, Left::kMnMajor, true>>();
-  check_product<Case<Float16, kSwizzle, 32, Left::kRegisters, false>>();
-  check_product<Case<BFloat16, kSwizzle, 256, Left::kRegisters, true>>();
+  check_gemm<Case<BFloat16, kSwizzle, 32, Left::kKMajor, false>>();
+  check_gemm<Case<Float16, kSwizzle, 64, Left::kKMajor, true>>();
+  check_gemm<Case<Float16, kSwizzle, 128, Left::kMnMajor, false>>();
+  check_gemm<Case<BFloat16, kSwizzle, 128, Left::kMnMajor, true>>();
+  check_gemm<Case<Float16, kSwizzle, 32, Left::kRegisters, false>>();
+  check_gemm<Case<BFloat16, kSwizzle, 256, Left::kRegisters, true>>();
 }
 
 using Wgmma = OnHopper;

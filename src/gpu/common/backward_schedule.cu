@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kMaxSplits = 8;
 constexpr int kCtasPerHead = 8;
-constexpr int kShortestSplit = 8;  // cells of queries
+constexpr int kShortestSplit = 8;  // mask tiles of queries
 
 /// Whether the host can tell that many queries see every key.
 bool all_tiles_are_long(const AttentionParams& attn) {
@@ -22,14 +22,14 @@ bool all_tiles_are_long(const AttentionParams& attn) {
   return unlimited && !attn.plan.is_planned() && bands.q_len >= kLongTile;
 }
 
-/// Items of unequal length drift apart, until they are at all the heads of a group at once. Should those not fit L2,
-/// they are taken a few at a time. That has dK and dV summed in memory, so it pays only if items are known to be long.
+/// Work tiles of unequal length drift apart, until they are at all the heads of a GQA group at once. Should those not
+/// fit L2, they are taken a few at a time. That has dK and dV summed in memory, so it pays only for long work tiles.
 int splits_for_cache(Device device, const AttentionParams& attn, int dim) {
   constexpr int64_t kLongTile = 4096;  // queries
   const planning::Bands& bands = attn.plan.bands;
   const int64_t queries = std::min<int64_t>(bands.window.left + bands.window.right, bands.q_len);
   if (attn.plan.is_planned() || queries < kLongTile) return 1;
-  const int64_t bytes_per_query = (2 + 2 + 4) * dim;  // Q, dO and the sums of dQ
+  const int64_t bytes_per_query = (2 + 2 + 4) * dim;  // Q, dO and the dQ accumulator
   const int64_t splits = ceil_div(attn.group() * queries * bytes_per_query, int64_t{properties(device).l2_bytes / 2});
   return static_cast<int>(std::min<int64_t>(splits, kMaxSplits));
 }
@@ -63,7 +63,7 @@ BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& pr
   schedule.head_splits = std::min(std::max(splits, for_cache), attn.group());
   schedule.row_splits = std::max(splits / schedule.head_splits, 1);
 
-  // Blocks that take turns at a head's dQ start one after another, so few of them should be at each head.
+  // In a deterministic pass, the CTAs at one head wait for one another's dQ, so few of them should be at each head.
   const int64_t work_tiles = schedule.masks_differ_in_group ? tile_index.tiles : tile_index.work_tiles;
   schedule.kv_tiles = static_cast<int>(work_tiles * per_tile);
   const int set_size = schedule.deterministic ? ceil_div(ctas, kCtasPerHead * per_tile) : 1;

@@ -1,4 +1,4 @@
-// The kernels' side of backward_work.h.
+// The kernels' side of backward_schedule.h.
 #pragma once
 
 #include <cstdint>
@@ -10,13 +10,13 @@
 
 namespace anymask::gpu {
 
-/// What one ticket stands for: some keys of one head, and the heads and rows of cells to stream past them.
+/// A work tile of the backward pass: some keys of one KV head, and the query heads and rows to stream past them.
 struct KvWorkTile {
   int batch, kv_head;
-  int column;  // the first cell
+  int column;  // its first column of mask tiles
   int split, splits;
   Range heads, rows;
-  /// Where the parts add up dK and dV.
+  /// Where its splits add up dK and dV.
   int accumulator_index;
 
   ANYMASK_DEVICE bool exists() const { return splits > 0; }
@@ -30,7 +30,8 @@ struct KvWorkTile {
   ANYMASK_DEVICE static KvWorkTile of(const AttentionParams& attn, const BackwardSchedule& schedule, int work_index,
                                       HeadMask& head) {
     const planning::PlanView& plan = attn.plan;
-    const int half = work_index - (schedule.work_count - 2 * schedule.halved_tiles);  // negative for a whole item
+    const int half =
+        work_index - (schedule.work_count - 2 * schedule.halved_tiles);  // negative for a work tile that is not halved
     const auto [batch, kv_head, rank] = schedule.order.at(half < 0 ? work_index : work_index - (half + 1) / 2);
     const int row_split = rank % schedule.row_splits, head_split = rank / schedule.row_splits / schedule.kv_tiles;
     const int kv_tile = rank / schedule.row_splits % schedule.kv_tiles, halves = schedule.kv_mask_tiles == 1 ? 1 : 0;
@@ -54,7 +55,7 @@ struct KvWorkTile {
   }
 };
 
-/// A counter that admits blocks one at a time. Turns follow the order of tickets, so whoever is waited for is running.
+/// Admits CTAs one at a time. Positions follow the order in which work is claimed, so whoever is waited for is running.
 class OrderedSemaphore {
  public:
   ANYMASK_DEVICE explicit OrderedSemaphore(int& counter) : counter_(counter) {}
@@ -71,7 +72,7 @@ class OrderedSemaphore {
   int& counter_;
 };
 
-/// A block's turn at a row's dQ: the number of blocks that visit the row with keys before `column`. A warp calls it.
+/// A CTA's position at a dQ tile's semaphore: the number of CTAs that visit the row before `column`. A warp calls it.
 template <int kKvMaskTiles>
 ANYMASK_DEVICE int dq_position(const planning::PlanView& plan, const HeadMask& head, int row, int column) {
   const int first = head.band.seen_by(tokens_of(row)).begin / kMaskTile;
@@ -85,7 +86,7 @@ ANYMASK_DEVICE int dq_position(const planning::PlanView& plan, const HeadMask& h
   return earlier;
 }
 
-/// Joins a warp's dK and dV with those of the tile's earlier parts. Says whether they are now whole.
+/// Adds to a warp's dK and dV those of the KV tile's earlier splits. Returns whether they are now whole.
 template <int kWarps, int kKeyCount, int kValueCount>
 ANYMASK_DEVICE bool combine_splits(const BackwardSchedule& schedule, const KvWorkTile& own, int warp,
                                    float (&dk)[kKeyCount], float (&dv)[kValueCount]) {

@@ -1,5 +1,5 @@
-// How a backward pass is shared among blocks, for every GPU back end. A block owns some keys and streams queries past
-// them. dK and dV stay in its registers; dQ is added to a float32 buffer.
+// How a backward pass is shared among CTAs, for every GPU kernel. A CTA owns some keys and streams queries past them.
+// dK and dV stay in its registers; dQ is added to a float32 accumulator in global memory.
 #pragma once
 
 #include <cstdint>
@@ -11,26 +11,26 @@
 
 namespace anymask::gpu {
 
-/// The counters of a kernel that clears and rounds the sums of dQ itself (hopper/dq_keeper.cuh).
+/// The counters of a kernel that zeroes and converts the dQ accumulator itself (sm90/dq_postprocess.cuh).
 struct FusedDqCounters {
-  /// Cells of queries.
+  /// dQ tiles.
   int *next_to_clear, *next_to_convert;
-  /// [unit]: how many of its cells are cleared.
+  /// [batch * heads]: how many of a head's dQ tiles are zeroed.
   int* cleared;
-  /// For each block: it is done with all earlier tickets.
+  /// For each CTA: it is done with all work tiles before this one.
   int* oldest_work;
-  /// How many tickets were those of blocks that have ended.
+  /// How many work tiles were those of CTAs that have ended.
   int* ended_work;
 };
 
 struct BackwardSchedule {
   RasterOrder order;
-  /// Cells of keys that a block owns: 1 or 2.
+  /// Mask tiles of keys that a CTA owns: 1 or 2.
   int kv_mask_tiles;
   /// When there are too few tiles of keys to fill the GPU, their heads and queries are shared out too; and so are heads
   /// that would overflow L2 together.
   Divisor head_splits, row_splits;
-  /// Where all items are long, blocks would end far apart. So the last few items are cut in two, with a ticket each.
+  /// Where all work tiles are long, CTAs would end far apart. So the last few are halved, and count as two each.
   int work_count, halved_tiles;
   /// The head dims of the kernel, which may be more than the tensors'.
   int dim;
@@ -40,37 +40,37 @@ struct BackwardSchedule {
 
   View dq;
   int stored_dim;
-  /// The distance in dQ between two rows of a cell that are eight apart.
+  /// The distance in dQ between two rows of a tile that are eight apart.
   int64_t dq_eight_rows;
-  /// Cells of queries in a head, and heads in a batch entry.
+  /// dQ tiles, of 64 queries, in a head; and heads in a batch entry.
   Divisor rows, heads;
   int dq_tiles_per_kv_head;
-  /// The pieces of keys in a head.
+  /// The plan's work tiles in a KV head.
   Divisor kv_tiles;
   FusedDqCounters fused;
 
   int* next_work;
-  /// [unit, row, warp, dim / 8] blocks of 16 x 8 accumulators, as the warps hold them.
+  /// [batch * heads, row, warp, dim / 8] blocks of 16 x 8 accumulators, as the warps hold them.
   float* dq_accumulator;
-  /// [unit, row]: how many blocks have added to a row's dQ. Only if deterministic.
+  /// [batch * heads, row]: how many CTAs have added to a dQ tile. Only if deterministic.
   int* dq_semaphores;
-  /// Where the parts of a split tile add up dK and dV, each in its turn.
+  /// Where the splits of a KV tile add up dK and dV, in order.
   float* dkv_accumulator;
   int* dkv_semaphores;
 };
 
-/// The most warps that hold one block's dK and dV.
+/// The most warps that hold one CTA's dK and dV.
 inline constexpr int kMaxKeyWarps = 8;
 
-/// It also measures the rows; and clears the sums of dQ, unless the kernel `keeps_sums`.
+/// It also runs the backward preprocess; and zeroes the dQ accumulator, unless the kernel `fuses_dq`.
 BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& problem, int kv_mask_tiles, int dim,
                                    int ctas, bool fuses_dq = false);
 
-/// Each warp's add must cover consecutive addresses. Hopper adds four floats at once, so its sums end in [lane, 4];
-/// other GPUs add one, so theirs end in [4, lane].
+/// Each warp's add must cover consecutive addresses. sm90 adds four floats at once, so its accumulator's last axes are
+/// [lane, 4]; other GPUs add one, so theirs are [4, lane].
 enum class DqOrder { kByFours, kByFloats };
 
-/// Scales and rounds the sums into dQ, for a kernel that does not keep them.
+/// Scales the accumulator and converts it into dQ, for a kernel that does not do so itself.
 void postprocess_dq(const Executor& executor, const BackwardProblem& problem, const BackwardSchedule& schedule,
                     DqOrder order);
 

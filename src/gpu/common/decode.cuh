@@ -1,4 +1,4 @@
-// What the GPU kernels for serving have in common. Four warps find the block's work and move its rows.
+// What the decode kernels of every architecture share: their arguments, KV source, and start in the stream-K schedule.
 #pragma once
 
 #include "gpu/common/async_tensor.cuh"
@@ -80,7 +80,7 @@ struct DecodeArgs {
     ptx::prefetch(table.as<std::byte>() + table.offset(batch, entry) * (table.dtype == DType::kInt32 ? 4 : 8));
   }
 
-  /// A warp does that for 32 steps.
+  /// A warp does that for 32 iterations.
   ANYMASK_DEVICE void prefetch_pages(const WorkTile& work, int step) const {
     step += ptx::lane();
     if (step < work.iterations.end)
@@ -88,7 +88,7 @@ struct DecodeArgs {
   }
 };
 
-/// Four warps add up the lengths of all requests, a few each, to find where the block's stretch begins.
+/// Four warps add up the lengths of all requests, a few each, to find where the CTA's stream-K range begins.
 class StartFinder {
  public:
   /// The result is there once they have synchronised again.

@@ -1,4 +1,4 @@
-// The float32 sums of dQ, which lie as the warps hold them: adding to them, clearing them and rounding them.
+// The float32 dQ accumulator, which is laid out as the warps hold dQ: adding to it, and converting it.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace anymask::gpu {
 
-/// The sums of one cell of queries, which is unit * rows + row.
+/// The tile of 64 queries at (batch * heads + head) * rows + row.
 ANYMASK_DEVICE float4* dq_accumulator(const BackwardSchedule& schedule, int dim, int tile) {
   return reinterpret_cast<float4*>(schedule.dq_accumulator) + int64_t{tile} * (kMaskTile * dim / 4);
 }
@@ -21,7 +21,7 @@ ANYMASK_DEVICE void scatter_dq(float4* sums, int warp, int first_column, const f
   for (int n = 0; n < kCount; n += 4) put(sums + n * 8, dq[n], dq[n + 1], dq[n + 2], dq[n + 3]);
 }
 
-/// Adds a warp's 16 queries to the sums, in DqOrder::kByFloats.
+/// Adds a warp's 16 queries to the accumulator, in DqOrder::kByFloats.
 template <int kDim, int kCount>
 ANYMASK_DEVICE void add_dq_by_floats(const BackwardSchedule& schedule, int tile, int warp, int first_column,
                                      const float (&dq)[kCount]) {
@@ -30,10 +30,10 @@ ANYMASK_DEVICE void add_dq_by_floats(const BackwardSchedule& schedule, int tile,
   for (int n = 0; n < kCount; ++n) atomicAdd(sums + 32 * n, dq[n]);
 }
 
-/// One cell of queries of one head.
+/// Sixty-four queries of one head.
 struct DqTile {
   int index, batch, head, row;
-  /// Nothing is added to a cell outside the extent, and its sums are never looked at.
+  /// Nothing is added to a tile outside the valid range, so it is never zeroed or read.
   bool is_valid;
 
   ANYMASK_DEVICE static DqTile at(const AttentionParams& attn, const BackwardSchedule& schedule, int index) {
@@ -43,8 +43,8 @@ struct DqTile {
   }
 };
 
-/// A warp that scales and rounds a cell into dQ, a quarter at a time. A thread takes eight columns of two rows, which
-/// four neighbouring lanes of the kernel held.
+/// A warp that scales a tile and converts it into dQ, a quarter at a time. A thread takes eight columns of two rows,
+/// which four neighbouring lanes of the kernel held.
 template <class Element, DqOrder kOrder>
 class DqConverter {
  public:

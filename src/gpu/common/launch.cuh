@@ -8,10 +8,10 @@
 
 namespace anymask::gpu {
 
-/// How many blocks of so much shared memory fit a multiprocessor, on which one may have `card_bytes`.
-constexpr int ctas_that_fit(int card_bytes, int bytes) {
-  constexpr int kReserved = 1024;  // by the driver, for each block
-  return (card_bytes + kReserved) / (bytes + kReserved);
+/// How many CTAs of so much shared memory fit an SM, on which one may have `gpu_bytes`.
+constexpr int ctas_that_fit(int gpu_bytes, int bytes) {
+  constexpr int kReserved = 1024;  // by the driver, for each CTA
+  return (gpu_bytes + kReserved) / (bytes + kReserved);
 }
 
 /// A kernel that starts early may run beside the one before it, until it calls ptx::wait_for_kernel_before.

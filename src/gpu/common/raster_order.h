@@ -8,9 +8,9 @@
 
 namespace anymask::gpu {
 
-/// The order in which blocks claim work. Each unit (a head) has `ranks` items, the longest first. Units are taken in
-/// sets, and a set runs rank by rank. Small sets share the most through L2. The last set is larger, so that its long
-/// items start early enough for the short ones to even out the blocks.
+/// The rasterisation order: which work tile each index stands for. Each (batch, head) has `ranks` of them, the longest
+/// first. Heads are taken in sets, and a set runs rank by rank. Small sets share the most through L2. The last set is
+/// larger, so that its long work tiles start early enough for the short ones to even out the CTAs.
 class RasterOrder {
  public:
   struct Place {
@@ -19,17 +19,17 @@ class RasterOrder {
 
   RasterOrder() = default;
 
-  /// The last set has at least `last_items`, if there are so many.
-  RasterOrder(int batch, int heads, int64_t ranks, int set_size, int last_items)
+  /// The last set has at least `last_work_tiles`, if there are so many.
+  RasterOrder(int batch, int heads, int64_t ranks, int set_size, int last_work_tiles)
       : batch_heads_(batch * heads),
         ranks_(static_cast<int>(ranks)),
         heads_(heads),
         set_size_(min(set_size, batch_heads_)) {
     require(batch_heads_ * ranks < INT32_MAX / 2, "the problem has ", batch_heads_ * ranks,
             " tiles, which is too many for one call");
-    last_set_begin_ = max(batch_heads_ - ceil_div(last_items, ranks_), 0) / set_size_ * set_size_;
+    last_set_begin_ = max(batch_heads_ - ceil_div(last_work_tiles, ranks_), 0) / set_size_ * set_size_;
     last_set_size_ = max(batch_heads_ - last_set_begin_, 1);
-    set_items_ = set_size_ * ranks_;
+    set_work_ = set_size_ * ranks_;
   }
 
   ANYMASK_HD int work_count() const { return batch_heads_ * ranks_; }
@@ -41,10 +41,10 @@ class RasterOrder {
     return {batch_head / heads_, batch_head % heads_, within / size};
   }
 
-  /// The units whose tickets all come before this one's set. The last set is never among them.
-  ANYMASK_HD int heads_ended(int work_index) const { return min(work_index / set_items_ * set_size_, last_set_begin_); }
+  /// The heads whose work all comes before this index's set. The last set is never among them.
+  ANYMASK_HD int heads_ended(int work_index) const { return min(work_index / set_work_ * set_size_, last_set_begin_); }
 
-  /// The units up to the end of this ticket's set.
+  /// The heads up to the end of this index's set.
   ANYMASK_HD int heads_begun(int work_index) const {
     const int first = heads_ended(work_index);
     return first == last_set_begin_ ? batch_heads_ : first + set_size_;
@@ -52,7 +52,7 @@ class RasterOrder {
 
  private:
   int batch_heads_ = 0, ranks_ = 0, last_set_begin_ = 0;
-  Divisor heads_, set_size_, last_set_size_, set_items_;
+  Divisor heads_, set_size_, last_set_size_, set_work_;
 };
 
 }  // namespace anymask::gpu

@@ -1,7 +1,7 @@
-// The part of the backward pass between its products, for every GPU back end. Scores are transposed: a thread's rows
-// are keys and its columns are queries, starting at accumulator `first` of the cell.
+// The backward pass between its GEMMs, for every GPU kernel. S is transposed: a thread's rows are keys and its columns
+// are queries, starting at accumulator `first` of the mask tile.
 //
-//   P = exp(score - lse)        dS = P (dP - delta)
+//   P = exp(S - LSE)        dS = P (dP - delta)        delta = rowsum(dO ∘ O)
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ namespace anymask::gpu {
 
 ANYMASK_DEVICE int first_query(int first) { return fragment_column(ptx::lane(), 0) + 2 * first; }
 
-/// One statistic of the queries of a thread's `kCount` accumulators.
+/// The LSE or the delta of the queries of a thread's `kCount` accumulators.
 template <int kCount>
 class QueryStatistic {
  public:
@@ -32,7 +32,8 @@ class QueryStatistic {
   float2 pairs_[kCount / 4];
 };
 
-/// Gives the accumulators of q·k the values -lse / scale, so that the product leaves the exponents but for their scale.
+/// Initialises the QK accumulator to -LSE / scale. After the GEMM, P = exp(scale * acc), with no subtraction and no
+/// registers held for LSE.
 template <int kCount>
 ANYMASK_DEVICE void preset_scores(float (&scores)[kCount], const QueryStatistic<kCount>& lse, float scale) {
   const float factor = -kLn2 / scale;
@@ -40,7 +41,7 @@ ANYMASK_DEVICE void preset_scores(float (&scores)[kCount], const QueryStatistic<
   for (int n = 0; n < kCount; ++n) scores[n] = lse[n] * factor;
 }
 
-/// Scores become weights, both in place and rounded. `lse` is left out if they were preset.
+/// S becomes P, both in place and rounded into `p`. `lse` is left out if S was preset.
 template <class Element, int kCount, class... Lse>
 ANYMASK_DEVICE void recompute_p(uint32_t (&p)[kCount / 2], float (&scores)[kCount], float scale, const Lse&... lse) {
 #pragma unroll
@@ -49,7 +50,7 @@ ANYMASK_DEVICE void recompute_p(uint32_t (&p)[kCount / 2], float (&scores)[kCoun
   for (int n = 0; n < kCount; n += 2) p[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
 }
 
-/// `weights(n)` gives those of accumulators n and n + 1.
+/// `p(n)` gives P for accumulators n and n + 1.
 template <class Element, int kCount, class PairOfP>
 ANYMASK_DEVICE void compute_ds(uint32_t (&ds)[kCount / 2], PairOfP p, const float (&dp)[kCount],
                                const QueryStatistic<kCount>& delta) {
@@ -60,7 +61,7 @@ ANYMASK_DEVICE void compute_ds(uint32_t (&ds)[kCount / 2], PairOfP p, const floa
   }
 }
 
-/// The same from plain products q·k, with every option. It takes a few pairs at a time, since registers are short.
+/// P and dS from q·k, with a score modifier and dropout. It takes a few pairs at a time, since registers are short.
 template <class Element, class Mod, int kCount>
 ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_t (&ds)[kCount / 2],
                                               const float (&qk)[kCount], const float (&dp)[kCount],
@@ -81,7 +82,7 @@ ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_
     for (int n = 0; n < kAtOnce; ++n) {
       const int query = own_first + fragment_column(0, base + n);
       const float survives = (kept >> (base + n) & 1) != 0 ? gain : 0;
-      // No weight is above 1, however a huge `lse` was rounded.
+      // P is at most 1, however a huge LSE was rounded.
       const float exponent = fmaf(weight[n], kLog2E, -rows.lse_log2[query]);
       const float own = ptx::exp2(exponent > 1 ? 0 : exponent);
       d_score[n] = own * (dp[base + n] * survives - rows.delta[query]);

@@ -1,6 +1,6 @@
 // cp.async: each thread moves 16 bytes from global to shared memory without holding them in registers.
 //
-//   copy(...); ...  commit_copies();  (other work)  wait_for_copies<0>();  __syncthreads();
+//   cp_async(...); ...  cp_async_commit();  (other work)  cp_async_wait<0>();  __syncthreads();
 //
 // Before sm_80 the same calls are plain loads and stores, and are done when they return.
 #pragma once

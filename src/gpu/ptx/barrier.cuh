@@ -55,7 +55,7 @@ class Mbarrier {
 /// own writes and the barrier that lets them read; or, for cp.async, after it has waited for the copies.
 ANYMASK_DEVICE void fence_proxy_async() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
-/// __syncthreads for some of a block's warps, of which some may arrive without waiting. Barrier 0 is that of
+/// __syncthreads for some of a CTA's warps, of which some may arrive without waiting. Barrier 0 is that of
 /// __syncthreads itself.
 template <int kBarrier, int kThreads>
 struct NamedBarrier {
@@ -63,13 +63,14 @@ struct NamedBarrier {
   ANYMASK_DEVICE static void arrive() { asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory"); }
 };
 
-/// Two warps take turns at a stretch of code. They have a hardware barrier each, `own` and `other`.
+/// Two warps alternate at a stretch of code, by a pair of named barriers: `own` to wait at, and `other` to signal.
 class PingPongBarrier {
  public:
   ANYMASK_DEVICE PingPongBarrier(int own, int other) : own_(own), other_(other) {}
 
   ANYMASK_DEVICE void wait() const { asm volatile("bar.sync %0, 64;" ::"r"(own_) : "memory"); }
-  /// `zero` is 0, and holds the pass back until it has been worked out.
+  /// `zero` is always 0, but the caller derives it from P. This false dependency stops ptxas from hoisting the
+  /// `bar.arrive` above the exponentials.
   ANYMASK_DEVICE void signal(int zero = 0) const { asm volatile("bar.arrive %0, 64;" ::"r"(other_ | zero) : "memory"); }
 
  private:

@@ -1,4 +1,4 @@
-// Single instructions that are not tied to one kind of copy or product.
+// Single instructions that are not tied to one kind of copy or GEMM.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -99,7 +99,7 @@ ANYMASK_DEVICE uint2 cvt_e4m3_to_f16(uint32_t four) {
   return pairs;
 }
 
-/// Lets a kernel that was launched early start, on the cards that have such launches.
+/// Programmatic dependent launch: lets the next kernel start, on the GPUs that have it.
 ANYMASK_DEVICE void griddep_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

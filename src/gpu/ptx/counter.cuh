@@ -1,4 +1,4 @@
-// Counters in global memory, through which blocks share out work and wait for one another. A whole warp calls these.
+// Counters in global memory, through which CTAs share out work and wait for one another. A whole warp calls these.
 #pragma once
 
 #include <cuda/atomic>

@@ -1,7 +1,7 @@
-// wgmma: four warps multiply a 64 x 16 matrix A by a 16 x N matrix B into float registers, while they do other work.
-// B is in shared memory, and A there or in registers. A product is bracketed like this:
+// wgmma: four warps multiply a 64 x 16 matrix A by a 16 x N matrix B into float registers, while they do other work. B
+// is in shared memory, and A there or in registers. A GEMM is bracketed like this:
 //
-//   wgmma_begin(d);  wgmma(d, ...); ...  wgmma_commit();  (other work)  wgmma_wait<0>(d);
+//   wgmma_fence(d);  wgmma(d, ...); ...  wgmma_commit();  (other work)  wgmma_wait<0>(d);
 #pragma once
 
 #include <cstdint>
@@ -38,8 +38,8 @@ ANYMASK_DEVICE void wgmma_fence(float (&d)[kCount]) {
 ANYMASK_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 /// Waits until only the last `kPending` committed groups are still running. `results` are those that are then ready.
-template <int kPending, class... Outputs>
-ANYMASK_DEVICE void wgmma_wait(Outputs&... results) {
+template <int kPending, class... Results>
+ANYMASK_DEVICE void wgmma_wait(Results&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   (fence_registers(results), ...);
 }
@@ -80,7 +80,7 @@ ANYMASK_DEVICE void wgmma_wait(Outputs&... results) {
     ANYMASK_WGMMA(128, 64, type, 64, 65, 66, 67, 68, 69, 70) \
   }
 
-// An 8-bit product is twice as deep, and has no transposes.
+// An FP8 wgmma is twice as deep, and has no transposes.
 #define ANYMASK_WGMMA_FLOAT8(N, count, p0, p1, p2)                                               \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #p0 ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
                "k32.f32.e4m3.e4m3 {" ANYMASK_NUMBERS_##count "}, %" #p1 ", %" #p2 ", p, 1, 1;}"  \

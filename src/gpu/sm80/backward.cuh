@@ -1,16 +1,16 @@
-// The backward kernel. A block owns one or two cells of keys, 16 keys for each warp, and streams cells of queries
-// past them. As on Hopper, scores are transposed, so that P and dS stay in registers for dV and dK:
+// The backward kernel. A CTA owns one or two mask tiles of keys, 16 keys for each warp, and streams 64 queries at a
+// time past them. As on sm90, S is transposed, so that P and dS stay in registers for the dV and dK GEMMs:
 //
 //   | wait | dPᵀ = V dOᵀ | Sᵀ = K Qᵀ | Pᵀ, dSᵀ | dV += Pᵀ dO | exchange dS | dQ = dS K, add it | dK += dSᵀ Q |
 //
-// With two stages, the next Q and dO are copied from the start of the step; with one, dO is copied from the exchange
-// on, and Q at the end. Of two warps that share a scheduler, the second starts its copies later and does dK before dQ,
-// so that one has products to issue while the other copies or adds.
+// With two stages, the next Q and dO are loaded from the start of the iteration; with one, dO is loaded from the
+// exchange on, and Q at the end. Of two warps that share a warp scheduler, the second starts its loads later and does
+// dK before dQ, so that one has GEMMs to issue while the other loads or adds.
 //
-// At head dim 256, dK and dV take two warps for each 16 keys. Each scores half of the queries, and they exchange P too.
+// At head dim 256, dK and dV take two warps for each 16 keys. Each has half of the queries, and they exchange P too.
 //
-// A compact shape keeps just three buffers: V is copied again in each step, to where Q will be, and dS goes where dO
-// was. It has no room to exchange P, so there both warps score all the queries.
+// A compact variant keeps just three buffers: V is loaded again in each iteration, to where Q will be, and dS goes
+// where dO was. It has no room to exchange P, so there both warps compute S for all the queries.
 #pragma once
 
 #include <type_traits>
@@ -107,7 +107,7 @@ class BackwardKernel {
  private:
   using Tiles = TileIterator<Major::kKey, kKvMaskTiles>;
 
-  /// Blocks wait for those with earlier tickets, which must therefore be the ones that started earlier.
+  /// CTAs wait for those with earlier work tiles, which must therefore be the ones that started earlier.
   ANYMASK_DEVICE int claim() const {
     int& place = *reinterpret_cast<int*>(&shared_);
     if (threadIdx.x == 0) place = atomicAdd(params_.schedule.next_work, 1);

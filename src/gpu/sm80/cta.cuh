@@ -11,7 +11,7 @@ namespace anymask::sm80 {
 
 using gpu::AsyncTensor;
 
-/// Waits for the block's copies, and for every warp to be done with what came before.
+/// Waits for the CTA's copies, and for every warp to be done with what came before.
 ANYMASK_DEVICE void wait_for_tiles() {
   ptx::cp_async_commit();
   ptx::cp_async_wait<0>();
@@ -24,7 +24,7 @@ constexpr int bytes_with(int stages) {
   return sizeof(Shared) + (stages - 1) * sizeof(typename Shared::Stage);
 }
 
-/// Two stages, unless that would leave room for fewer blocks than the registers do.
+/// Two stages, unless that would leave room for fewer CTAs than the registers do.
 template <class Shared>
 int stages_for(const Target& target, int threads) {
   const auto ctas = [&](int stages) {

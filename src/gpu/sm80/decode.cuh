@@ -1,13 +1,13 @@
-// The serving kernel on cp.async and mma.sync: the portable back end's, and Hopper's for 8-bit caches.
+// The decode kernel on cp.async and mma.sync: the portable back end's, and Hopper's for an FP8 cache.
 //
-// A block of four warps streams keys through a ring of stages, and a warp takes 16 rows by 16 keys at a time. With 64
-// rows each warp has its own. With fewer they share the rows and deal out the keys, and join their sums at the end:
+// A CTA of four warps streams keys through a ring of stages, and a warp takes 16 rows by 16 keys at a time. With 64
+// GQA-packed rows each warp has its own. With fewer they share the rows, split the keys, and combine at the end:
 //
 //   up to 16 rows      up to 32 rows      up to 64 rows       (keys across, rows down)
 //   | 0 | 1 | 2 | 3 |  | 0 | 2 | 0 | 2 |  | 0 | 0 | 0 | 0 |
 //                      | 1 | 3 | 1 | 3 |  | 1 | 1 | 1 | 1 | ...
 //
-// Latent attention's 512 columns are too many for a warp, so two score the same keys and keep half each.
+// MLA's 512 columns of O are too many for a warp, so two compute the same P and keep half each.
 #pragma once
 
 #include "gpu/common/decode.cuh"
@@ -46,7 +46,7 @@ class DecodeKernel {
   static constexpr auto kSwizzle = kDim / kPerWord % 64 == 0 ? ptx::Swizzle::k128 : ptx::Swizzle::k64;
   using Element = std::conditional_t<kFloat8, Float16, Stored>;
 
-  /// The warps' results, which take the place of the stages when an item ends.
+  /// The warps' partial results, which take the place of the stages when a work tile ends.
   struct Sums {
     float values[kLoadWarps][kWarpRows][kColumns + 8];
     SoftmaxState rows[kLoadWarps][kWarpRows];
@@ -92,15 +92,15 @@ class DecodeKernel {
       __syncthreads();
       mainloop(work);
       __syncthreads();
-      offer_sums();
+      share_partial_results();
       __syncthreads();
       for (int row = warp_; row < rows; row += kLoadWarps) write_row(work, row);
     });
   }
 
  private:
-  /// Turn n fills the stage that is `ahead` of the one that it uses. Most turns have whole runs of keys and no mask or
-  /// options. They have a loop of their own, which is short enough to stay in the instruction cache.
+  /// Iteration n loads the stage that is `ahead` of the one that it uses. Most have contiguous keys, and no masking or
+  /// score modifier. They have a loop of their own, which is short enough to stay in the instruction cache.
   ANYMASK_DEVICE void mainloop(const WorkTile& work) {
     const int ahead = params_.stages - 1, count = work.iterations.size() * kStagesPerTile;
     tile::clear(out_[0]);
@@ -122,8 +122,8 @@ class DecodeKernel {
     }
   }
 
-  /// They end before the next `look_ahead`, and before the item does. If a cell and a later one are both full, so are
-  /// those between.
+  /// They end before the next `look_ahead`, and before the work tile does. If a KV tile and a later one are both full,
+  /// so are those between.
   ANYMASK_DEVICE int end_of_fast_iterations(const WorkTile& work, int n, int ahead) const {
     const int lane = (n + ahead) % 32;
     const uint32_t runs = __ballot_sync(ptx::kAllLanes, runs_.k != nullptr) >> lane;
@@ -277,7 +277,7 @@ class DecodeKernel {
 
   ANYMASK_DEVICE Sums& sums() const { return *reinterpret_cast<Sums*>(memory_ + kQueryBytes); }
 
-  ANYMASK_DEVICE void offer_sums() const {
+  ANYMASK_DEVICE void share_partial_results() const {
     const int lane = ptx::lane();
 #pragma unroll
     for (int n = 0; n < kColumns / 2; ++n) {
@@ -291,7 +291,7 @@ class DecodeKernel {
     }
   }
 
-  /// A warp joins the sums of the warps that shared a row.
+  /// A warp combines the partial results of the warps that shared a row.
   ANYMASK_DEVICE void write_row(const WorkTile& work, int index) const {
     const int row = index % kWarpRows, first = index / kWarpRows * kShares, step = row_warps_ * kShares;
     SoftmaxState all{-kInfinity, 0};

@@ -1,10 +1,10 @@
-// The forward kernel. A block of four warps owns one or two cells of queries, and takes one cell of keys at a time:
+// The forward kernel. A CTA of four warps owns one or two mask tiles of queries, and takes 64 keys at a time:
 //
-//   two stages   | wait | copy the next K and V | S = Q Kᵀ, weigh it |                      | O += P V |
-//   one stage    | wait | copy V                | S = Q Kᵀ, weigh it | wait, copy the next K | O += P V |
+//   two stages   | wait | load the next K and V | S = Q Kᵀ, softmax |                       | O += P V |
+//   one stage    | wait | load V                | S = Q Kᵀ, softmax | wait, load the next K | O += P V |
 //
-// Warp w has rows 16w to 16w + 15 of each cell, which is how a plan's words are laid out. At head dim 128 a thread
-// holds O (128 registers) and S (64), and two blocks share a multiprocessor.
+// Warp w has rows 16w to 16w + 15 of each mask tile, which is how a plan's words are laid out. At head dim 128 a thread
+// holds O (128 registers) and S (64), and two CTAs share an SM.
 #pragma once
 
 #include "gpu/common/forward.cuh"

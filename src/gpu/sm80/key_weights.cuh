@@ -1,5 +1,5 @@
-// The sum of each key's weights. A block of four warps owns one cell of keys and streams queries past it, as the
-// backward pass does. Scores are transposed, so a key's sum stays in the registers of four lanes.
+// The column sums of P. A CTA of four warps owns 64 keys and streams queries past them, as the backward pass does. S is
+// transposed, so a key's sum stays in the registers of four lanes.
 #pragma once
 
 #include "gpu/common/raster_order.h"

@@ -1,26 +1,27 @@
-// The backward kernel. A block owns 128 keys, 64 for each math warpgroup, and streams 64 queries at a time past them.
-// Scores are computed transposed, so that P and dS are already laid out as the left operands of dV and dK:
+// The backward kernel. A CTA owns 128 keys, 64 for each consumer warpgroup, and streams 64 queries at a time past them.
+// S is computed transposed, so that P and dS are already laid out as the A operands of the dV and dK GEMMs:
 //
 //   Sᵀ = K Qᵀ      dPᵀ = V dOᵀ      dV += Pᵀ dO      dK += dSᵀ Q      dQ = dS K
 //
-// dQ needs the dS of all the block's keys, so the warpgroups exchange it through shared memory, and each computes half
-// of dQ's columns. They do so one step late, which lets them drift half a step apart and fill each other's gaps:
+// dQ needs the dS of all the CTA's keys, so the warpgroups exchange it through shared memory, and each computes half of
+// dQ's columns. They do so one iteration late, which lets them drift half an iteration apart and fill each other's
+// gaps:
 //
-//   tensor cores  | S | dP       | dV           | dQ of the step before | dK                          |
-//   threads       |   | P from S | dS, offer it |                       | stage dQ, preset the next S |
+//   tensor cores  | S | dP       | dV              | dQ of the iteration before | dK                          |
+//   threads       |   | P from S | dS, to exchange |                            | stage dQ, preset the next S |
 //
-// A warpgroup whose cell is empty does only its share of dQ, and that is then a product over the other's keys alone.
+// A warpgroup whose mask tile is empty does only its share of dQ, which is then a GEMM over the other's keys alone.
 //
-// A product with both operands in shared memory takes all of its bandwidth. So the threads' own reads and writes run
-// beside dV and dK, whose left operands are in registers, and only the exponentials run beside the others.
+// A wgmma with both operands in shared memory takes all of its bandwidth. So the threads' own reads and writes run
+// beside dV and dK, whose A operands are in registers, and only the exponentials run beside the others.
 //
 // At head dim 128 a thread holds dK and dV (64 registers each) and at most 64 of the rest. Shared memory holds two
 // stages of K and of Q with dO, and one each of V, the exchange and dQ, 32 KB apiece.
 //
-// At head dim 64, half of dQ is too narrow a product, so the warpgroups take turns at the whole of it.
+// At head dim 64, half of dQ is too narrow a GEMM, so the warpgroups alternate at the whole of it.
 //
-// At head dim 256, dK and dV of 64 keys fill both warpgroups, so they share one cell of keys. Each scores half of the
-// queries, they exchange P as well, within the step, and each keeps half of the columns of dK and dV.
+// At head dim 256, dK and dV of 64 keys fill both warpgroups, so they share one mask tile of keys. Each computes S for
+// half of the queries, they exchange P as well, within the iteration, and each keeps half of dK's and dV's columns.
 #pragma once
 
 #include "gpu/common/softmax_backward.cuh"
@@ -64,13 +65,13 @@ class BackwardConsumer {
   static constexpr int kKeyColumns = Config::kDim / kShares, kValueColumns = Config::kValueDim / kShares;
   static constexpr bool kAlternates = Config::kAlternatesDq;
   static constexpr int kQueryColumns = kAlternates ? Config::kDim : Config::kDim / 2;
-  /// Whether there are registers to keep P unrounded until dS is made.
+  /// Whether there are registers to keep P in float32 until dS is made.
   static constexpr bool kKeepsP = Config::kDim != 128;
 
-  /// Whether there are registers for K and V themselves, which halves what S and dP read from shared memory, and for
-  /// reading a step's statistics ahead of it.
+  /// Whether there are registers for K and V themselves, which halves what the S and dP GEMMs read from shared memory,
+  /// and for reading LSE and delta an iteration ahead.
   static constexpr bool kHoldsKeys = Config::kDim == 64;
-  /// Whether `lse` goes in before the product, which takes no registers of its own.
+  /// Whether the LSE goes into S's accumulator before the GEMM, and so needs no registers of its own.
   static constexpr bool kPresets = Config::kDim == 128 && !kHasScoreMod;
   /// Whether the next queries come early enough to be waited for while dQ is.
   static constexpr bool kLooksEarly = Config::kQueryStages > 2;
@@ -100,13 +101,13 @@ class BackwardConsumer {
       wait_for_exchange();
       issue_previous_dq_gemm(dq);
       ptx::wgmma_wait<0>(dq);
-      // The last dQ comes after dK and dV, by when the one before it has left.
+      // The last dQ is staged after dK and dV, by when the dQ writer has sent the one before it.
       epilogue(work, is_whole);
       if (owes_dq()) stage_dq(dq, count_ - 1);
     }
   }
 
-  /// Says whether the item has another step.
+  /// Returns whether the work tile has another iteration.
   ANYMASK_DEVICE bool iterate_with_own_keys() {
     Scores dp;
     Packed p, ds;
@@ -122,7 +123,7 @@ class BackwardConsumer {
     return more;
   }
 
-  /// The step's queries see only the other warpgroup's keys.
+  /// This iteration's queries see only the other warpgroup's keys.
   ANYMASK_DEVICE bool skip_iteration() {
     const bool more = !iteration().last;
     shared_.queries.release(count_);
@@ -131,7 +132,7 @@ class BackwardConsumer {
     return more;
   }
 
-  /// Sees to the dQ of the step before, and gets ready for the next. `start_more` starts `kStarted` products.
+  /// Computes the dQ of the iteration before, and prepares the next. `start_more` issues `kStarted` GEMMs.
   template <int kStarted, class StartMore>
   ANYMASK_DEVICE void end_iteration(bool more, StartMore start_more) {
     const int skips = skips_;
@@ -156,8 +157,8 @@ class BackwardConsumer {
     prefetch_row_data();
   }
 
-  /// The adds to dQ's sums are the bound, so they are spread out: half run beside dV and dK, and half beside the next
-  /// step's S and dP.
+  /// The atomic adds to the dQ accumulator are the bound, so they are spread out: half run beside dV and dK, and half
+  /// beside the next iteration's S and dP.
   ANYMASK_DEVICE void mainloop_with_shared_keys() {
     Scores dp;
     const auto start_iteration = [&] {
@@ -192,8 +193,8 @@ class BackwardConsumer {
     }
   }
 
-  /// Makes P and dS from the running S and dP. `use_weights` is called as soon as there is a P, and starts `kStarted`
-  /// products.
+  /// Makes P and dS while the S and dP GEMMs finish. `use_p` is called as soon as P exists, and issues `kStarted`
+  /// GEMMs.
   template <int kStarted, class UseP>
   ANYMASK_DEVICE void compute_p_and_ds(Packed& p, Packed& ds, Scores& dp, UseP use_p) {
     const RowStatistics& rows = shared_.statistics[stage()];
@@ -223,7 +224,7 @@ class BackwardConsumer {
     }
   }
 
-  /// Waits for a step, if there is one, and reads its slots.
+  /// Waits for an iteration's Q and dO, if there is one, and reads its descriptor.
   ANYMASK_DEVICE void wait_for_iteration(uint32_t n, bool exists) {
     if (exists) shared_.queries.wait(n);
     const BackwardIteration& next = shared_.iterations[shared_.queries.stage(n)];
@@ -231,7 +232,7 @@ class BackwardConsumer {
     skips_ = next.skips;
   }
 
-  /// Reads what step n_ needs before its first product.
+  /// Reads the LSE, delta and mask bits that an iteration needs, before its first GEMM.
   ANYMASK_DEVICE void prefetch_row_data() {
     const RowStatistics& rows = shared_.statistics[stage()];
     if constexpr (kPresets) gpu::preset_scores(scores_, {rows.lse_log2 + query_}, attn_.score_options.scale);
@@ -240,9 +241,9 @@ class BackwardConsumer {
     if (ANYMASK_RARELY(ref_ != kFullRef)) visible_ = fragment().visible(ref_) >> first_accumulator();
   }
 
-  // The five products.
+  // The five GEMMs.
 
-  /// K or V as the left operand.
+  /// K or V as the A operand.
   template <class Tile>
   ANYMASK_DEVICE decltype(auto) owned(const tile::Packed<Config::kDim>& held, const Tile& tile) const {
     if constexpr (kHoldsKeys) {
@@ -276,7 +277,7 @@ class BackwardConsumer {
                             tile::mn_major(k(), first_dq_column(), first_key), false);
   }
 
-  /// That of the step before, from the keys that had a part in it.
+  /// It sums over the keys of the warpgroups that did not skip that iteration.
   ANYMASK_DEVICE void issue_previous_dq_gemm(Dq& dq) {
     if (ANYMASK_RARELY(skipped_ != 0)) {
       issue_dq_gemm<kMaskTile>(dq, count_ - 1, (skipped_ & 1) * kMaskTile);
@@ -285,7 +286,7 @@ class BackwardConsumer {
     }
   }
 
-  // This warpgroup's keys, its share of what the two divide, and the buffers of step n_.
+  // This warpgroup's keys, its share of what the two divide, and the current iteration's buffers.
 
   ANYMASK_DEVICE int first_dq_column() const { return kAlternates ? 0 : warpgroup_ * kQueryColumns; }
   ANYMASK_DEVICE bool owes_dq() const { return skipped_ != kBothSkipped && (!kAlternates || count_ % 2 == warpgroup_); }
@@ -306,7 +307,7 @@ class BackwardConsumer {
             ptx::thread_in_warpgroup()};
   }
 
-  // Handing things on.
+  // The exchange of dS, and the ways out for dQ, dK and dV.
 
   ANYMASK_DEVICE void write_exchange(const Packed& pairs, int column) {
     tile::write_rows<kQueries>(shared_.exchange, warp_row(), column + share() * kQueries, pairs);
@@ -314,7 +315,7 @@ class BackwardConsumer {
 
   ANYMASK_DEVICE static void sync_consumers() { ptx::NamedBarrier<1, 2 * kWarpgroupThreads>::sync(); }
 
-  /// The fence is the reader's, since a writer's would have to wait for its writes.
+  /// The proxy fence is the reader's: in the writer it would stall until the stores to shared memory were done.
   ANYMASK_DEVICE void wait_for_exchange() {
     if (ANYMASK_RARELY(skipped_ == kBothSkipped)) finish_stores();
     shared_.exchanged.wait((count_ - 1) % 2);
@@ -363,8 +364,8 @@ class BackwardConsumer {
     }
   }
 
-  /// With a second stage of keys, the last item's stores are not waited for until this item is about to start.
-  /// With one, that the new keys have come shows that every warp's stores are over.
+  /// With two stages of K, the last work tile's TMA stores are not waited for until this one is about to start. With
+  /// one, the arrival of the new K shows that every warp's stores are over.
   ANYMASK_DEVICE void finish_stores() {
     if (Config::kKeyStages > 1 && kv_count_ > 0) {
       wait_for_stores();

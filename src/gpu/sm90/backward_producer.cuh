@@ -1,11 +1,11 @@
-// The producer warps of the backward kernel that plan its steps and load them.
+// The backward kernel's tile scheduler and TMA loader, which are one producer warp each.
 #pragma once
 
 #include "gpu/sm90/backward_state.cuh"
 
 namespace anymask::sm90 {
 
-/// Claims keys, and queues them and the queries that see them.
+/// Claims work tiles of keys, and queues each with an iteration for every 64 queries that see it.
 template <class Config>
 class BackwardScheduler {
  public:
@@ -31,7 +31,7 @@ class BackwardScheduler {
   ANYMASK_DEVICE void schedule(const gpu::KvWorkTile& keys, HeadMask head, int work_index) {
     const planning::ValidRanges valid = attn_.plan.valid_ranges(head.band, keys.batch);
     Tiles tiles(attn_.plan, keys.column);
-    // Moves on to the next head that has any steps.
+    // Moves on to the next query head of the GQA group that has any iterations.
     const auto start_heads_from = [&](int first) {
 #pragma unroll 1
       for (head.head = first; head.head < keys.heads.end; ++head.head) {
@@ -99,7 +99,7 @@ class BackwardLoader {
   }
 
  private:
-  /// The values' stage is the last to come free, so the first queries go ahead of them.
+  /// V's stage is the last to come free, so the first Q and dO go ahead of it.
   ANYMASK_DEVICE void load_work_tile(const BackwardWork& kv) {
     load_owned(shared_.k, shared_.keys, params_.k, kv);
     for (bool first = true, more = true; more; first = false) {
@@ -108,7 +108,7 @@ class BackwardLoader {
     }
   }
 
-  /// Fills a stage of keys or of values.
+  /// Fills a stage of K or of V.
   template <class Tile, int kStages>
   ANYMASK_DEVICE void load_owned(Tile (&tiles)[kStages], tile::Pipeline<kStages>& stages, const TmaTensor& tensor,
                                  const BackwardWork& kv) {
@@ -122,7 +122,7 @@ class BackwardLoader {
         [&] { source.zero_fill(tile, kv.valid.keys); });
   }
 
-  /// Says whether the item has another step.
+  /// Returns whether the work tile has another iteration.
   ANYMASK_DEVICE bool load_queries(Range valid) {
     const uint32_t stage = shared_.queries.stage(count_);
     shared_.queued_iterations.wait(count_);

@@ -18,32 +18,32 @@ struct BackwardParams {
   uint32_t zero = 0;
 };
 
-/// Warps that see dQ into the sums. Waiting for turns takes two, and leaves none for the upkeep of the sums.
+/// A deterministic pass needs two, to hide their waits at the semaphores. That leaves no warp for dq_postprocess.cuh.
 ANYMASK_HD constexpr int dq_writer_warps(bool deterministic) { return deterministic ? 2 : 1; }
 
-/// The keys that a block owns for a while. One that does not exist ends the kernel.
+/// A work tile's descriptor. One that does not exist ends the kernel.
 struct BackwardWork {
   gpu::KvWorkTile work;
   planning::ValidRanges valid;
   bool has_iterations;
 };
 
-/// One cell of queries of one head.
+/// An iteration's descriptor: 64 queries of one head.
 struct alignas(16) BackwardIteration {
   static constexpr int kEnd = -1;
   int refs[2];
-  /// unit * rows + row; or kEnd.
+  /// Its place in the dQ accumulator, (batch * heads + head) * rows + row; or kEnd.
   int dq_tile;
   int last;
   int row, column;
-  /// With kEnd, how many the block has had.
+  /// With kEnd, the number of work tiles that the CTA has had.
   int work_index;
-  /// A bit for each warpgroup whose cell is empty.
+  /// A bit for each warpgroup whose mask tile is empty.
   int skips;
   HeadMask head;
 };
 
-/// The sums of a cell, from one quarter on.
+/// A tile of the dQ accumulator, from one quarter of its rows on.
 struct Unconverted {
   int dq_tile, quarter = 0;
 };
@@ -57,14 +57,14 @@ struct BackwardConfig : Variant {
   static constexpr int kKeyStages = kShape.key_stages, kValueStages = kShape.value_stages;
   static constexpr int kQueryStages = kShape.query_stages;
   static constexpr int kKeys = kKvMaskTiles * kMaskTile;
-  /// The warpgroups share one cell of keys.
+  /// The warpgroups share one mask tile of keys.
   static constexpr bool kSharesKeys = kKvMaskTiles == 1;
-  /// The warpgroups take turns at dQ, rather than half of it each.
+  /// The warpgroups alternate at dQ, rather than compute half of it each.
   static constexpr bool kAlternatesDq = kDim == 64;
-  /// dQ goes through shared memory and TMA, if there is room. Otherwise the math warps add it themselves.
+  /// dQ goes through shared memory and a TMA reduction, if there is room. Otherwise the consumers add it by atomics.
   static constexpr bool kStagesDq = !kSharesKeys;
 
-  /// The scheduler runs far enough ahead of the loads to hide the start of an item.
+  /// The scheduler runs far enough ahead of the loads to hide the start of a work tile.
   static constexpr int kQueuedIterations = 8, kQueuedKv = 2;
 
   using Queries = tile::SharedTile<Element, kMaskTile, kDim>;
@@ -74,7 +74,7 @@ struct BackwardConfig : Variant {
     tile::SharedTile<Element, kKeys, kDim> k[kKeyStages];
     tile::SharedTile<Element, kKeys, kValueDim> v[kValueStages];
     Queries q[kQueryStages], d_out[kQueryStages];
-    /// A slab each for dSᵀ of even and of odd steps; with shared keys, the same for Pᵀ. At the end, dV.
+    /// A slab each for dSᵀ of even and of odd iterations; with shared keys, the same for Pᵀ. In the epilogue, dV.
     tile::SharedTile<Element, kKeys, (kSharesKeys ? 4 : 2) * kMaskTile> exchange;
     float4 dq[kStagesDq ? kMaskTile * kDim / 4 : 1];
     RowStatistics statistics[kQueryStages];
@@ -87,12 +87,12 @@ struct BackwardConfig : Variant {
     tile::Pipeline<kKeyStages> keys;
     tile::Pipeline<kValueStages> values;
     tile::Pipeline<kQueryStages> queries;
-    /// Published when the math warps may put a step's dQ; released when they have.
+    /// Published when the consumers may write an iteration's dQ; released when they have.
     tile::Pipeline<2> dq_handoff;
-    /// A phase for each step: every math warp has offered its dS, and is done reading that of the step before.
+    /// A phase for each iteration: every consumer warp has written its dS, and is done reading the one before.
     ptx::Mbarrier exchanged;
     ptx::Mbarrier landed;
-    /// The block has queued its last step; and its keeper has stopped, at `left_over`.
+    /// The CTA has queued its last iteration; and its postprocessing warp has stopped, at `left_over`.
     ptx::Mbarrier ended, postprocessor_stopped;
     Unconverted left_over;
   };

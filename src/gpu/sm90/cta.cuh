@@ -1,5 +1,5 @@
-// What the forward and backward kernels have in common: a persistent block of one producer warpgroup, which moves
-// data, and one or two math warpgroups.
+// What all sm90 kernels are: a persistent, warp-specialised CTA of one producer warpgroup, which schedules and loads,
+// and one or two consumer warpgroups, which run the GEMMs and softmax.
 #pragma once
 
 #include "gpu/common/launch.cuh"
@@ -15,28 +15,26 @@ inline constexpr int kWarpgroupWarps = 4, kWarpgroupThreads = 32 * kWarpgroupWar
 struct CtaShape {
   int producer_registers;
   int consumer_warpgroups = 2;
-  /// How many such blocks share a multiprocessor.
   int ctas_per_sm = 1;
 
   ANYMASK_HD constexpr int consumer_warps() const { return consumer_warpgroups * kWarpgroupWarps; }
   ANYMASK_HD constexpr int threads() const { return (consumer_warpgroups + 1) * kWarpgroupThreads; }
   ANYMASK_HD constexpr int shared_bytes() const { return (228 / ctas_per_sm - 1) * 1024; }
 
-  /// Threads start with equal shares of the registers, and the producers then give theirs up.
+  /// Threads start with equal shares of the registers, and setmaxnreg then moves the producers' spare ones here.
   ANYMASK_HD constexpr int consumer_registers() const {
     const int at_start = 64 * 1024 / (ctas_per_sm * threads()) / 8 * 8;
     return (at_start * (consumer_warpgroups + 1) - producer_registers) / consumer_warpgroups;
   }
 };
 
-/// `Kernel` has the types Params and Shared, the BlockShape kBlock, and the functions prepare, produce and
-/// compute.
+/// `Kernel` has the types Params and Shared, the CtaShape kCta, and the functions init, produce and consume.
 template <class Kernel>
 __global__ __launch_bounds__(Kernel::kCta.threads(),
                              Kernel::kCta.ctas_per_sm) void run_cta(const __grid_constant__
                                                                     typename Kernel::Params params) {
   extern __shared__ __align__(1024) std::byte memory[];
-  // The shuffle keeps the address in a register; the compiler would otherwise work it out again in every turn.
+  // The shuffle keeps the address in a register; the compiler would otherwise recompute it in every iteration.
   const uint32_t address = ptx::uniform(ptx::shared_address(memory));
   __builtin_assume(address % 1024 == 0);
   auto& shared = *static_cast<typename Kernel::Shared*>(__cvta_shared_to_generic(address));

@@ -1,17 +1,17 @@
-// The serving kernel. A block works through the items of its stretch (serving/schedule.h), one cell of keys at a time.
-// Each math warpgroup has 64 of a tile's rows, and the two fill each other's gaps:
+// The decode kernel. A CTA works through its stream-K range (attention/stream_k.h), 64 keys in each iteration. Each
+// consumer warpgroup has 64 of a Q tile's GQA-packed rows, and the two fill each other's gaps:
 //
-//   warpgroup 0   | S = Q Kᵀ | weigh S  | O += P V | S = Q Kᵀ | ...
-//   warpgroup 1              | S = Q Kᵀ | weigh S  | O += P V | ...
+//   warpgroup 0   | S = Q Kᵀ | softmax  | O += P V | S = Q Kᵀ | ...
+//   warpgroup 1              | S = Q Kᵀ | softmax  | O += P V | ...
 //
-// With 64 rows or fewer the second rests, unless the tile is cut anyway; then they take turns at its cells. A turn is
-// shorter than memory takes to deliver a cell, so decoding runs at the speed of memory even though most of its rows are
-// padding. The producers run 128 KB ahead, across the ends of items.
+// With 64 rows or fewer the second is idle, unless the tile is split anyway; then they alternate at its keys. An
+// iteration takes less time than memory takes to deliver its keys, so decode runs at the speed of memory even though
+// most of its rows are padding. The producers run 128 KB ahead, across work-tile boundaries.
 //
-// In latent attention, 64 rows of O fill both warpgroups, 256 columns each. The first scores the cell and hands P to
-// the second. Shared memory holds Q and two cells, 72 KB apiece.
+// In MLA, 64 rows of O fill both warpgroups, 256 columns each. The first computes P and hands it to the second. Shared
+// memory holds Q and two stages of K, 72 KB apiece.
 //
-//   warpgroup 0   | S = Q Kᵀ | weigh S | O += P V, left half  |
+//   warpgroup 0   | S = Q Kᵀ | softmax | O += P V, left half  |
 //   warpgroup 1                        | O += P V, right half |
 #pragma once
 
@@ -143,7 +143,7 @@ class DecodeConsumer {
     ptx::wgmma_wait<0>(out_);
   }
 
-  /// There is a handover for each cell, and one more for each item.
+  /// There is a handover for each iteration, and one more for each work tile.
   ANYMASK_DEVICE void hand_over(uint32_t handover, const float (&factor)[2], const uint32_t* p) {
     Handover& box = shared_.more[warp_ % 4];
     const int lane = ptx::lane();
@@ -171,7 +171,7 @@ class DecodeConsumer {
     return work.tile.rows.begin + warp_row() + fragment_row(ptx::lane(), 2 * half);
   }
 
-  /// Folded rows lie anywhere, so each thread writes its own.
+  /// GQA-packed rows are not a box that TMA could store, so each thread writes its own.
   ANYMASK_DEVICE void epilogue(const decode::WorkTile& work, const float (&factor)[2]) const {
     const decode::Outputs& outputs = args_.outputs;
     const int first = first_column() + fragment_column(ptx::lane(), 0), left = outputs.dim - first;
@@ -201,7 +201,7 @@ class DecodeConsumer {
   const decode::DecodeArgs& args_;
   typename Config::Shared& shared_;
   int warp_, warpgroup_;
-  /// Whether the warpgroups have the same rows, and each takes every second cell into a part of its own.
+  /// Whether the warpgroups have the same rows, and each takes every second iteration into a partial result of its own.
   bool alternates_;
   uint32_t count_ = 0;
   tile::Accumulator<kColumns> out_;

@@ -1,9 +1,9 @@
-// The producer warps of the serving kernel. A lone warp runs an instruction about every six cycles, so they work out
-// many cells at once, one in each lane.
+// The producer warps of the decode kernel. A lone warp issues an instruction about every six cycles, so they prepare
+// many iterations at once, one in each lane.
 //
-//   scheduler  --items-->  two loaders, 32 keys of each cell apiece  --K, V-->  math warps
-//                          masker                                    --bits-->
-//              ----------------------------------------------------------Q--->
+//   scheduler  --work tiles-->  two loaders, 32 keys of each iteration apiece  --K, V-->  consumers
+//                               mask warp                                      --bits-->
+//              --------------------------------------------------------------------Q--->
 #pragma once
 
 #include "gpu/sm90/decode_state.cuh"
@@ -77,8 +77,8 @@ ANYMASK_DEVICE void load_kv(const DecodeKernelParams& params, typename Config::S
   });
 }
 
-/// Works out what each token sees of each cell that is not full. A step takes a power of two of places, one for each
-/// token, and the lanes take 32 places at a time.
+/// Computes each token's mask bits for the KV tiles that are not full. An iteration takes a power of two of places, one
+/// for each token, and the lanes take 32 places at a time.
 template <class Config>
 ANYMASK_DEVICE void compute_mask_bits(const decode::DecodeParams& call, typename Config::Shared& shared) {
   uint32_t n = 0;

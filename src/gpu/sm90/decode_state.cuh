@@ -1,4 +1,4 @@
-// The serving kernel's parameters and shared memory. serving.cuh tells how they are used.
+// The decode kernel's parameters and shared memory. decode.cuh tells how they are used.
 #pragma once
 
 #include <cstdint>
@@ -11,17 +11,17 @@ namespace anymask::sm90 {
 inline constexpr int kLoaders = kMaskTile / 32;
 
 struct DecodeKernelParams {
-  /// Their boxes have `job.run` rows. If that is 0, keys and values come by cp.async.
+  /// Their boxes have `args.contiguous_keys` rows. If that is 0, K and V come by cp.async.
   TmaTensor k, v;
   decode::DecodeArgs args;
-  /// Keys are read again only if a key head has several tiles of rows.
+  /// Keys are read again only if a KV head has several Q tiles.
   ptx::Reuse reuse;
 };
 
-/// What a warp that has scored a cell tells the one that has the same rows of the other columns.
+/// In MLA, what a warp that has computed P tells the one that has the same rows of O's other columns.
 struct Handover {
   uint4 p[kMaskTile / 16][32];
-  /// For each lane's two rows, what O must first be multiplied by. At the end, what it must last be.
+  /// For each lane's two rows, O's rescale factor. At the end of a work tile, its normaliser.
   float2 factors[8];
   tile::Pipeline<1> pipeline;
 };
@@ -33,9 +33,9 @@ struct DecodeConfig {
   static constexpr bool kFast = (Variant::kTraits & kFastDecode) != 0;
   static constexpr decode::Path kPath = kFast ? decode::Path::kFast : decode::Path::kGeneral;
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kStages = kShape.stages;
-  /// The values are the keys' first columns, and the warpgroups share their rows.
+  /// V aliases K's first columns, and the warpgroups share their rows.
   static constexpr bool kMla = kDim == decode::kMlaDim;
-  /// Whether there are registers for Q, which frees its buffer for the next item's.
+  /// Whether there are registers for Q, which frees its buffer for the next work tile's.
   static constexpr bool kHoldsQueries = kDim <= 128;
   static constexpr int kRows = kMla ? kMaskTile : 2 * kMaskTile;
 
@@ -60,7 +60,7 @@ struct DecodeConfig {
 
     ANYMASK_DEVICE decode::WorkTile& work(uint32_t n_work) { return ring[work_tiles.stage(n_work)]; }
 
-    /// Calls `visit(item, turn)` for each item that the scheduler sends.
+    /// Calls `visit(work, its number)` for each work tile that the scheduler sends.
     template <class Visit>
     ANYMASK_DEVICE void for_each_work_tile(Visit visit) {
       // With the test at the top, the compiler takes the loop for divergent, and keeps no descriptor in a uniform

@@ -1,10 +1,11 @@
-// The sums of dQ must be cleared before the first add and rounded after the last. That is bound by memory, and the
-// backward kernel is not, so a spare warp of each block does it meanwhile:
+// The float32 dQ accumulator must be zeroed before the first add, and scaled and converted after the last.
+// FlashAttention does that in kernels of their own. It is bound by memory and the backward kernel is not, so here a
+// spare producer warp of each CTA does it meanwhile:
 //
-//   heads   | rounded | to be rounded | being added to | cleared | untouched |
-//                                     ^ oldest ticket    ^ next ticket
+//   heads   | converted | to be converted | being added to | zeroed | untouched |
+//                                         ^ oldest work tile ^ next work tile
 //
-// What is left when a block ends falls to its math warps. No block ever waits for one that has not started.
+// What is left when a CTA ends falls to its consumers. No CTA ever waits for one that has not started.
 #pragma once
 
 #include "gpu/common/dq_accumulator.cuh"
@@ -13,7 +14,7 @@
 
 namespace anymask::sm90 {
 
-/// Later than any ticket.
+/// Later than any work tile.
 inline constexpr int kNoWork = INT32_MAX / 2;
 
 template <class Config>
@@ -44,7 +45,7 @@ class DqPostprocessor {
     shared_.postprocessor_stopped.arrive_once();
   }
 
-  /// Each math warp, when it has no other work.
+  /// Each consumer warp, when it has no other work.
   ANYMASK_DEVICE void convert_the_rest(int warp) {
     if (warp >= kLastConverters) return;
     if (warp == 0) shared_.postprocessor_stopped.wait(0);
@@ -60,18 +61,18 @@ class DqPostprocessor {
 
  private:
   static constexpr int kNapNanoseconds = 1000;
-  /// So many cells at once keep a multiprocessor busy. With more, the first blocks to end would take them all.
+  /// So many warps keep an SM's memory path busy. With more, the first CTAs to end would claim all the tiles.
   static constexpr int kLastConverters = 512 / Config::kDim;
   static constexpr int kFours = kMaskTile * Config::kDim / 4;
 
-  /// How many tickets early a head is cleared. Where the math warps add dQ themselves, all other stores are slow.
+  /// How many work tiles early a head is zeroed. Where the consumers add dQ by atomics, all other stores are slow.
   ANYMASK_DEVICE static int lead() { return Config::kStagesDq ? 0 : gridDim.x / 4; }
 
   ANYMASK_DEVICE int dq_tiles_of(int kv_heads) const { return kv_heads * schedule_.dq_tiles_per_kv_head; }
 
   ANYMASK_DEVICE Unconverted claim_to_convert() const { return {ptx::claim(fused_.next_to_convert)}; }
 
-  /// Whether the tickets show that no block will add to a cell any more. They never show it of the last set of heads.
+  /// Whether the CTAs' progress shows that none will add to a tile any more. It never does for the last set of heads.
   ANYMASK_DEVICE bool is_finished(int dq_tile) {
     if (dq_tile < finished_) return true;
     int oldest = kNoWork;
@@ -84,7 +85,7 @@ class DqPostprocessor {
     return dq_tile < finished_;
   }
 
-  /// A finished cell may not be, if its head sees nothing: no add has then waited for it.
+  /// A finished tile may not be zeroed yet if its head sees nothing, since no add has then waited for that.
   ANYMASK_DEVICE bool is_cleared(int dq_tile) const {
     return ptx::has_reached(fused_.cleared[dq_tile / schedule_.rows], schedule_.rows);
   }
@@ -106,7 +107,7 @@ class DqPostprocessor {
     __syncwarp();
   }
 
-  /// Says whether it got to the end of the cell before it `must_stop`.
+  /// Returns whether it got to the end of the tile before it `must_stop`.
   template <int kAtOnce, class MustStop>
   ANYMASK_DEVICE bool convert(Unconverted& rest, MustStop must_stop) const {
     const gpu::DqTile dq_tile = gpu::DqTile::at(attn_, schedule_, rest.dq_tile);

@@ -1,4 +1,4 @@
-// The producer warps of the backward kernel that see each step's dQ into the sums.
+// The dQ writer warps of the backward kernel, which add each iteration's dQ to the float32 accumulator.
 #pragma once
 
 #include "gpu/sm90/backward_state.cuh"
@@ -12,7 +12,8 @@ class DqWriter {
   ANYMASK_DEVICE DqWriter(const BackwardParams& params, typename Config::Shared& shared)
       : attn_(params.attn), schedule_(params.schedule), shared_(shared) {}
 
-  /// One warp adds in whatever order the blocks come. It looks at a step while the add before is under way.
+  /// One warp adds in whatever order the CTAs come. It reads an iteration's descriptor while the add before is under
+  /// way.
   ANYMASK_DEVICE void run() {
     int reported_work = 0, cleared_head = -1;
     for (uint32_t n = 0, reported_at = 0;; ++n) {
@@ -29,7 +30,7 @@ class DqWriter {
     }
   }
 
-  /// Two warps, each for every second step from `n` on, wait for this block's turn at the sums.
+  /// Two warps, each for every second iteration from `n` on, wait at a tile's semaphore for this CTA's position.
   ANYMASK_DEVICE void run_deterministic(uint32_t n) {
     if (Config::kStagesDq && n == 0) shared_.dq_handoff.publish(0);
     for (;; n += 2) {
@@ -53,7 +54,7 @@ class DqWriter {
   }
 
  private:
-  /// Telling is slow, since it waits for the adds to land.
+  /// Reporting progress is slow, since it waits for the adds to land.
   static constexpr uint32_t kIterationsPerReport = 8;
 
   ANYMASK_DEVICE BackwardIteration take_iteration(uint32_t n) const {

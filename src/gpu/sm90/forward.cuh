@@ -1,32 +1,35 @@
-// The forward kernel. A block works through one flat stream of steps, each of 128 queries by up to 128 keys:
+// The forward kernel. A CTA runs one flat mainloop over all its work tiles, 128 queries by up to 128 keys at a time:
 //
-//   scheduler  --steps-->  key loader    --Q, K-->  two math warpgroups, 64 queries each
-//                          value loaders --V--->
+//   tile scheduler  --descriptors-->  K loader   --Q, K-->  two consumer warpgroups, 64 queries each
+//                                     V loaders  --V----->
 //
-// Turn n of a math warpgroup:
+// Iteration n of a consumer warpgroup:
 //
-//   tensor cores   | S = Q Kᵀ of step n | O += P V of step n - 1  |
-//   threads        |                    | mask S, begin to weigh it | finish, into P | rescale O, or store it
+//   tensor cores   | S = Q Kᵀ of n | O += P V of n - 1        |
+//   threads        |               | mask S, begin the softmax | finish it, into P | rescale O, or the epilogue
 //
-// What bounds the speed is the length of one warp's path through a turn, so steps with no mask, no seam and no new
-// maximum run in a loop of their own, which one vote closes.
+// The bound is the length of one warp's path through an iteration. So iterations with no masking, no work-tile boundary
+// and no new row max run in a tight inner loop. One warp vote at its end checks both that P stayed in range and that
+// the next K tile has arrived.
 //
-// The stream never drains: the first product of a tile runs beside the last of the tile before. The first turn has no
-// P V and the last has no Q Kᵀ; both multiply stale data and ignore the result, so that there is just one loop.
+// The pipeline never drains: a work tile's first QK GEMM runs beside the last PV GEMM of the one before. The first
+// iteration has no PV GEMM and the last no QK GEMM; both multiply stale data and ignore the result, so that there is
+// just one loop.
 //
-// Two variants follow a mask more closely (variants.h): one has a single math warpgroup, and in the other each
-// warpgroup skips its own empty cells.
+// Two variants follow a mask more closely (variants.h): one has a single consumer warpgroup, and in the other each
+// warpgroup skips its own empty mask tiles.
 //
-// At head dim 128 a math thread holds S (64 registers), O (64) and P (32), and shared memory holds
-// two stages each of Q, K and V and one of O, 32 KB apiece.
+// At head dim 128 a consumer thread holds S (64 registers), O (64) and P (32), and shared memory holds two stages each
+// of Q, K and V and one of O, 32 KB apiece.
 #pragma once
 
 #include "gpu/sm90/forward_producer.cuh"
 
 namespace anymask::sm90 {
 
-/// A math warp shares its scheduler, and so its unit for exponentials, with one warp of the other warpgroup. Where
-/// exponentials take as long as products, the two must take turns at them, or they fall into step and overlap nothing.
+/// A consumer warp shares its warp scheduler, and so its special function unit, with one warp of the other warpgroup.
+/// Where the exponentials take as long as the GEMMs, the two must alternate, or they fall into step and overlap
+/// nothing.
 template <bool kNeeded>
 class SoftmaxPingPong {
  public:
@@ -34,13 +37,13 @@ class SoftmaxPingPong {
     if (kNeeded && warp >= 4) barrier_.signal();
   }
 
-  /// No work on the scores is begun before the turn is.
+  /// The fence keeps the compiler from starting on the scores before the barrier.
   template <int kCount>
   ANYMASK_DEVICE void begin(float (&scores)[kCount]) const {
     if constexpr (kNeeded) barrier_.wait(), ptx::fence_registers(scores);
   }
 
-  /// The turn does not end before `zero` has been worked out.
+  /// See PingPongBarrier::signal.
   ANYMASK_DEVICE void end(int zero = 0) const {
     if constexpr (kNeeded) barrier_.signal(zero);
   }
@@ -89,14 +92,14 @@ class ForwardConsumer {
   static constexpr bool kPaced = Config::kValueDim <= 128 && Config::kWarpgroups == 2 && !Config::kHasScoreMod;
   static constexpr int kPace = !kPaced ? 0 : Config::kValueDim == 64 ? 12 : 8;
 
-  /// Whether plain turns come in runs that are long enough to pay for a loop of their own.
+  /// Whether fast iterations come in runs that are long enough to pay for a loop of their own.
   static constexpr bool kLoops = Config::kWarpgroups == 2;
 
   /// What must be done to O before the next P V.
   enum class Pending { kNothing, kRescale, kRestart };
 
-  /// Plain turns, for as long as the weights fit and the next keys are there, and then perhaps one other turn. Gives
-  /// the flags of the last. Whatever comes between a turn's two products leaves the tensor cores idle.
+  /// Fast iterations, for as long as P stays in range and the next K tile is there, and then perhaps one general one.
+  /// Returns the flags of the last. Whatever comes between an iteration's two GEMMs leaves the tensor cores idle.
   ANYMASK_DEVICE int fast_iterations() {
     Scores scores;
     float2 offsets = softmax_.offsets(scale_log2()), added{0, 0};
@@ -138,7 +141,7 @@ class ForwardConsumer {
     return 0;
   }
 
-  /// All that a step may need beyond the plain case: a mask, options, or the seam between two tiles.
+  /// All that a fast iteration leaves out: masking, the score modifier, dropout, and a work-tile boundary.
   ANYMASK_DEVICE void general_softmax_step(Scores& scores, int flags) {
     const ForwardIteration::ForWarpgroup warpgroup = own(count_);
     Visible visible;
@@ -159,7 +162,8 @@ class ForwardConsumer {
     end_iteration(flags);
   }
 
-  /// A turn that leaves out the warpgroup's empty cells. If one of the two remains, it takes the front of S and P.
+  /// An iteration that skips the warpgroup's empty mask tiles. If one of the two remains, it takes the front of S and
+  /// P.
   ANYMASK_DEVICE void skipping_iteration(int flags) {
     const int skips = flags >> ForwardIteration::kSkips & 3;
     if (skips == 3) return idle_iteration(flags);
@@ -180,7 +184,7 @@ class ForwardConsumer {
       issue_pending_pv_gemm(flags);
       ptx::wgmma_wait<1>(front);
       release_keys(flags);
-      // Even a full cell goes through the mask: were this a mere copy, ptxas would serialise the products.
+      // Even a full tile is masked: were this a mere copy, ptxas would serialise the wgmmas.
 #pragma unroll
       for (int n = 0; n < 32; ++n) scores[n] = front[n];
       tile::apply_mask<32>(scores, visible[0], -kInfinity);
@@ -191,7 +195,7 @@ class ForwardConsumer {
     end_iteration(flags);
   }
 
-  /// The step's cells are all for the other warpgroup.
+  /// Only the other warpgroup sees this iteration's keys.
   ANYMASK_DEVICE void idle_iteration(int flags) {
     release_keys(flags);
     issue_pending_pv_gemm(flags);
@@ -205,7 +209,7 @@ class ForwardConsumer {
     if (flags & ForwardIteration::kLast) shared_.queries.wait(q_count_);
   }
 
-  // The two products, from the cell `first` of a step on.
+  // The two GEMMs, from an iteration's mask tile `first` on.
 
   template <int kCount>
   ANYMASK_DEVICE void issue_qk_gemm(float (&scores)[kCount], int first) {
@@ -220,7 +224,8 @@ class ForwardConsumer {
     tile::issue_gemm<kCount * kMaskTile>(out_, p_, values, pending_ != Pending::kRestart);
   }
 
-  /// If the step before left no P, this waits for S, which would otherwise be taken for the product before the last.
+  /// If the previous iteration skipped both mask tiles, there is no PV GEMM to issue. The caller's `wgmma_wait<1>`
+  /// would then return with the QK GEMM still in flight, so wait for it here.
   ANYMASK_DEVICE void issue_pending_pv_gemm(int flags) {
     const int skipped = flags >> ForwardIteration::kSkipped;
     shared_.values.wait(count_);
@@ -251,7 +256,7 @@ class ForwardConsumer {
 
   // From S to P.
 
-  /// Two cells' loads start together, and one branch passes over the bits that must be computed.
+  /// Both mask tiles' loads start together, and one branch passes over the bits that must be computed.
   ANYMASK_DEVICE void fetch_bits(Visible& visible, const ForwardIteration::ForWarpgroup& warpgroup) const {
     if constexpr (kMaskTiles == 1) {
       visible[0] = fragment(0).visible(warpgroup.refs[0]);
@@ -335,7 +340,7 @@ class ForwardConsumer {
   typename Config::Shared& shared_;
   int warp_;
   uint32_t q_count_ = 0, count_ = 0;
-  /// Where cells are skipped, the flags decide how a turn begins, so they are read in the turn before.
+  /// Where mask tiles are skipped, the flags decide how an iteration begins, so they are read in the one before.
   int next_flags_;
   tile::Accumulator<Config::kValueDim> out_;
   tile::Packed<kKeys> p_ = {};
@@ -388,7 +393,7 @@ struct ForwardKernel {
   }
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
-    // A warp's number decides which quarter of the multiprocessor it runs on, and neighbours' schedulers should differ.
+    // A warp's number decides its quarter of the SM, and the tile schedulers of an SM's CTAs should not share one.
     if constexpr (kCta.ctas_per_sm > 1) warp = (warp + blockIdx.x * kCta.ctas_per_sm / gridDim.x) % kWarpgroupWarps;
     if (warp == 0) ForwardScheduler<Config>(params, shared).run();
     if (warp == 1) load_queries_and_keys<Config>(params, shared);

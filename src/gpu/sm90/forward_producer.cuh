@@ -5,7 +5,7 @@
 
 namespace anymask::sm90 {
 
-/// Claims tiles of queries, and turns the plan into a stream of steps.
+/// The persistent tile scheduler. It claims Q tiles, and turns the plan into a stream of iteration descriptors.
 template <class Config>
 class ForwardScheduler {
  public:
@@ -25,7 +25,7 @@ class ForwardScheduler {
       }
       head.head = head_index, head.mask_head = attn_.plan.mask_head(batch, head_index, attn_.shape.heads);
       const planning::WorkTile work = attn_.plan.longest<Major::kQuery>(head, rank / kCtasPerTile);
-      // Claiming early hides the counter's latency, but would commit this block too soon to follow a long tile.
+      // Claiming early hides the atomic's latency, but behind a long tile it would commit this CTA too soon.
       const bool early = count_ != 0 && work.mask_tiles.size() <= Config::kIterations * Config::kKvMaskTiles;
       if (early) work_index = claim();
       schedule(head, work.tile * kMaskTilesPerTile + rank % kCtasPerTile, work.mask_tiles);
@@ -47,7 +47,7 @@ class ForwardScheduler {
   static constexpr int kCtasPerTile = kMaskTilesPerTile / Config::kWarpgroups;
   using Tiles = TileIterator<Major::kQuery, Config::kWarpgroups>;
 
-  /// Even lanes speak for the first math warpgroup, and odd ones for the second.
+  /// Even lanes speak for the first consumer warpgroup, and odd ones for the second.
   ANYMASK_DEVICE static int own_warpgroup() { return ptx::lane() % Config::kWarpgroups; }
 
   ANYMASK_DEVICE int claim() const {
@@ -55,7 +55,7 @@ class ForwardScheduler {
     return ptx::lane() == 0 ? params_.counter.claim() : 0;
   }
 
-  /// Tells step n of the tile that the step before it belonged to, if there was one.
+  /// Tells this iteration which Q tile the one before it belonged to, if there was one, for the epilogue.
   ANYMASK_DEVICE int ends_tile() const {
     if (count_ == 0) return 0;
     shared_.iteration(count_).ended = shared_.iteration(count_ - 1).queries;
@@ -70,7 +70,7 @@ class ForwardScheduler {
         attn_.score_options.scale * (Config::kFloat8 ? params_.descales.of_qk(head.batch, queries.kv_head) : 1);
     if (tiles.done()) write_empty(queries);
     for (bool first = true; !tiles.done(); first = false, ++count_) {
-      // A cell past the end of the keys makes up an odd number. TMA fills it with zeros.
+      // A mask tile past the end of the keys makes up an odd number. TMA fills it with zeros.
       int columns[2] = {0, attn_.plan.columns}, refs[2] = {0, kEmptyRef};
 #pragma unroll 1
       for (int half = 0; half < Config::kKvMaskTiles && !tiles.done(); ++half) {
@@ -96,7 +96,7 @@ class ForwardScheduler {
     int skips = 0;
     if constexpr (Config::kSkipPerWarpgroup) {
       skips = (first == kEmptyRef ? 1 : 0) | (last == kEmptyRef ? 2 : 0);
-      // A tile's first step keeps a cell, whose product restarts the output.
+      // A Q tile's first iteration keeps one mask tile, since its PV GEMM is what overwrites the old O.
       if (skips == 3 && (flags & ForwardIteration::kFirst)) skips = 2;
       if (skips == 1) first = last;
       flags |= skips << ForwardIteration::kSkips | skipped_ << ForwardIteration::kSkipped;
@@ -107,7 +107,7 @@ class ForwardScheduler {
     return {{first, last}, flags, scale};
   }
 
-  /// A tile that sees nothing never reaches the math warps.
+  /// A Q tile that sees nothing never reaches the consumers.
   ANYMASK_DEVICE void write_empty(const QTile& queries) const {
     const Range rows = tokens_of(queries.row, Config::kWarpgroups) & Range{0, attn_.shape.q_len};
     const View& lse = params_.lse;
@@ -137,7 +137,7 @@ class ForwardScheduler {
   int skipped_ = 0;
 };
 
-/// All blocks start at once, and memory is then the bound; so the first values wait for the first queries and keys.
+/// All CTAs start at once, and memory is then the bound; so the first V waits until the first Q and K are under way.
 using FirstLoads = ptx::NamedBarrier<1, 2 * 32>;
 
 template <class Config>
@@ -151,8 +151,8 @@ ANYMASK_DEVICE void load_queries(const ForwardParams& params, typename Config::S
   shared.queries.full(n).arrive_expect_tx(sizeof(shared.q[0]));
 }
 
-/// Keys need no zeroing: whatever a dead key makes of its scores, they are replaced. Where cells are skipped,
-/// a stage is not full until the step after it is known too.
+/// K rows outside the valid range may hold NaN, but masking overwrites their scores with -inf. Where mask tiles are
+/// skipped, a stage is not full until the next iteration's descriptor is there too.
 template <class Config>
 ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename Config::Shared& shared) {
   for (uint32_t n = 0, tile = 0;; ++n) {
@@ -184,8 +184,8 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
   }
 }
 
-/// Turn n of the values holds those of step n - 1, since that is when they are used. The loaders take turns, since one
-/// that has rows to zero must wait for them to land.
+/// V's count n is for iteration n - 1, since that is when its PV GEMM runs. Invalid rows must be zeroed, because 0 *
+/// NaN is NaN in that GEMM. Two warps alternate, since one that has rows to zero must wait for them to land.
 template <class Config>
 ANYMASK_DEVICE void load_values(const ForwardParams& params, typename Config::Shared& shared, int loader) {
   ZeroFillingLoad zero_filling(shared.values_landed[loader]);
@@ -210,7 +210,7 @@ ANYMASK_DEVICE void load_values(const ForwardParams& params, typename Config::Sh
         shared.values.full(n), sizeof(values), has_invalid_rows,
         [&](ptx::Mbarrier& barrier) { source.load(values, barrier); },
         [&] { source.zero_fill(values, iteration.valid_keys); });
-    // The math warps have let go of turn n - kKeyStages, so everyone is done with the step before that.
+    // The consumers have released V's stage n - kKeyStages, so everyone is done with the descriptor before that.
     if (n > Config::kKeyStages) shared.iterations.release(n - Config::kKeyStages - 1);
   }
 }

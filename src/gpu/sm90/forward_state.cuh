@@ -21,36 +21,36 @@ struct ForwardParams {
   TileCounter counter;
   /// Always 0, which the compiler cannot know.
   uint32_t zero;
-  /// Worked out here, so that an FMA takes it straight from the constants.
+  /// Computed on the host, so that an FMA takes it straight from the constant bank.
   float scale_log2 = attn.score_options.scale * kLog2E;
 };
 
-/// One tile of queries of one head.
 struct alignas(16) QTile {
   int batch, head;
-  int row;  // its first cell
+  int row;  // its first row of mask tiles
   int kv_head;
 };
 
-/// Up to two cells of keys, which need not be neighbours, for one tile of queries.
+/// An iteration's descriptor: up to two mask tiles of keys, which need not be neighbours, for one Q tile.
 struct ForwardIteration {
-  /// kMixed is for the first cell, and twice it for the second.
+  /// kFirst and kLast are within a work tile, and kEnd ends the kernel. kPartial is for the first mask tile, and twice
+  /// it for the second.
   enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kOddScale = 16, kPartial = 32 };
-  /// Where the flags hold a bit for each cell that a warpgroup skips, in this step and in the one before.
+  /// Where the flags hold a bit for each mask tile that a warpgroup skips, in this iteration and in the one before.
   static constexpr int kSkips = 8, kSkipped = 10;
 
   struct alignas(16) ForWarpgroup {
-    /// Those of the cells that are not skipped come first.
+    /// Those of the mask tiles that are not skipped come first.
     int refs[2];
     int flags;
-    /// With 8-bit inputs, all that q·k is multiplied by. With kOddScale, softmax cannot take it as it is.
+    /// With FP8 inputs, the scale times the descale factors. With kOddScale, softmax cannot fold it in.
     float scale;
   } warpgroups[2];
   int columns[2];
   Range valid_keys;
   HeadMask head;
   QTile queries;
-  /// With kEndsTile: the tile whose last step came before this one.
+  /// With kEndsTile: the Q tile whose last iteration came before this one.
   QTile ended;
 };
 
@@ -58,26 +58,26 @@ template <class Variant>
 struct ForwardConfig {
   static constexpr ForwardShape kShape = Variant::kShape;
   /// The type of Q and K. If it is FP8, that of P, V and O is bfloat16, which keeps long rows accurate.
-  using Scored = typename Variant::Element;
-  static constexpr bool kFloat8 = sizeof(Scored) == 1;
-  using Element = std::conditional_t<kFloat8, BFloat16, Scored>;
+  using QkElement = typename Variant::Element;
+  static constexpr bool kFloat8 = sizeof(QkElement) == 1;
+  using Element = std::conditional_t<kFloat8, BFloat16, QkElement>;
   using Mod = typename Variant::Mod;
   static constexpr bool kHasScoreMod = !Mod::kIsIdentity;
   static constexpr int kWarpgroups = kShape.q_mask_tiles, kQTile = kWarpgroups * kMaskTile;
   static constexpr CtaShape kCta = kWarpgroups == 2
                                        ? CtaShape{.producer_registers = 40}
                                        : CtaShape{.producer_registers = 32, .consumer_warpgroups = 1, .ctas_per_sm = 3};
-  static constexpr int kDim = round_up(kShape.dim, 128 / int{sizeof(Scored)}), kValueDim = kShape.value_dim,
+  static constexpr int kDim = round_up(kShape.dim, 128 / int{sizeof(QkElement)}), kValueDim = kShape.value_dim,
                        kKvMaskTiles = kShape.kv_mask_tiles;
   static constexpr int kQueryStages = kShape.query_stages, kKeyStages = kShape.key_stages;
   static constexpr int kStagedColumns = kShape.staged_columns;
   static constexpr int kKvTile = kKvMaskTiles * kMaskTile;
   static constexpr bool kSkipPerWarpgroup = kShape.skip_per_warpgroup;
-  /// The scheduler runs ahead of the loads to hide its own latency. Any further would unbalance the blocks.
+  /// The scheduler runs ahead of the loads to hide its own latency. Any further would unbalance the CTAs.
   static constexpr int kIterations = kKeyStages + kWarpgroups + 2;
 
-  using Queries = tile::SharedTile<Scored, kQTile, kDim>;
-  using Keys = tile::SharedTile<Scored, kKvTile, kDim>;
+  using Queries = tile::SharedTile<QkElement, kQTile, kDim>;
+  using Keys = tile::SharedTile<QkElement, kKvTile, kDim>;
   using Values = tile::SharedTile<Element, kKvTile, kValueDim>;
   using KeySource = DenseSource<Keys>;
   using ValueSource = DenseSource<Values>;
@@ -87,7 +87,7 @@ struct ForwardConfig {
     Keys k[kKeyStages];
     Values v[kKeyStages];
     tile::SharedTile<Element, kQTile, kStagedColumns> out;
-    /// One box of the output, for the tiles that see nothing.
+    /// One TMA box of the output, for the Q tiles that see nothing.
     uint4 zeros[kWarpRows * kSlabColumns * sizeof(Element) / 16];
     ForwardIteration ring[kIterations];
     tile::Pipeline<kIterations> iterations;

@@ -1,6 +1,6 @@
-// A counter from which blocks claim work. Clearing it from the host would cost as much as a launch, so the first block
-// to come does that, and then seals it with a number that is drawn for each call. The last claim breaks the seal, since
-// a CUDA graph replays the same number.
+// The persistent tile scheduler's counter. Zeroing it from the host would cost as much as a launch, so the first CTA to
+// come does that, and then seals it with a number that is drawn for each call. The last claim breaks the seal, since a
+// CUDA graph replays the same number.
 #pragma once
 
 #include <cstdint>
@@ -14,11 +14,11 @@ namespace anymask::sm90 {
 
 class TileCounter {
  public:
-  /// Each block starts with the ticket of its own number.
+  /// Each CTA starts with the work tile of its own number.
   TileCounter(Executor& executor, int work_count, int ctas)
-      : state_(work_count > ctas ? executor.scratch<State>(1) : nullptr), seal_(draw_seal()), tickets_(work_count) {}
+      : state_(work_count > ctas ? executor.scratch<State>(1) : nullptr), seal_(draw_seal()), work_count_(work_count) {}
 
-  /// One thread of each block calls this before it claims.
+  /// One thread of each CTA calls this before it claims.
   ANYMASK_DEVICE void open() const {
     if (state_ == nullptr) return;
     const Seal seal(state_->seal);
@@ -30,12 +30,12 @@ class TileCounter {
     }
   }
 
-  /// That thread calls this until it is given a ticket past the last.
-  ANYMASK_DEVICE int claim() const { return state_ == nullptr ? tickets_ : atomicAdd(&state_->next, 1); }
+  /// That thread calls this until it is given an index past the last.
+  ANYMASK_DEVICE int claim() const { return state_ == nullptr ? work_count_ : atomicAdd(&state_->next, 1); }
 
-  /// It then passes that ticket here.
+  /// It then passes that index here.
   ANYMASK_DEVICE void close(int work_index) const {
-    if (state_ != nullptr && work_index == tickets_ + gridDim.x - 1)
+    if (state_ != nullptr && work_index == work_count_ + gridDim.x - 1)
       Seal(state_->seal).store(0, cuda::memory_order_relaxed);
   }
 
@@ -54,7 +54,7 @@ class TileCounter {
 
   State* state_;
   uint64_t seal_;
-  int tickets_;
+  int work_count_;
 };
 
 }  // namespace anymask::sm90

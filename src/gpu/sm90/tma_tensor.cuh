@@ -9,8 +9,8 @@ namespace anymask::sm90 {
 
 inline constexpr int kSlabColumns = 64;
 
-/// A tensor [B, H, L, dim] for TMA, whose boxes are some rows of one slab. TMA knows its tokens as a grid, so that a
-/// box may be a patch.
+/// A tensor [B, H, L, dim] with its TMA tensor map, whose boxes are some rows of one slab. The map has the tokens as a
+/// 2-D grid, so that a box may be a square of a token permutation, which is then read in place.
 struct TmaTensor {
   ptx::TensorMap<5> map;
   /// 0 along an axis that broadcasts, which TMA knows as one of size 1.
@@ -35,7 +35,7 @@ struct TmaTensor {
     int batch, head, y, x;
   };
 
-  /// A loader works this out before it waits for a stage, since the wait ends none too soon.
+  /// The fences make a loader compute this before it waits for a stage, and not after, when every cycle counts.
   ANYMASK_DEVICE Box box(int batch, int head, int token) const {
     const auto [y, x] = permutation.place(token);
     Box box{batch * batch_step, head * head_step, y, x};
@@ -43,7 +43,7 @@ struct TmaTensor {
     return box;
   }
 
-  /// The same without patches. The token may be out of range on either side.
+  /// The same with no permutation. The token may be out of range on either side.
   ANYMASK_DEVICE Box row_box(int batch, int head, int token) const {
     return {batch * batch_step, head * head_step, 0, token};
   }

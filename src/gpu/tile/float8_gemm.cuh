@@ -1,5 +1,5 @@
-// A warp's products with 16 keys that are stored in 8 bits. Their tile is read as if each two elements were one of 16
-// bits, and widened to float16 in registers. That shuffles the other axis, as the two functions below say.
+// A warp's GEMMs with 16 keys of an FP8 (E4M3) cache. ldmatrix reads their tile as if each two elements were one of 16
+// bits, and they are dequantised to float16 in registers. That permutes the other axis, as the two functions below say.
 #pragma once
 
 #include <cstdint>
@@ -8,17 +8,17 @@
 
 namespace anymask::tile {
 
-/// The column of Q that must be element n of a thread's left operand, among 16.
+/// The column of Q that must be element n of a thread's A operand, among 16.
 ANYMASK_DEVICE constexpr int float8_depth(int lane, int n) { return lane % 4 * 4 + n / 4 * 2 + n % 2; }
 /// The column of O that a thread's accumulator n holds.
 ANYMASK_DEVICE constexpr int float8_column(int lane, int n) {
   return n / 8 * 16 + lane % 4 * 4 + n % 2 * 2 + n / 4 % 2;
 }
 
-/// scores += Q Kᵀ
+/// S += Q Kᵀ
 template <int kDepth, class Queries, class Keys>
 ANYMASK_DEVICE void float8_qk_gemm(Accumulator<16>& scores, const Queries& queries, const Keys& keys) {
-  Accumulator<16> sums[2] = {};  // two chains of products, which wait less on each other
+  Accumulator<16> sums[2] = {};  // two chains of mma, which stall less than one
 #pragma unroll
   for (int k = 0; k < kDepth; k += 32) {
     uint32_t stored[4], left[4];
@@ -36,7 +36,7 @@ ANYMASK_DEVICE void float8_qk_gemm(Accumulator<16>& scores, const Queries& queri
   add(scores, sums[0]), add(scores, sums[1]);
 }
 
-/// out += P V
+/// O += P V
 template <int kCount, class Values>
 ANYMASK_DEVICE void float8_pv_gemm(float (&out)[kCount], const Packed<16>& p, const Values& values) {
 #pragma unroll

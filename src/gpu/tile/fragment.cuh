@@ -1,6 +1,5 @@
-// A thread's share of a matrix in registers. Each warp holds 16 rows, and each thread two of them: accumulator n is
-// at planning::cell_row(thread, n) and cell_column(thread, n). wgmma and mma.sync agree on this, and packed in pairs,
-// it is also their layout for A.
+// A thread's fragment of a matrix in registers (core/fragment_layout.h). Rounded to 16 bits and packed in pairs, an
+// accumulator is also the A operand of the next GEMM.
 #pragma once
 
 #include <cstdint>
@@ -61,8 +60,8 @@ ANYMASK_DEVICE void apply_mask(uint32_t* pairs, uint32_t bits) {
   }
 }
 
-/// Makes this thread's word of a transposed cell. `byte_of(thread, byte)` gives a byte of a word of the cell itself.
-/// A byte is a lane's share of a 16 x 16 block, so the blocks trade places as they are fetched, and are then each
+/// This thread's word of a transposed mask tile. `byte_of(thread, byte)` gives a byte of a word of the tile itself. A
+/// byte is a lane's share of a 16 x 16 block, so the blocks trade places as they are fetched, and are then each
 /// transposed by shuffles.
 template <class ByteOf>
 ANYMASK_DEVICE uint32_t transposed_word(int thread, ByteOf byte_of) {

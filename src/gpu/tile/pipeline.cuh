@@ -6,17 +6,17 @@
 
 namespace anymask::tile {
 
-/// The barriers of a ring of buffers between some producer and some consumer warps. Each side counts its own turns
-/// from 0, and turn n uses buffer n % kStages.
+/// The mbarriers of a ring of stages between some producer and some consumer warps. Each side keeps its own count from
+/// 0, and count n uses stage n % kStages.
 ///
-///   producer:  acquire(n), fill the buffer, publish(n); or have copies complete on full(n)
-///   consumer:  wait(n), read the buffer, release(n)
+///   producer:  acquire(n), fill the stage, publish(n); or have copies complete on full(n)
+///   consumer:  wait(n), read the stage, release(n)
 template <int kStages>
 class Pipeline {
  public:
   ANYMASK_DEVICE static constexpr uint32_t stage(uint32_t count) { return count % kStages; }
 
-  /// One thread calls this, before the block synchronises.
+  /// One thread calls this, before the CTA synchronises.
   ANYMASK_DEVICE void init(int consumer_warps, int producer_warps = 1) {
     for (int n = 0; n < kStages; ++n) full_[n].init(producer_warps), empty_[n].init(consumer_warps);
   }

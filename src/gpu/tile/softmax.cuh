@@ -1,9 +1,8 @@
-// Online softmax over a thread's two rows, for every GPU back end.
+// Online softmax with lazy rescaling, over a thread's two rows, for every GPU kernel.
 //
-// Softmax is exact against any reference point that keeps the weights in range; it need not be the row's maximum. So
-// a tile is first weighed against the old reference, which is one straight run of FMA, exp2, add and convert. Only if
-// the weights come out too large is the maximum looked for, and the tile weighed again. A row's result does not depend
-// on which way its warp went.
+// Softmax is exact against any maximum that keeps P in range; it need not be the true one. So a step first uses the
+// stale row max, which is one straight run of FMA, exp2, add and convert. Only if P comes out too large is the true
+// maximum found, and the step redone. A row's result does not depend on which way its warp went.
 #pragma once
 
 #include <cstdint>
@@ -14,14 +13,15 @@
 
 namespace anymask::tile {
 
-/// What a caller must wait for, to be sure that the early weights have been worked out.
+/// Values whose use makes ptxas compute the early part of P before whatever comes next.
 struct EarlyResults {
   static constexpr int kCount = 6;
   float values[kCount];
 };
 
-/// ptxas issues all the FMAs before the first exponential and the adds after the last, which leaves their unit idle
-/// meanwhile. With a `kPace`, FMAs wait for the sum of the exponentials that far back, so that the three overlap.
+/// ptxas issues all the FMAs before the first exponential and the adds after the last, which leaves the special
+/// function unit idle meanwhile. With a `kPace`, FMAs depend on the sum of the exponentials that far back, so the three
+/// overlap.
 template <class Element, int kPace = 0>
 class Softmax {
  public:
@@ -34,14 +34,14 @@ class Softmax {
     can_skip_max_ = false;
   }
 
-  /// Turns scores into weights, exp(scale * score) for a positive scale. If it returns true, the output so far must be
-  /// multiplied by `factor`, which it may have made smaller.
+  /// P = exp(scale * (S - max)), for a positive scale. If it returns true, O must be multiplied by `rescale`, into
+  /// which it has multiplied this step's factor.
   template <int kCount>
   ANYMASK_DEVICE bool step(float (&scores)[kCount], uint32_t (&p)[kCount / 2], float (&rescale)[2], float scale) {
     return step<0, kCount>(scores, true, kAllVisible, p, rescale, scale * kLog2E, nullptr);
   }
 
-  /// The same while a product still reads `weights`. The first `kEarly` are worked out before `wait` is called for it.
+  /// The same while the PV GEMM still reads `p`. The first `kEarly` are computed before `wait` is called for that GEMM.
   /// Only the first `kFront` count, unless `whole`. `visible` has a bit in each row that has a score above -infinity.
   template <int kEarly, int kFront, int kCount, class Wait>
   ANYMASK_DEVICE bool step(float (&scores)[kCount], bool whole, uint32_t visible, uint32_t* p, float (&rescale)[2],
@@ -61,10 +61,10 @@ class Softmax {
     return needs_rescale;
   }
 
-  /// Whether the next tile may be weighed without a look at its scores.
+  /// Whether the next step may use the stale row max without a look at its scores.
   ANYMASK_DEVICE bool can_skip_max() const { return can_skip_max_; }
 
-  // `weigh` in its parts, for a warp that is settled: `try_to_weigh`, then `weigh_again` unless `all_fit`, then `add`.
+  // `step` in its parts, for a warp that `can_skip_max`: `try_step`, then `redo_step` unless `all_fit`, then `add`.
 
   ANYMASK_DEVICE float2 offsets(float scale_log2) const { return {max_[0] * scale_log2, max_[1] * scale_log2}; }
 
@@ -74,7 +74,7 @@ class Softmax {
     return exponentiate<kEarly, kCount>(scores, true, p, scale_log2, {offsets.x, offsets.y}, wait);
   }
 
-  /// Whether the weights that were tried can stand, and `also` holds. It goes into the limit, which is known early.
+  /// Whether the P that was tried stayed in range, and `also` holds. That goes into the limit, so one vote checks both.
   ANYMASK_DEVICE static bool all_fit(float2 added, bool also = true) {
     float limit = also ? kSumLimit : -1;
     ptx::fence_registers(limit);
@@ -97,20 +97,20 @@ class Softmax {
  private:
   static constexpr int kLimitBits = std::is_same_v<Element, Float16> ? 15 : 60;
   static constexpr float kSumLimit = static_cast<float>(uint64_t{1} << kLimitBits);
-  /// Past this, the rounding of reference * scale would show in the weights.
+  /// Past this, the rounding of max * scale would show in P.
   static constexpr float kLargestOffset = 1024;
 
-  /// Peaked scores outgrow float16 often. After one has, the maximum is looked for first in so many tiles.
+  /// Peaked scores often overflow a float16 P. After one has, so many steps find the maximum first, and are not redone.
   static constexpr int kMaxFirstTiles = std::is_same_v<Element, Float16> ? 16 : 0;
 
   ANYMASK_DEVICE bool finds_max_first() const { return kMaxFirstTiles > 0 && max_first_tiles_ > 0; }
 
-  /// `value`, but not before `first` is known.
+  /// `value`, with a false dependency on `first`.
   ANYMASK_DEVICE float after(float first, float value) const {
     return bits_as<float>(bits_as<uint32_t>(value) | (bits_as<uint32_t>(first) & zero_));
   }
 
-  /// A row that sees nothing here can do without, and is given an offset of 0.
+  /// Whether a row has visible scores but no usable max yet. A row that sees nothing here is given an offset of 0.
   ANYMASK_DEVICE static bool lacks_max(uint32_t visible, float (&offset)[2]) {
     uint32_t lacking = 0;
 #pragma unroll
@@ -136,7 +136,7 @@ class Softmax {
     return pack<kFront>(p, exact, sums);
   }
 
-  /// Pairs of scores belong to the two rows in turn. `sums` has each pair's row so far.
+  /// Pairs of scores alternate between the two rows. `sums` has each pair's row sum so far.
   template <int kBegin, int kEnd>
   ANYMASK_DEVICE void exp2_range(float* exact, float* sums, const float* scores, float scale_log2,
                                  const float (&offset)[2]) const {
@@ -153,7 +153,7 @@ class Softmax {
     }
   }
 
-  /// Values that are known only when the first `kCount` weights are. The last four are not yet added up by then.
+  /// Values that are known only when the first `kCount` of P are. The last four are not yet added up by then.
   template <int kCount>
   ANYMASK_DEVICE static EarlyResults early_results(const float* exact, const float* sums) {
     const float* last = exact + kCount - 4;
@@ -167,8 +167,8 @@ class Softmax {
     return {sums[kCount / 2 - 2], sums[kCount / 2 - 1]};
   }
 
-  /// Moves the reference of each row that has none, or has outgrown it. It is taken off the scores after
-  /// scaling, as `offset`; but a huge one is taken off here, before. Says whether any row of the warp had outgrown it.
+  /// Updates the max of each row that has none, or whose P would overflow. It is subtracted after scaling, as `offset`,
+  /// in the same FMA; but a huge one is subtracted here, before. Returns whether any row of the warp needs a rescale.
   template <int kFront, int kCount>
   ANYMASK_DEVICE bool update_max(float (&scores)[kCount], bool whole, float scale_log2, float (&rescale)[2],
                                  float (&offset)[2]) {
@@ -207,10 +207,10 @@ class Softmax {
   }
 
   uint32_t zero_;
-  float max_[2];             // a score, before scaling
+  float max_[2];             // the stale row max, before scaling
   float sum_[2];             // this thread's share
-  int can_skip_max_;         // every row of the warp has a reference of ordinary size, and it is not wary
-  int max_first_tiles_ = 0;  // tiles that are still to be looked at first
+  int can_skip_max_;         // every row of the warp has a max of ordinary size, and max_first_tiles_ is 0
+  int max_first_tiles_ = 0;  // steps that are still to find the maximum first
 };
 
 }  // namespace anymask::tile

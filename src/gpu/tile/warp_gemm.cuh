@@ -1,4 +1,4 @@
-// Matrix products from ldmatrix and mma.sync. Unlike wgmma's they are a single warp's, and are done on return.
+// GEMMs from ldmatrix and mma.sync. Unlike wgmma's they are a single warp's, and are done on return.
 #pragma once
 
 #include <cstdint>
@@ -38,8 +38,8 @@ ANYMASK_DEVICE auto operand_b(const Tile& tile, int first = 0, int first_k = 0) 
   return WarpOperand<Tile, Operand::kB, kTransposed>(tile, first, first_k);
 }
 
-/// d += A B, for `kBands` bands of 16 rows that lie a cell apart and share each load of B. A is a WarpOperand, or a
-/// Packed array for each band.
+/// d += A B, for `kMTiles` sets of 16 rows that lie 64 apart and share each load of B. A is a WarpOperand, or a Packed
+/// array for each set.
 template <int kDepth, int kMTiles, int kCount, class A, class B>
 ANYMASK_DEVICE void warp_gemm(float (&d)[kMTiles][kCount], const A& a, const B& b) {
 #pragma unroll

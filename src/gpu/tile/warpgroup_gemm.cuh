@@ -1,4 +1,4 @@
-// Whole matrix products from wgmma instructions.
+// Whole GEMMs from wgmma instructions.
 #pragma once
 
 #include <cstdint>
@@ -20,8 +20,8 @@ ANYMASK_DEVICE MnMajor<Tile> mn_major(const Tile& tile, int first_column = 0, in
   return MnMajor<Tile>(ptx::shared_address(&tile) + Tile::plain_offset(first_row, 0), first_column);
 }
 
-/// Starts d = A B, or d += A B, as one wgmma group. A has 64 rows and `kDepth` columns, and is a shared operand or a
-/// Packed array, which must stay unchanged until the product is done. B has as many columns as d.
+/// Issues d = A B, or d += A B, as one wgmma group. A has 64 rows and `kDepth` columns, and is a shared operand or a
+/// Packed array, which must stay unchanged until the GEMM is done. B has as many columns as d.
 template <int kDepth, int kCount, class A, class B>
 ANYMASK_DEVICE void issue_gemm(float (&d)[kCount], const A& a, const B& b, bool accumulate) {
   using Element = typename B::Element;
