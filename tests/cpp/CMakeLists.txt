@@ -21,3 +21,14 @@ add_executable(packed_documents ${PROJECT_SOURCE_DIR}/examples/packed_documents.
 target_link_libraries(packed_documents PRIVATE anymask::anymask)
 add_test(NAME Example.PackedDocuments COMMAND packed_documents)
 set_tests_properties(Example.PackedDocuments PROPERTIES PASS_REGULAR_EXPRESSION "gives 2 3 4 5 100 150")
+
+# The program that opens the C++ page, and what the page says that it prints.
+set(page ${PROJECT_SOURCE_DIR}/docs/cpp.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
+file(READ ${page} text)
+string(REGEX MATCH "```cpp\n([^`]*)```\n\n```text\n([^`]*)\n```" unused "${text}")
+file(CONFIGURE OUTPUT first_snippet.cpp CONTENT "@CMAKE_MATCH_1@" @ONLY)
+add_executable(first_snippet ${CMAKE_CURRENT_BINARY_DIR}/first_snippet.cpp)
+target_link_libraries(first_snippet PRIVATE anymask::anymask)
+add_test(NAME Docs.FirstSnippet COMMAND first_snippet)
+set_tests_properties(Docs.FirstSnippet PROPERTIES PASS_REGULAR_EXPRESSION "^${CMAKE_MATCH_2}")
