@@ -17,46 +17,30 @@ struct Instruction {
   uint8_t joins, ands;
 };
 
-/// Words are shifted along, which keeps them in registers. Larger values would spill, and are indexed in local memory.
-template <class Value, int kDepth>
-class Stack {
- public:
-  ANYMASK_HD void push(Value value) {
-    ANYMASK_UNROLL
-    for (int level = kDepth - 1; kShifts && level > 0; --level) values_[level] = values_[level - 1];
-    values_[kShifts ? 0 : size_++] = value;
-  }
-
-  ANYMASK_HD Value pop() {
-    const Value top = values_[kShifts ? 0 : --size_];
-    ANYMASK_UNROLL
-    for (int level = 1; kShifts && level < kDepth; ++level) values_[level - 1] = values_[level];
-    return top;
-  }
-
- private:
-  static constexpr bool kShifts = sizeof(Value) <= 4;
-  Value values_[kDepth] = {};
-  int size_ = 0;
-};
-
 /// `value_of(term, n)` gives the nth term's value. There is at least one.
 template <int kDepth = kProgramDepth, class Term, class ValueOf>
 ANYMASK_HD auto run_program(const Term* terms, int count, ValueOf value_of) {
-  Stack<decltype(value_of(*terms, 0)), kDepth> stack;
+  using Value = decltype(value_of(*terms, 0));
+  // A stack of words is shifted, which keeps it in registers. Larger values would spill, so they are indexed instead.
+  constexpr bool kShifts = sizeof(Value) <= 4;
+  Value stack[kDepth] = {};
   ANYMASK_NO_UNROLL
-  for (int n = 0; n < count; ++n) {
-    auto value = value_of(terms[n], n);
+  for (int n = 0, size = 0; n < count; ++n) {
+    Value value = value_of(terms[n], n);
     const Instruction instruction = terms[n].instruction;
     if (instruction.negated) value = ~value;
     ANYMASK_NO_UNROLL
     for (int join = 0; join < instruction.joins; ++join) {
-      const auto other = stack.pop();
+      const Value other = stack[kShifts ? 0 : --size];
       value = (instruction.ands >> join & 1) != 0 ? value & other : value | other;
+      ANYMASK_UNROLL
+      for (int level = 1; level < (kShifts ? kDepth : 1); ++level) stack[level - 1] = stack[level];
     }
-    stack.push(value);
+    ANYMASK_UNROLL
+    for (int level = kShifts ? kDepth - 1 : 0; level > 0; --level) stack[level] = stack[level - 1];
+    stack[kShifts ? 0 : size++] = value;
   }
-  return stack.pop();
+  return stack[0];
 }
 
 }  // namespace anymask::planning

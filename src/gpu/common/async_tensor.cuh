@@ -34,25 +34,29 @@ struct AsyncTensor {
   /// The CTA starts loading a whole tile with the tokens from `first` on. Those that are not `valid` become zeros.
   template <int kThreads, class Tile>
   ANYMASK_DEVICE void load(Tile& tile, int batch, int head, int first, Range valid) const {
-    copy_rows<kThreads, Tile::kRows>(tile, 0, ptx::thread_index(), [&](int row, int down) {
-      return Source{at(batch, head, first + row) + down * strides[2], (valid - (first + row)).contains(down)};
+    constexpr int kStep = kThreads * 16 / Tile::kRowBytes;
+    const std::byte* from;
+    copy_rows<kThreads, Tile::kRows>(tile, 0, ptx::thread_index(), [&](int row, int down, int byte) {
+      from = down == 0 ? at(batch, head, first + row) + byte : from + kStep * strides[2];
+      return Source{from, (valid - (first + row)).contains(down)};
     });
   }
 
   /// A warp starts loading `kRows` rows of a tile from row `first` on. Lane n gives the nth, or null for zeros.
   template <int kRows, class Tile>
   ANYMASK_DEVICE void gather(Tile& tile, int first, const std::byte* own) const {
-    copy_rows<32, kRows>(tile, first, threadIdx.x % 32, [&](int row, int down) {
+    copy_rows<32, kRows>(tile, first, threadIdx.x % 32, [&](int row, int down, int byte) {
       const std::byte* from = ptx::shuffle(own, row + down);
-      return Source{from, from != nullptr};
+      return Source{from + byte, from != nullptr};
     });
   }
 
   /// The same for neighbouring rows that all exist, which takes fewer instructions.
   template <int kRows, class Tile>
   ANYMASK_DEVICE void load_run(Tile& tile, int first, const std::byte* from) const {
-    copy_rows<32, kRows>(tile, first, threadIdx.x % 32,
-                         [&](int row, int down) { return Source{from + (row + down) * strides[2], true}; });
+    copy_rows<32, kRows>(tile, first, threadIdx.x % 32, [&](int row, int down, int byte) {
+      return Source{from + (row + down) * strides[2] + byte, true};
+    });
   }
 
   /// A warp scales its 16 rows and stores them as tokens `first` and on. They go through its own part of a tile, so
@@ -75,7 +79,7 @@ struct AsyncTensor {
 
  private:
   struct Source {
-    const std::byte* row;
+    const std::byte* chunk;
     bool exists;
   };
 
@@ -86,12 +90,12 @@ struct AsyncTensor {
     const int row = thread / kChunks, byte = thread % kChunks * 16;
 #pragma unroll
     for (int down = 0; down < kRows; down += kThreads / kChunks) {
-      const Source from = source_of(row, down);
+      const Source from = source_of(row, down, byte);
       const uint32_t to = ptx::shared_address(&tile) + (first + down / 8 * 8) * kWidth +
                           ptx::swizzled((row + down % 8) * kWidth + byte, Tile::kSwizzle);
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab)
-        ptx::cp_async(to + slab * Tile::kSlabBytes, from.row + byte + slab * kWidth,
+        ptx::cp_async(to + slab * Tile::kSlabBytes, from.chunk + slab * kWidth,
                       from.exists && byte + slab * kWidth < row_bytes);
     }
   }

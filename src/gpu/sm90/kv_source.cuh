@@ -58,7 +58,8 @@ class DenseSource {
   ANYMASK_DEVICE void zero_fill(Tile& tile, const Range& valid) const {
 #pragma unroll 1
     for (int n = 0; n < kMaskTiles; ++n)
-      zero_invalid_rows(tile, n * kMaskTile, kMaskTile, valid - indices_[n == 0 ? 0 : kMaskTiles - 1] * kMaskTile);
+      zero_invalid_rows(tile, n * kMaskTile, kMaskTile,
+                        valid - (n == 0 ? +indices_[0] : +indices_[kMaskTiles - 1]) * kMaskTile);
   }
 
  private:
