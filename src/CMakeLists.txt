@@ -1,6 +1,6 @@
 add_library(anymask STATIC
   core/check.cpp core/executor.cpp core/gpu.cpp core/tensor.cpp
-  mask/algebra.cpp mask/constructors.cpp mask/packed.cpp
+  mask/algebra.cpp mask/constructors.cpp mask/node.cpp mask/packed.cpp
   plan/direct_mask.cpp plan/granularity.cpp plan/layout.cpp plan/lowering.cpp
   attention/backend.cpp attention/paged_kv.cpp attention/stream_k.cpp
   gpu/backend.cpp cpu/backend.cpp

@@ -56,7 +56,7 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   Executor executor(q.device, context);
   const AttentionParams attn = api::make_params(executor, shape, q, options, target.token_order());
   if (q.elements() == 0 || k.elements() == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
-  api::Staging staging(executor);
+  api::Staging staging(executor, options.bias);
   const ForwardProblem problem{attn,
                                staging.input(q),
                                staging.input(k),
@@ -84,7 +84,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
 
   Executor executor(q.device, context);
   const AttentionParams attn = api::make_params(executor, shape, q, options, target.token_order());
-  api::Staging staging(executor);
+  api::Staging staging(executor, options.bias);
   const Tensor d_out = staging.input(d_outputs.out);
   const BackwardPreprocess rows =
       make_preprocess(executor, attn, {staging.input(outputs.out), outputs.lse}, {d_out, d_outputs.lse});
@@ -120,8 +120,14 @@ void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tens
   Executor executor(q.device, context);
   const AttentionParams attn = api::make_params(executor, shape, q, options);
   if (q.elements() == 0 || k.elements() == 0) return fill(executor, totals.unsqueeze(3), 0);
-  api::Staging staging(executor);
-  run(executor, target, KeyWeightsProblem{attn, staging.input(q), staging.input(k), View(lse), View(totals)});
+  api::Staging staging(executor, options.bias);
+  const Tensor queries = staging.input(q), keys = staging.input(k);
+  Tensor no_values = q;
+  no_values.shape[3] = 0;
+  const BackwardPreprocess rows = make_preprocess(executor, attn, {no_values, lse}, {no_values});
+  preprocess_backward(executor, attn, rows);
+  run(executor, target, RenormaliseProblem{attn, queries, keys, rows.statistics, nullptr});
+  run(executor, target, KeyWeightsProblem{attn, queries, keys, rows.statistics, View(totals)});
 }
 
 }  // namespace anymask

@@ -24,17 +24,17 @@ void list_copies(Explanation& report, const AttentionInputs& inputs, const Kerne
 
 }  // namespace
 
-Explanation explain(const AttentionInputs& inputs, const AttentionOptions& given, const Context& context) {
+Explanation explain(const AttentionInputs& inputs, const AttentionOptions& options, const Context& context) {
   const auto& [q, k, v] = inputs;
   const planning::Shape shape = api::check_inputs(inputs);
-  const Descales descales = api::check_descales(inputs, shape, given);
-  const Target target = api::choose_backend(given.backend, inputs);
-  AttentionOptions options = given;
-  const Mask* mask = std::get_if<Mask>(&given.mask);
-  if (mask != nullptr) options.mask = plan(*mask, q, k, given.kv_lengths, context), options.kv_lengths = {};
+  const Descales descales = api::check_descales(inputs, shape, options);
+  const Target target = api::choose_backend(options.backend, inputs);
+  AttentionOptions planned = options;
+  const Mask* mask = std::get_if<Mask>(&options.mask);
+  if (mask != nullptr) planned.mask = plan(*mask, q, k, options.kv_lengths, context), planned.kv_lengths = {};
   Executor executor(q.device, context);
-  const AttentionParams attn = api::make_params(executor, shape, q, options, target.token_order());
-  Explanation report{.backend = target.backend, .visible_share = 1, .plan_bytes = std::get<Plan>(options.mask).bytes()};
+  const AttentionParams attn = api::make_params(executor, shape, q, planned, target.token_order());
+  Explanation report{.backend = target.backend, .visible_share = 1, .plan_bytes = std::get<Plan>(planned.mask).bytes()};
   if (q.elements() == 0 || k.elements() == 0) return report;
 
   const ForwardProblem forward{attn, q, k, v, {}, {}, descales, options.batch_invariant};
@@ -72,14 +72,15 @@ Explanation explain(const AttentionInputs& inputs, const AttentionOptions& given
   return report;
 }
 
-std::string to_string(const Explanation& own) {
-  std::string result = text("back end  ", own.backend, "\nkernel    ", own.variant.empty() ? "none" : own.variant);
-  if (!own.backward_variant.empty()) result += text(", and ", own.backward_variant);
-  result += text("\ntiles     ", own.tiles_visited, " of ", own.tiles, " visited; ", percent(own.visible_share),
-                 " of their pairs are visible\nplan      ", own.plan_bytes, " bytes\ncopied   ",
-                 own.copied.empty() ? " nothing" : "");
-  for (const std::string& name : own.copied) result += text(" ", name);
-  for (const std::string& sentence : own.advice) result += text("\nfaster    ", sentence);
+std::string to_string(const Explanation& explanation) {
+  std::string result = text("back end  ", explanation.backend, "\nkernel    ",
+                            explanation.variant.empty() ? "none" : explanation.variant);
+  if (!explanation.backward_variant.empty()) result += text(", and ", explanation.backward_variant);
+  result += text("\ntiles     ", explanation.tiles_visited, " of ", explanation.tiles, " visited; ",
+                 percent(explanation.visible_share), " of their pairs are visible\nplan      ", explanation.plan_bytes,
+                 " bytes\ncopied   ", explanation.copied.empty() ? " nothing" : "");
+  for (const std::string& name : explanation.copied) result += text(" ", name);
+  for (const std::string& sentence : explanation.advice) result += text("\nfaster    ", sentence);
   return result;
 }
 

@@ -22,14 +22,10 @@ planning::Shape check_queries(const Tensor& q, const PagedCache& cache, const de
           requests.bands.kv_len};
 }
 
-}  // namespace
-
-void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOutputs& outputs,
-                     const AttentionOptions& options, const Context& context) {
+decode::DecodeParams check_call(const Tensor& q, const PagedCache& cache, const AttentionOptions& options) {
   decode::Requests requests = decode::check_requests({"q", q}, cache);
   const planning::Shape shape = check_queries(q, cache, requests);
-  const AttentionInputs inputs{q, cache.k, cache.v};
-  api::check_results(inputs, outputs);
+
   require(!options.kv_lengths, "kv_lengths is in the options, but belongs to the cache");
   require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but paged_attention has no dropout");
   const auto* mask = std::get_if<Mask>(&options.mask);
@@ -38,18 +34,41 @@ void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOu
   const planning::LoweredMask lowered = planning::lower_mask(*mask, shape, cache.kv_lengths);
   planning::check_device(lowered, q.device);
   requests.bands = lowered.bands;
-  const decode::DecodeParams call{api::make_unmasked_params(shape, q, options),
-                                  shape.heads / std::max(shape.kv_heads, 1),
-                                  requests,
-                                  decode::page_table_of(cache),
-                                  api::check_descales(inputs, shape, options),
-                                  decode::DirectMask(lowered)};
+  return {api::make_unmasked_params(shape, q, options),
+          shape.heads / std::max(shape.kv_heads, 1),
+          requests,
+          decode::page_table_of(cache),
+          api::check_descales({q, cache.k, cache.v}, shape, options),
+          decode::DirectMask(lowered)};
+}
+
+}  // namespace
+
+void api::check_paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOptions& options) {
+  const decode::DecodeParams call = check_call(q, cache, options);
+  choose_backend(options.backend, {q, cache.k, cache.v});
+  for (int n = 0; q.device.is_cpu() && q.elements() > 0 && n < call.requests.batch; ++n) {
+    const decode::Request request = call.requests.at(n);
+    if (request.q_len == 0) continue;
+    const decode::KeyBounds bounds = call.bounds({request, 0, {0, request.q_len * call.group}});
+    for (int key = bounds.outer.begin; key < bounds.outer.end; ++key) {
+      if (bounds.contains(key) && !call.page_table.find(n, key).exists()) call.page_table.refuse(n, key);
+    }
+  }
+}
+
+void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOutputs& outputs,
+                     const AttentionOptions& options, const Context& context) {
+  const decode::DecodeParams call = check_call(q, cache, options);
+  const planning::Shape& shape = call.attn.shape;
+  const AttentionInputs inputs{q, cache.k, cache.v};
+  api::check_results(inputs, outputs);
   const Target target = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
   if (q.elements() == 0 || shape.batch == 0 || shape.kv_len == 0)
     return api::attend_to_nothing(executor, outputs, options.sinks);
-  api::Staging staging(executor);
+  api::Staging staging(executor, options.bias);
   run(executor, target,
       decode::Problem{call, staging.input(q), staging.input(cache.k), staging.input(cache.v),
                       staging.output(outputs.out), View(outputs.lse), options.batch_invariant});

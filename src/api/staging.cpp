@@ -1,11 +1,19 @@
 #include "api/staging.h"
 
+#include <algorithm>
+
+#include "core/check.h"
 #include "core/copy.h"
 #include "core/portability.h"
 
 namespace anymask::api {
 namespace {
-constexpr int kChunkBytes = 16;
+constexpr int kChunkBytes = 16, kMostInputs = 6;
+}
+
+Staging::Staging(Executor& executor, const OptionalTensor& also_read) : executor_(executor) {
+  inputs_.reserve(kMostInputs);
+  if (also_read) inputs_.push_back(&*also_read);
 }
 
 bool Staging::fits(const Tensor& tensor) {
@@ -20,19 +28,20 @@ bool Staging::fits(const Tensor& tensor) {
 
 Tensor Staging::stand_in(const Tensor& tensor) {
   const auto& shape = tensor.shape;
-  const int64_t dim = round_up(shape[3], kChunkBytes / size_of(tensor.dtype));
+  const int64_t dim = tensor.device.is_cpu() ? shape[3] : round_up(shape[3], kChunkBytes / size_of(tensor.dtype));
   return executor_.scratch_tensor(tensor.dtype, {shape[0], shape[1], shape[2], dim});
 }
 
 Tensor Staging::input(const Tensor& tensor) {
-  if (fits(tensor)) return tensor;
+  if (fits(tensor)) return *inputs_.emplace_back(&tensor);
   const Tensor staged = stand_in(tensor);
   copy(executor_, staged, tensor);
   return staged;
 }
 
 Tensor Staging::output(const Tensor& tensor) {
-  return fits(tensor) ? tensor : outputs_.emplace_back(tensor, stand_in(tensor)).second;
+  const bool is_apart = std::ranges::none_of(inputs_, [&](const Tensor* input) { return may_overlap(*input, tensor); });
+  return is_apart && fits(tensor) ? tensor : outputs_.emplace_back(tensor, stand_in(tensor)).second;
 }
 
 void Staging::finish() const {

@@ -1,5 +1,7 @@
 #include "api/validate.h"
 
+#include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "core/check.h"
@@ -22,7 +24,10 @@ ScoreOptions make_score_options(const planning::Shape& shape, const Tensor& q, c
     score_options.softcap = static_cast<float>(*options.softcap);
     require(std::isnormal(score_options.softcap) && score_options.softcap > 0, "softcap is ", *options.softcap,
             ", but must be positive and finite; leave it out for no cap");
-    score_options.scale_over_softcap = static_cast<float>(scale / *options.softcap);
+    const double ratio = std::clamp<double>(scale / *options.softcap, -FLT_MAX, FLT_MAX);
+    score_options.scale_over_softcap = static_cast<float>(ratio);
+    // A cap this far above the scores changes none of them, but their ratio to it would be flushed to 0.
+    if (std::abs(ratio) < 0x1p-90) score_options.softcap = 0;
   }
   if (options.bias) {
     const Argument bias{"bias", *options.bias};
@@ -96,7 +101,7 @@ planning::Shape check_inputs(const AttentionInputs& inputs) {
   require(k.shape[3] == q.shape[3], "k has head dim ", k.shape[3], ", but must have q's, ", q.shape[3]);
   require(std::equal(k.shape.begin(), k.shape.begin() + 3, v.shape.begin()), "v has shape ", v.sizes(),
           ", but must have the batch size, heads and length of k, which has shape ", k.sizes());
-  constexpr std::string_view kHint = "tensors are [batch, heads, length, dim]";
+  constexpr std::string_view kHint = "tensors are [batch, heads, length, dim], and paged_attention takes 576 with 512";
   check_head_dim({"q", q}, kHint), check_head_dim({"v", v}, kHint);
   return shape;
 }

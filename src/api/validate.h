@@ -30,6 +30,9 @@ AttentionParams make_unmasked_params(const planning::Shape& shape, const Tensor&
 AttentionParams make_params(Executor& executor, const planning::Shape& shape, const Tensor& q,
                             const AttentionOptions& options, planning::TokenOrder order = planning::TokenOrder::kGiven);
 
+/// Throws for whatever `paged_attention` would, so that a caller can know before it appends to the cache.
+void check_paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOptions& options);
+
 /// The named back end, or the fastest that fits. Throws, with each one's reason, if there is none.
 Target choose_backend(Backend wanted, const AttentionInputs& inputs);
 

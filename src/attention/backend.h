@@ -37,6 +37,7 @@ Signature signature_of(const decode::Problem& problem);
 Signature signature_of(const AttentionParams& attn, const Tensor& k, const Tensor& v);
 inline Signature signature_of(const BackwardProblem& own) { return signature_of(own.attn, own.k, own.v); }
 inline Signature signature_of(const KeyWeightsProblem& own) { return signature_of(own.attn, own.k, own.k); }
+inline Signature signature_of(const RenormaliseProblem& own) { return signature_of(own.attn, own.k, own.k); }
 
 struct Kernel;
 
@@ -57,7 +58,8 @@ using Launch = void (*)(Executor& executor, const Problem& problem, const Target
 
 struct Kernel {
   std::string name;
-  std::variant<Launch<ForwardProblem>, Launch<BackwardProblem>, Launch<decode::Problem>, Launch<KeyWeightsProblem>>
+  std::variant<Launch<ForwardProblem>, Launch<BackwardProblem>, Launch<decode::Problem>, Launch<KeyWeightsProblem>,
+               Launch<RenormaliseProblem>>
       launch;
   Signature takes = {{}, decode::kMlaDim, decode::kMlaDim, ScoreModKind::kRuntime, 0};
   int arch = 0, shared_bytes = 0;
@@ -76,13 +78,14 @@ const Kernel& choose_variant(const Target& target, const Signature& signature) {
   throw std::logic_error("no kernel fits the problem");
 }
 
-/// The last kernel that this thread launched, by which tests know that they have run every one.
-inline thread_local const Kernel* last_launched = nullptr;
+/// Where this thread lists the kernels that it launches, if anywhere. By it, tests know that they have run every one.
+inline thread_local std::vector<std::string>* launch_log = nullptr;
 
 template <class Problem>
 void run(Executor& executor, const Target& target, const Problem& problem) {
-  last_launched = &choose_variant<Problem>(target, signature_of(problem));
-  std::get<Launch<Problem>>(last_launched->launch)(executor, problem, target);
+  const Kernel& kernel = choose_variant<Problem>(target, signature_of(problem));
+  if (launch_log != nullptr) launch_log->push_back(kernel.name);
+  std::get<Launch<Problem>>(kernel.launch)(executor, problem, target);
 }
 
 // `status` says whether a back end runs on a device; and on what, or why not. `target` throws unless it computes with

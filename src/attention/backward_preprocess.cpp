@@ -7,13 +7,9 @@
 namespace anymask {
 namespace {
 
-int64_t tile_count(const AttentionParams& attn) {
-  return int64_t{attn.shape.batch} * attn.shape.heads * attn.plan.rows;
-}
-
 /// Rows are taken a few of each head at a time, so that neighbours in memory are read together in either layout.
 struct PreprocessRow : BackwardPreprocess {
-  using Workers = Team<8>;
+  using Workers = Team<4>;
   static constexpr int kRun = kPassThreads / Workers::kGpuThreads, kRuns = kMaskTile / kRun;
   AttentionParams attn;
   Divisor runs, heads;
@@ -24,7 +20,7 @@ struct PreprocessRow : BackwardPreprocess {
     const auto run = static_cast<int>(static_cast<uint64_t>(index) / kRun);
     const int batch = run / heads / runs, head = run % heads;
     const int place = run / heads % runs * kRun + (static_cast<int>(index) & (kRun - 1)), within = place % kMaskTile;
-    const int tile = attn.batch_head(batch, head) * attn.plan.rows + place / kMaskTile;
+    const int tile = attn.q_tile_index(batch, head, place / kMaskTile);
     float own_lse = -kInfinity, delta = 0;
     if (place < attn.shape.q_len) {
       const int i = attn.plan.permutation.token(place);
@@ -36,9 +32,7 @@ struct PreprocessRow : BackwardPreprocess {
     if (!Workers::leads()) return;
     ANYMASK_NO_UNROLL
     for (int64_t n = index; n < counter_count; n += row_count) counters[n] = 0;
-    const bool sees_nothing = own_lse == -kInfinity;
-    statistics[tile].lse_log2[within] = sees_nothing ? kInfinity : own_lse * kLog2E;
-    statistics[tile].delta[within] = sees_nothing ? 0 : delta;
+    statistics[tile].set(within, own_lse, delta);
   }
 
 #ifdef __CUDA_ARCH__
@@ -55,7 +49,7 @@ struct PreprocessRow : BackwardPreprocess {
       return reinterpret_cast<const Chunk*>(view.as<Element>() + view.offset(batch, head, i));
     };
     float total = 0;
-#pragma unroll 2
+#pragma unroll 4
     for (int chunk = Workers::rank(); chunk < dim / 8; chunk += Workers::size()) {
       const Chunk a = row(out)[chunk], b = row(d_out)[chunk];
       ANYMASK_UNROLL
@@ -81,12 +75,13 @@ struct SinkGradient {
 
   ANYMASK_HD void operator()(int64_t index) const {
     const auto head = static_cast<int>(index);
-    const float sink = attn.score_options.sink(head) * kLog2E;
+    const float sink = attn.score_options.sink(head);
     double total = 0;
     for (int batch = 0; batch < attn.shape.batch; ++batch) {
-      const RowStatistics* tiles = statistics + int64_t{attn.batch_head(batch, head)} * attn.plan.rows;
+      const RowStatistics* tiles = statistics + attn.q_tile_index(batch, head, 0);
       for (int i = Workers::rank(); i < attn.shape.q_len; i += Workers::size()) {
-        total -= exp2f(sink - tiles[i / kMaskTile].lse_log2[i % kMaskTile]) * tiles[i / kMaskTile].delta[i % kMaskTile];
+        const RowStatistics& rows = tiles[i / kMaskTile];
+        total -= exp2f(rows.log2_p(sink, i % kMaskTile)) * rows.delta[i % kMaskTile];
       }
     }
     total = Workers::sum(total);
@@ -98,7 +93,7 @@ struct SinkGradient {
 
 BackwardPreprocess make_preprocess(Executor& executor, const AttentionParams& attn, const AttentionOutputs& outputs,
                                    const AttentionOutputs& d_outputs) {
-  const int64_t tiles = tile_count(attn);
+  const int64_t tiles = attn.q_tile_count();
   require(tiles <= INT32_MAX / PreprocessRow::kRuns, "the problem has ", tiles,
           " tiles of queries, which is too many for one call");
   return {View(outputs.out),
@@ -111,7 +106,7 @@ BackwardPreprocess make_preprocess(Executor& executor, const AttentionParams& at
 
 void preprocess_backward(const Executor& executor, const AttentionParams& attn, const BackwardPreprocess& rows,
                          std::span<int> counters) {
-  const int64_t count = tile_count(attn) * kMaskTile;
+  const int64_t count = attn.q_tile_count() * kMaskTile;
   for_each(executor, count,
            PreprocessRow{rows, attn, attn.plan.rows * PreprocessRow::kRuns, attn.shape.heads, counters.data(),
                          std::ssize(counters), count});

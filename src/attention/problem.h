@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/dropout.h"
+#include "attention/row_statistics.h"
 #include "attention/score_mod.h"
 #include "core/check.h"
 #include "core/divisor.h"
@@ -27,6 +28,9 @@ struct AttentionParams {
   ANYMASK_HD int kv_head(int head) const { return head / heads_in_group; }
   ANYMASK_HD HeadMask head_mask(int batch, int head) const { return plan.head_mask(batch, head, shape.heads); }
   ANYMASK_HD int batch_head(int batch, int head) const { return batch * shape.heads + head; }
+  /// The rows of mask tiles in all heads, and the place of one among them.
+  int64_t q_tile_count() const { return int64_t{shape.batch} * shape.heads * plan.rows; }
+  ANYMASK_HD int q_tile_index(int batch, int head, int row) const { return batch_head(batch, head) * plan.rows + row; }
   ANYMASK_HD static Pair pair(const HeadMask& head, int query, int key) {
     return {head.batch, head.batch, head.head, query, key, query + head.shift - key};
   }
@@ -67,23 +71,19 @@ struct ForwardProblem {
 struct KeyWeightsProblem {
   AttentionParams attn;
   Tensor q, k;
-  View lse, totals;
+  const RowStatistics* statistics;
+  View totals;
 };
 
-/// A row's LSE; or, if it sees nothing or is past the end, plus infinity, which makes its P 0.
-ANYMASK_HD float lse_or_infinity(const AttentionParams& attn, const View& lse, int batch, int head, int query) {
-  const float own = query < attn.shape.q_len ? lse.as<float>()[lse.offset(batch, head, query)] : -kInfinity;
-  return own == -kInfinity ? kInfinity : own;
-}
-
-/// What the backward pass needs of 64 queries. A row that sees nothing has an LSE of plus infinity, so its P is 0.
-struct alignas(16) RowStatistics {
-  float lse_log2[kMaskTile];
-  /// d_out·out - d_lse
-  float delta[kMaskTile];
+/// Mends the statistics of rows whose LSE is huge. If there is one, a GPU sets `any_huge`, which may be null.
+struct RenormaliseProblem {
+  AttentionParams attn;
+  Tensor q, k;
+  RowStatistics* statistics;
+  int* any_huge;
 };
 
-/// What the statistics are made from, and where they go. A back end calls `measure_rows` before it reads them.
+/// What the statistics are made from, and where they go. A back end runs the preprocess before it reads them.
 struct BackwardPreprocess {
   View out, lse, d_out, d_lse;
   int dim;

@@ -22,6 +22,22 @@ std::string real_text(double value) {
   return out.str();
 }
 
+Extent extent_of(const Tensor& tensor) {
+  Extent extent{0, size_of(tensor.dtype)};
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return {0, 0};
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * size_of(tensor.dtype);
+    (reach < 0 ? extent.begin : extent.end) += reach;
+  }
+  return extent;
+}
+
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  const Extent of_a = extent_of(a), of_b = extent_of(b);
+  const int64_t distance = bits_as<intptr_t>(b.data) - bits_as<intptr_t>(a.data);
+  return std::max(of_a.begin, of_b.begin + distance) < std::min(of_a.end, of_b.end + distance);
+}
+
 const Argument& Argument::is_real() const {
   const DType dtype = tensor.dtype;
   require<TypeError>(dtype == DType::kFloat16 || dtype == DType::kBFloat16 || dtype == DType::kFloat32, name,
@@ -60,7 +76,8 @@ const Argument& Argument::has_shape(Sizes shape) const {
 
 const Argument& Argument::is_on(Device device) const {
   require(tensor.device == device, name, " is on device ", tensor.device, "; move it to ", device);
-  require(tensor.data != nullptr || tensor.elements() == 0, name, " has shape ", tensor.sizes(), " but no data");
+  require(tensor.data != nullptr || tensor.elements() == 0, name, " has shape ", tensor.sizes(),
+          " but no data; was its storage resized or freed?");
   return *this;
 }
 

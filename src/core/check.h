@@ -48,6 +48,15 @@ void require(bool condition, const Parts&... message) {
   }
 }
 
+/// The bytes from a tensor's lowest element to its highest, counted from `data`.
+struct Extent {
+  int64_t begin, end;
+};
+
+Extent extent_of(const Tensor& tensor);
+/// Whether their extents meet, which they also do where their elements alternate.
+bool may_overlap(const Tensor& a, const Tensor& b);
+
 /// A tensor with the name that the caller knows it by.
 struct Argument {
   std::string_view name;

@@ -33,16 +33,11 @@ void transfer(const Executor& executor, decltype(gpu::copy) on_gpu, void* to, co
 }  // namespace
 
 Executor::Executor(Device device, const Context& context)
-    : device_(device), context_(context), threads_(thread_count(context.threads)), previous_gpu_(device.index) {
+    : device_(device), context_(context), threads_(thread_count(context.threads)) {
   require(context.threads >= 0, "context.threads is ", context.threads, ", but must not be negative");
   if (device.is_cpu()) return;
   gpu::properties(device);
-  previous_gpu_ = gpu::make_current(device.index);
-}
-
-Executor::~Executor() {
-  scratch_.clear();
-  if (previous_gpu_ != device_.index) gpu::restore(previous_gpu_);
+  guard_.emplace(device);
 }
 
 std::shared_ptr<void> Executor::allocate(size_t bytes) const {
@@ -52,7 +47,7 @@ std::shared_ptr<void> Executor::allocate(size_t bytes) const {
     if (!memory) throw std::bad_alloc();
     return memory;
   }
-  if (!device_.is_cpu()) return gpu::allocate(bytes, stream());
+  if (!device_.is_cpu()) return gpu::allocate(bytes, device_, stream());
   return {::operator new(bytes, kAlignment), [](void* data) { ::operator delete(data, kAlignment); }};
 }
 

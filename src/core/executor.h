@@ -8,6 +8,7 @@
 
 #include "anymask/context.h"
 #include "anymask/tensor.h"
+#include "core/gpu.h"
 
 namespace anymask {
 
@@ -17,11 +18,11 @@ class Executor {
   Executor(Device device, const Context& context);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
-  ~Executor();
 
   Device device() const { return device_; }
   Stream stream() const { return context_.stream; }
   int threads() const { return threads_; }
+  uint64_t context_id() const { return guard_ ? guard_->id() : 0; }
 
   /// Memory that may outlive the call.
   std::shared_ptr<void> allocate(size_t bytes) const;
@@ -56,7 +57,7 @@ class Executor {
   Device device_;
   const Context& context_;
   int threads_;
-  int previous_gpu_;
+  std::optional<gpu::ContextGuard> guard_;
   std::vector<std::shared_ptr<void>> scratch_;
 };
 

@@ -5,6 +5,7 @@
 #include "core/check.h"
 
 #if ANYMASK_WITH_CUDA
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #endif
 
@@ -43,6 +44,14 @@ Inventory take_inventory() {
   return found;
 }
 
+template <class Function>
+Function* find(const char* name) {
+  return reinterpret_cast<Function*>(driver_function(name));
+}
+
+/// The first ContextGuard finds it, since a destructor must not throw.
+CUresult (*set_current)(void*) = nullptr;
+
 }  // namespace
 
 const Inventory& inventory() {
@@ -57,20 +66,42 @@ void check(int status, std::string_view action) {
       text("anymask: ", action, " failed: ", cudaGetErrorString(static_cast<cudaError_t>(status))));
 }
 
-int make_current(int index) {
-  int previous = 0;
-  check(cudaGetDevice(&previous), "finding the current GPU");
-  // Even if it is the same: this binds the context to a new thread, which the driver's own functions need.
-  check(cudaSetDevice(index), "choosing a GPU");
-  return previous;
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), text("finding ", name));
+  require<std::runtime_error>(function != nullptr, "the NVIDIA driver has no ", name, "; update it");
+  return function;
 }
 
-void restore(int index) noexcept { cudaSetDevice(index); }
+ContextGuard::ContextGuard(Device device) {
+  [[maybe_unused]] static const auto found_once = set_current = find<CUresult(void*)>("cuCtxSetCurrent");
+  static const auto get_current = find<CUresult(void**)>("cuCtxGetCurrent");
+  static const auto get_id = find<CUresult(CUcontext, unsigned long long*)>("cuCtxGetId");
+  void* found = nullptr;
+  int index = -1;
+  if (get_current(&found) == CUDA_SUCCESS && found != nullptr) check(cudaGetDevice(&index), "finding the current GPU");
+  if (index != device.index) {
+    check(cudaSetDevice(device.index), "choosing a GPU");
+    replaced_ = found;
+  }
+  get_id(nullptr, &id_);
+}
 
-std::shared_ptr<void> allocate(size_t bytes, Stream stream) {
+ContextGuard::~ContextGuard() {
+  if (replaced_) set_current(*replaced_);
+}
+
+std::shared_ptr<void> allocate(size_t bytes, Device device, Stream stream) {
   void* data = nullptr;
   check(cudaMallocAsync(&data, bytes, stream), "allocating GPU memory");
-  return {data, [stream](void* owned) { cudaFreeAsync(owned, stream); }};
+  return {
+      data, [=](void* owned) {
+        try {
+          const ContextGuard guard(device);
+          cudaFreeAsync(owned, stream);
+        } catch (const std::runtime_error&) {  // NOLINT: the process is ending, and the memory has gone with the driver
+        }
+      }};
 }
 
 void zero(void* data, size_t bytes, Stream stream) { check(cudaMemsetAsync(data, 0, bytes, stream), "zeroing memory"); }
@@ -101,9 +132,9 @@ const Inventory& inventory() {
 
 // An Executor asks for a GPU's properties first, which throws, so these are never reached.
 void check(int, std::string_view) {}
-int make_current(int index) { return index; }
-void restore(int) noexcept {}
-std::shared_ptr<void> allocate(size_t, Stream) { return nullptr; }
+ContextGuard::ContextGuard(Device) {}
+ContextGuard::~ContextGuard() = default;
+std::shared_ptr<void> allocate(size_t, Device, Stream) { return nullptr; }
 void zero(void*, size_t, Stream) {}
 void upload(void*, const void*, size_t, Stream) {}
 void download(void*, const void*, size_t, Stream) {}

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,12 +32,27 @@ const Properties& properties(Device device);
 /// Throws std::runtime_error for a cudaError_t other than success.
 void check(int status, std::string_view action);
 
-/// Makes a device current, and returns the one that was.
-int make_current(int index);
-/// Undoes `make_current` while unwinding.
-void restore(int index) noexcept;
+/// A function of the driver. They are found at run time, so that the library loads where there is no driver.
+void* driver_function(const char* name);
 
-std::shared_ptr<void> allocate(size_t bytes, Stream stream);
+/// While it lives, the thread has a driver context on the device: the one that it had, or else the device's primary
+/// one. Afterwards it has whichever it had before.
+class ContextGuard {
+ public:
+  explicit ContextGuard(Device device);
+  ContextGuard(const ContextGuard&) = delete;
+  ContextGuard& operator=(const ContextGuard&) = delete;
+  ~ContextGuard();  // NOLINT: it is trivial only without CUDA
+
+  /// No other context of this process ever has the same.
+  uint64_t id() const { return id_; }
+
+ private:
+  std::optional<void*> replaced_;
+  unsigned long long id_ = 0;
+};
+
+std::shared_ptr<void> allocate(size_t bytes, Device device, Stream stream);
 void zero(void* data, size_t bytes, Stream stream);
 /// The host's memory may be reused as soon as this returns.
 void upload(void* to, const void* from, size_t bytes, Stream stream);

@@ -14,6 +14,12 @@ struct alignas(8) SoftmaxState {
 
   /// The factor that brings the row's sum and O to a new maximum.
   ANYMASK_HD float rescale(float top) const { return max == top ? 1 : expf(max - top); }
+
+  ANYMASK_HD void add(float score) {
+    if (score == -kInfinity) return;
+    const float smaller = expf(-fabsf(score - max));
+    *this = score > max ? SoftmaxState{score, sum * smaller + 1} : SoftmaxState{max, sum + smaller};
+  }
 };
 
 /// O is multiplied by `normaliser`, which is 0 for a row that saw nothing.

@@ -45,14 +45,28 @@ void run_with_workspaces(Executor& executor, int64_t count, Task task) {
   executor.run_tasks(count, [&](int64_t index, int thread) { task(index, thread, workspaces + thread * bytes); });
 }
 
-void forward(Executor& executor, const ForwardProblem& problem, const Target& /*target*/) {
+/// Runs a kernel on each of so many tiles of each query head.
+template <class Problem>
+void run_on_tiles(Executor& executor, const Problem& problem, int tiles,
+                  void (*kernel)(const Problem&, int batch, int head, int tile, void* workspace)) {
   const planning::Shape& shape = problem.attn.shape;
-  const int tiles = problem.attn.plan.tile_index<Major::kQuery>().tiles;
   run_with_workspaces(
       executor, int64_t{shape.batch} * shape.heads * tiles, [&](int64_t index, int /*thread*/, void* workspace) {
         const Index4 at(index, shape.heads, tiles);
-        kernels().forward(problem, static_cast<int>(at.a), static_cast<int>(at.b), static_cast<int>(at.c), workspace);
+        kernel(problem, static_cast<int>(at.a), static_cast<int>(at.b), static_cast<int>(at.c), workspace);
       });
+}
+
+void forward(Executor& executor, const ForwardProblem& problem, const Target& /*target*/) {
+  run_on_tiles(executor, problem, problem.attn.plan.tile_index<Major::kQuery>().tiles, kernels().forward);
+}
+
+void key_weights(Executor& executor, const KeyWeightsProblem& problem, const Target& /*target*/) {
+  run_on_tiles(executor, problem, problem.attn.plan.columns, kernels().key_weights);
+}
+
+void renormalise(Executor& executor, const RenormaliseProblem& problem, const Target& /*target*/) {
+  run_on_tiles(executor, problem, problem.attn.plan.rows, kernels().renormalise);
 }
 
 /// Adds up `shares` arrays of [key, padded dim], which lie `stride` apart, into some keys of one head.
@@ -70,9 +84,10 @@ void write_sums(const Tensor& to, int64_t batch, int64_t head, Range keys, const
 }
 
 /// A task owns a key head. Where there are too few to go round, several share its queries, each with sums of its own.
-void backward(Executor& executor, const BackwardProblem& problem, const Target& /*target*/) {
+void backward(Executor& executor, const BackwardProblem& problem, const Target& target) {
   const AttentionParams& attn = problem.attn;
   preprocess_backward(executor, attn, problem.preprocess);
+  run(executor, target, RenormaliseProblem{attn, problem.q, problem.k, problem.preprocess.statistics, nullptr});
   const planning::Shape& shape = attn.shape;
   const int64_t heads = int64_t{shape.batch} * shape.kv_heads;
   const auto shares =
@@ -118,17 +133,6 @@ void decode(Executor& executor, const decode::Problem& given, const Target& /*ta
   decode::combine_splits(executor, problem.call, schedule, results);
 }
 
-void key_weights(Executor& executor, const KeyWeightsProblem& problem, const Target& /*target*/) {
-  const planning::Shape& shape = problem.attn.shape;
-  const int columns = problem.attn.plan.columns;
-  run_with_workspaces(executor, int64_t{shape.batch} * shape.heads * columns,
-                      [&](int64_t index, int /*thread*/, void* workspace) {
-                        const Index4 at(index, shape.heads, columns);
-                        kernels().key_weights(problem, static_cast<int>(at.a), static_cast<int>(at.b),
-                                              static_cast<int>(at.c), workspace);
-                      });
-}
-
 }  // namespace
 
 BackendStatus status(Device device) {
@@ -141,7 +145,8 @@ Target target() {
   static const std::vector<Kernel> table{{named("forward"), forward},
                                          {named("backward"), backward},
                                          {named("decode"), decode},
-                                         {named("key_weights"), key_weights}};
+                                         {named("key_weights"), key_weights},
+                                         {named("renormalise"), renormalise}};
   return {Backend::kCpu, table};
 }
 

@@ -51,17 +51,14 @@ class BackwardWorkspace {
   /// Turns S into P after dropout, and dP into the gradient of scale * q·k.
   void compute_p_and_ds(const BackwardProblem& problem, const HeadPlan& plan, int row) {
     const AttentionParams& attn = problem.attn;
-    const RowStatistics& rows =
-        problem.preprocess.statistics[int64_t{attn.batch_head(plan.batch, plan.head)} * attn.plan.rows + row];
+    const RowStatistics& rows = problem.preprocess.statistics[attn.q_tile_index(plan.batch, plan.head, row)];
     const Matrix ds = ds_.whole();
     const bool drops = static_cast<bool>(attn.dropout), caps = attn.score_options.softcap != 0;
     scores_.update([&](Floats score, int key, int query) {
       const auto after_dropout = [&](Floats value) {
         return drops ? scores_.after_dropout(value * attn.dropout.gain, key, query) : value;
       };
-      // P is at most 1, however a huge LSE was rounded.
-      const Floats exponent = score * kLog2E - load(rows.lse_log2 + query);
-      const Floats weight = exp2(exponent > 1.0F ? Floats{} : exponent);
+      const Floats weight = recompute_p(rows, score, query);
       const Floats d_score = weight * (after_dropout(load(ds[key] + query)) - load(rows.delta + query));
       if (problem.d_bias) add_to_bias(problem.d_bias, plan, d_score, key, query);
       store(ds[key] + query, caps ? d_score * load(scores_.derivatives()[key] + query) : d_score);

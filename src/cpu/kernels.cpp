@@ -7,13 +7,13 @@
 #include "cpu/backward.h"
 #include "cpu/decode.h"
 #include "cpu/forward.h"
-#include "cpu/key_weights.h"
+#include "cpu/renormalise.h"
 
 namespace anymask::cpu::ANYMASK_ISA {
 
-constexpr size_t kWorkspaceBytes = std::max(
-    {sizeof(ForwardWorkspace), sizeof(BackwardWorkspace), sizeof(DecodeWorkspace), sizeof(KeyWeightsWorkspace)});
+constexpr size_t kWorkspaceBytes =
+    std::max({sizeof(ForwardWorkspace), sizeof(BackwardWorkspace), sizeof(DecodeWorkspace), sizeof(ScoresWorkspace)});
 
-const Kernels kKernels{ANYMASK_ISA_NAME, kWorkspaceBytes, forward, backward, decode, key_weights};
+const Kernels kKernels{ANYMASK_ISA_NAME, kWorkspaceBytes, forward, backward, decode, key_weights, renormalise};
 
 }  // namespace anymask::cpu::ANYMASK_ISA

@@ -36,6 +36,7 @@ struct Kernels {
                  void* workspace);
   /// The column sums of P, for 64 keys.
   void (*key_weights)(const KeyWeightsProblem& problem, int batch, int head, int column, void* workspace);
+  void (*renormalise)(const RenormaliseProblem& problem, int batch, int head, int row, void* workspace);
 };
 
 namespace baseline {

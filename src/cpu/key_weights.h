@@ -5,7 +5,7 @@
 
 namespace anymask::cpu::ANYMASK_ISA {
 
-struct KeyWeightsWorkspace {
+struct ScoresWorkspace {
   Buffer<kMaxHeadDim, kMaskTile> queries;
   Buffer<kMaskTile, kMaxHeadDim> keys;
   TileScores tile_scores;
@@ -13,7 +13,7 @@ struct KeyWeightsWorkspace {
 
 [[gnu::flatten]] inline void key_weights(const KeyWeightsProblem& problem, int batch, int head, int column,
                                          void* workspace) {
-  auto& [query_buffer, key_buffer, tile_scores] = *static_cast<KeyWeightsWorkspace*>(workspace);
+  auto& [query_buffer, key_buffer, tile_scores] = *static_cast<ScoresWorkspace*>(workspace);
   const AttentionParams& attn = problem.attn;
   const HeadPlan plan{attn, batch, head};
   const Head q(problem.q, batch, head), k(problem.k, batch, attn.kv_head(head));
@@ -26,11 +26,9 @@ struct KeyWeightsWorkspace {
     const auto [row, refs] = tiles.next(plan);
     plan.read_transposed(q, queries, row);
     tile_scores.compute(plan, row, column, refs[0], keys, queries, q.dim());
-    float lse[kMaskTile];
-    for (int n = 0; n < kMaskTile; ++n) lse[n] = lse_or_infinity(attn, problem.lse, batch, head, row * kMaskTile + n);
+    const RowStatistics& rows = problem.statistics[attn.q_tile_index(batch, head, row)];
     tile_scores.update([&](Floats score, int key, int query) {
-      const Floats exponent = (score - load(lse + query)) * kLog2E;
-      totals[(valid.begin + key) % kMaskTile] += exp2(exponent > 0.0F ? Floats{} : exponent);
+      totals[(valid.begin + key) % kMaskTile] += recompute_p(rows, score, query);
       return score;
     });
   }

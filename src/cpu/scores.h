@@ -102,6 +102,11 @@ struct MatrixScores {
 template <class FirstPair>
 MatrixScores(Major, Matrix, Matrix, int, int, int, FirstPair) -> MatrixScores<FirstPair>;
 
+/// P from the scores of neighbouring queries.
+inline Floats recompute_p(const RowStatistics& rows, Floats score, int query) {
+  return exp2(RowStatistics::log2_p(score, load(rows.max + query), load(rows.lse_log2 + query)));
+}
+
 class TileScores {
  public:
   /// Row n of `keys`, and of the scores, is the mask tile's nth valid key. `queries` is [dim, query].

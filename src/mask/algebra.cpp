@@ -8,26 +8,15 @@ namespace {
 using mask::Join;
 using mask::root_as;
 
-/// Chains such as a | b | c stay one level deep.
-Mask join(bool is_and, const Mask& a, const Mask& b) {
-  std::vector<Mask> operands;
-  for (const Mask& side : {a, b}) {
-    if (const Join* inner = root_as<Join>(side); inner != nullptr && inner->is_and == is_and) {
-      operands.insert(operands.end(), inner->operands.begin(), inner->operands.end());
-    } else if (side.node() != nullptr || !is_and) {
-      operands.push_back(side);
-    }
-  }
-  if (operands.empty()) return {};
-  return operands.size() == 1 ? operands[0] : mask::make_mask(Join{is_and, std::move(operands)});
-}
-
 std::string as_operand(const Mask& mask) { return root_as<Join>(mask) != nullptr ? text("(", mask, ")") : text(mask); }
 
 }  // namespace
 
-Mask operator&(const Mask& a, const Mask& b) { return join(true, a, b); }
-Mask operator|(const Mask& a, const Mask& b) { return join(false, a, b); }
+Mask operator&(const Mask& a, const Mask& b) {
+  if (a.node() == nullptr || b.node() == nullptr) return a.node() == nullptr ? b : a;
+  return mask::make_mask(Join{true, {a, b}});
+}
+Mask operator|(const Mask& a, const Mask& b) { return mask::make_mask(Join{false, {a, b}}); }
 Mask operator~(const Mask& a) { return mask::make_mask(mask::Not{a}); }
 
 Mask Mask::select(const Tensor& kept, int64_t length, const OptionalTensor& kv_kept) const {
@@ -55,13 +44,29 @@ Mask Mask::select(const Tensor& kept, int64_t length, const OptionalTensor& kv_k
 }
 
 std::string to_string(const Mask& mask) {
-  if (const auto* call = root_as<mask::Call>(mask)) return call->text;
-  if (const auto* negation = root_as<mask::Not>(mask)) return text("~", as_operand(negation->operand));
-  const Join* joined = root_as<Join>(mask);
-  if (joined == nullptr) return "window(None, None)";
   std::string result;
-  for (const Mask& operand : joined->operands) {
-    result += text(result.empty() ? "" : joined->is_and ? " & " : " | ", as_operand(operand));
+  std::vector<std::variant<const Mask*, std::string_view>> later{&mask};  // the next is last
+  while (!later.empty()) {
+    const auto next = later.back();
+    later.pop_back();
+    if (const auto* symbol = std::get_if<std::string_view>(&next)) {
+      result += *symbol;
+      continue;
+    }
+    const Mask& own = *std::get<const Mask*>(next);
+    const Join* joined = root_as<Join>(own);
+    if (joined == nullptr && root_as<mask::Not>(own) == nullptr) {
+      const auto* call = root_as<mask::Call>(own);
+      result += call != nullptr ? call->text : "window(None, None)";
+      continue;
+    }
+    const std::span<const Mask> operands = own.node()->operands();
+    for (size_t n = operands.size(); n-- > 0;) {
+      const Join* inner = root_as<Join>(operands[n]);
+      const bool in_brackets = inner != nullptr && (joined == nullptr || joined->is_and != inner->is_and);
+      const char* before = joined == nullptr ? "~" : n == 0 ? "" : joined->is_and ? " & " : " | ";
+      later.insert(later.end(), {in_brackets ? ")" : "", &operands[n], in_brackets ? "(" : "", before});
+    }
   }
   return result;
 }

@@ -69,8 +69,8 @@ struct Window : KeysByIndex {
   }
 
   ANYMASK_HD Span span(Token query) const {
-    const Range seen = diagonals(query.q_len, query.kv_len);
-    return Span::between(query.index + seen.begin, query.index + seen.end);
+    const int64_t centre = top_left ? query.index : query.position();
+    return Span::between(centre - left, min<int64_t>(centre + right + 1, query.kv_len));
   }
 };
 

@@ -1,8 +1,8 @@
 // The expression tree behind a Mask.
 #pragma once
 
-#include <algorithm>
 #include <functional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -49,15 +49,32 @@ struct Call {
   std::function<void(const Lengths&)> check = {};
   /// Whether a decode kernel can evaluate it without a plan (plan/direct_mask.h).
   bool is_direct = false;
+  /// Its operand speaks of the caller's own tokens, whatever selections lie above it.
+  bool reads_outermost = false;
 };
 
+/// The most terms and negations in a mask, counting each as often as it is used; and the most nested selections.
+inline constexpr int kMaxSize = 1 << 18, kMaxNesting = 1000;
+
+/// A tree may be as deep as it is large, so nothing that walks it recurses.
 struct Node {
-  std::variant<Kind, Not, Join, Mapped, Call> value;
+  using Value = std::variant<Kind, Not, Join, Mapped, Call>;
+
+  explicit Node(Value given);
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node();
+
+  std::span<const Mask> operands() const;
+
+  Value value;
+  int size = 0, nesting = 0;
 };
 
-inline Mask make_mask(decltype(Node::value) value) {
-  return Mask(std::make_shared<const Node>(Node{std::move(value)}));
-}
+inline Mask make_mask(Node::Value value) { return Mask(std::make_shared<const Node>(std::move(value))); }
+
+/// The mask, with `reads_outermost`. It still hides the tokens that a selection gives an index out of range.
+Mask read_outermost(const Mask& mask);
 
 /// The mask's root, if that is a `T`.
 template <class T>
@@ -65,24 +82,34 @@ const T* root_as(const Mask& mask) {
   return mask.node() == nullptr ? nullptr : std::get_if<T>(&mask.node()->value);
 }
 
-template <class... Cases>
-struct Overloaded : Cases... {
-  using Cases::operator()...;
-};
-template <class... Cases>
-Overloaded(Cases...) -> Overloaded<Cases...>;
+/// Calls `visit` with the mask and with those below it, but not below one for which it returns false.
+template <class Visit>
+void walk(const Mask& root, Visit visit) {
+  std::vector<const Mask*> later;
+  for (const Mask* mask = &root;;) {
+    const bool descends = mask->node() != nullptr && visit(*mask);
+    const std::span<const Mask> operands = descends ? mask->node()->operands() : std::span<const Mask>();
+    for (size_t n = operands.size(); n > 1; --n) later.push_back(&operands[n - 1]);
+    if (!operands.empty()) {
+      mask = operands.data();
+    } else if (later.empty()) {
+      return;
+    } else {
+      mask = later.back(), later.pop_back();
+    }
+  }
+}
 
 /// Whether the tree has a `T` that passes the test, if there is one.
 template <class T>
 bool any_of(const Mask& mask, const std::function<bool(const T&)>& test = {}) {
-  if (mask.node() == nullptr) return false;
-  if (const T* own = root_as<T>(mask); own != nullptr && (!test || test(*own))) return true;
-  const auto below = [&](const Mask& operand) { return any_of<T>(operand, test); };
-  const Overloaded children{
-      [](const Kind&) { return false; },
-      [&](const Join& join) { return std::any_of(join.operands.begin(), join.operands.end(), below); },
-      [&](const auto& node) { return below(node.operand); }};
-  return std::visit(children, mask.node()->value);
+  bool found = false;
+  walk(mask, [&](const Mask& part) {
+    const T* own = root_as<T>(part);
+    found = found || (own != nullptr && (!test || test(*own)));
+    return !found;
+  });
+  return found;
 }
 
 }  // namespace anymask::mask

@@ -27,9 +27,13 @@ struct PackedLayout {
   int side;
   int batch;
   View q_lengths, kv_lengths;
+  /// The keys that a trtllm row has room for. If it is 0, the number of words tells.
+  int row_keys = 0;
 
   /// The most keys, chosen so that a key's part fits 32 bits.
   static constexpr int kMaxKeys = 1 << 25;
+  /// A trtllm row holds a multiple of so many keys.
+  static constexpr int kRowStep = 256;
 
   ANYMASK_HD bool is_square() const { return format == Format::kFmhaV1 || format == Format::kFmhaV1Volta; }
 
@@ -37,10 +41,10 @@ struct PackedLayout {
     return static_cast<int>(clamp<int64_t>(lengths.index(entry), 0, is_square() ? side : kMaxKeys));
   }
 
-  /// An entry but for its first bit, given the longest of all entries' keys.
-  ANYMASK_HD PackedEntry entry(int index, int longest) const {
+  /// An entry but for its first bit, given the width of a trtllm row.
+  ANYMASK_HD PackedEntry entry(int index, int width) const {
     const int keys = length(kv_lengths, index);
-    return {0, length(q_lengths, index), keys, format == Format::kTrtLlm ? round_up(longest, 256) : keys};
+    return {0, length(q_lengths, index), keys, format == Format::kTrtLlm ? width : keys};
   }
 
   ANYMASK_HD int64_t bits(const PackedEntry& entry) const {

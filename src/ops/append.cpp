@@ -29,9 +29,12 @@ struct AppendToken {
     const Index4 at(index, requests.bands.q_len, heads);
     const auto row = static_cast<int>(at.b), head = static_cast<int>(at.c);
     const decode::Request request = owner(static_cast<int>(at.a), row);
-    const int token = row - request.origin, key = token + request.kv_len - request.q_len;
-    if (token < 0 || token >= request.q_len || key < 0) return;
-    const decode::Slot slot = page_table.find(request.batch, key);
+    const int token = row - request.origin;
+    if (token < 0 || token >= request.q_len || request.kv_len == 0) return;
+    // The request's length has been cut to the room that it has. Tokens that do not fit are left out.
+    const int64_t key = requests.bands.kv_lengths.index(request.batch) - (request.q_len - token);
+    if (key < 0 || key >= request.kv_len) return;
+    const decode::Slot slot = page_table.find(request.batch, static_cast<int>(key));
     if (!slot.exists()) return;
     const auto write = [&](const Side& side) {
       if (side.from.dtype == side.to.dtype) {

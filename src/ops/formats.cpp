@@ -68,11 +68,15 @@ std::pair<PackedLayout, int64_t> lay_out(Executor& executor, const Tensor& visib
     require(why_not.empty(), "visible has shape ", visible.sizes(), ", but ", why_not);
     layout.side = static_cast<int>(visible.shape[1]);
   }
+  require(packing.format != mask::Format::kTrtLlm || visible.shape[2] <= PackedLayout::kMaxKeys, "visible has shape ",
+          visible.sizes(), ", but the most keys are ", PackedLayout::kMaxKeys);
+  layout.row_keys = static_cast<int>(
+      round_up(std::clamp<int64_t>(visible.shape[2], 1, PackedLayout::kMaxKeys), PackedLayout::kRowStep));
   const Measure measure = measure_lengths(executor, layout, packing);
   require(measure.most_queries <= visible.shape[1] && measure.most_keys <= visible.shape[2],
           "q_lengths and kv_lengths reach ", measure.most_queries, " and ", measure.most_keys,
           ", but visible has shape ", visible.sizes());
-  return {layout, measure.words};
+  return {layout, visible.shape[2] == 0 ? 0 : measure.words};
 }
 
 struct PackRow {
@@ -122,8 +126,17 @@ Mask masks::packed(const Tensor& words, const Packing& packing, const Context& c
   Mask result = mask::packed_without_waiting(words, packing);
   Argument{"words", words}.is_on(words.device);
   Executor executor(words.device, context);
-  const PackedLayout layout = mask::make_packed_layout(packing);
+  PackedLayout layout = mask::make_packed_layout(packing);
+  layout.row_keys = PackedLayout::kRowStep;
   const Measure measure = measure_lengths(executor, layout, packing);
+  if (packing.format == mask::Format::kTrtLlm && measure.words > 0) {
+    // Rows may be any number of steps wide that covers the keys.
+    const int64_t least = ceil_div(measure.most_keys, PackedLayout::kRowStep), steps = words.shape[0] / measure.words;
+    const bool fits = words.shape[0] % measure.words == 0 && least <= steps &&
+                      steps <= PackedLayout::kMaxKeys / PackedLayout::kRowStep;
+    check_word_count(words, measure.words * (fits ? steps : least), packing);
+    return result;
+  }
   if (!layout.is_square() || layout.batch == 0) {
     check_word_count(words, measure.words, packing);
     return result;

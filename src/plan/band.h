@@ -28,6 +28,11 @@ struct Band {
     return Range{some.begin + diagonals.begin, some.end - 1 + diagonals.end} & Range{0, columns};
   }
 
+  /// The columns that any row sees.
+  ANYMASK_HD Range seen() const {
+    return {max(diagonals.begin, 0), min(rows - 1 + diagonals.end, rows > 0 ? columns : 0)};
+  }
+
   /// The mask tiles across from `count` rows of them, or columns, as far as the band reaches.
   template <Major kMajor = Major::kQuery>
   ANYMASK_HD Range tiles_across(int first, int count = 1) const {

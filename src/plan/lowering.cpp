@@ -1,7 +1,7 @@
 #include "plan/lowering.h"
 
 #include <algorithm>
-#include <optional>
+#include <functional>
 #include <utility>
 
 #include "core/check.h"
@@ -9,12 +9,14 @@
 namespace anymask::planning {
 namespace {
 
-/// An expression with its negations pushed down to the leaves.
+/// A term, or a join. Negations have been pushed down to the terms, and a chain of one operator is one join.
 struct Expression {
-  std::optional<LoweredTerm> leaf;
+  static constexpr int kJoin = -1;
+  int term;
   bool is_and = true;
-  /// The deepest first, which keeps the stack shallow.
-  std::vector<Expression> operands = {};
+  /// They come later in the list of expressions.
+  std::vector<int> operands = {};
+  /// The stack that it needs.
   int depth = 1;
 };
 
@@ -22,6 +24,8 @@ struct Expression {
 struct Place {
   int space;
   mask::Lengths lengths;
+  /// The join that takes what is found here.
+  int join = 0;
   bool negated = false;
   /// Only & lies between here and the root.
   bool is_conjunct = true;
@@ -32,16 +36,16 @@ struct Place {
 };
 
 /// The tree in a mask, not counting any that is read in another sequence.
-const mask::Tree* find_tree(const Mask& mask, const mask::Tree* found = nullptr) {
-  if (const auto* negation = mask::root_as<mask::Not>(mask)) return find_tree(negation->operand, found);
-  if (const auto* call = mask::root_as<mask::Call>(mask)) return find_tree(call->operand, found);
-  if (const auto* join = mask::root_as<mask::Join>(mask)) {
-    for (const Mask& operand : join->operands) found = find_tree(operand, found);
-  }
-  const mask::Tree* own = std::get_if<mask::Tree>(mask::root_as<mask::Kind>(mask));
-  if (own == nullptr) return found;
-  require(found == nullptr || *found == *own, "the mask has two different trees, but the keys can end in only one");
-  return own;
+const mask::Tree* find_tree(const Mask& mask) {
+  const mask::Tree* found = nullptr;
+  mask::walk(mask, [&](const Mask& part) {
+    if (const auto* own = std::get_if<mask::Tree>(mask::root_as<mask::Kind>(part))) {
+      require(found == nullptr || *found == *own, "the mask has two different trees, but the keys can end in only one");
+      found = own;
+    }
+    return mask::root_as<mask::Mapped>(part) == nullptr;
+  });
+  return found;
 }
 
 bool measures_depth(const mask::Kind& kind) {
@@ -53,10 +57,20 @@ class Lowering {
  public:
   Lowering(LoweredMask& lowered, const Shape& shape) : lowered_(lowered), shape_(shape) {}
 
-  /// Nothing is returned for what the band has taken.
-  std::optional<Expression> lower(const Mask& mask, Place place) {
-    if (mask.node() == nullptr) return lower(mask::Kind(mask::Window{}), place);
-    return std::visit([&](const auto& value) { return lower(value, place); }, mask.node()->value);
+  void lower(const Mask& root) {
+    later_.emplace_back(&root, Place{.space = IndexSpace::kOutermost, .lengths = outermost(), .tree = find_tree(root)});
+    while (!later_.empty()) {
+      auto [mask, place] = later_.back();
+      later_.pop_back();
+      if (mask->node() == nullptr) {
+        visit(mask::Kind(mask::Window{}), place);
+        continue;
+      }
+      std::visit([this, &own = place](const auto& value) { visit(value, own); }, mask->node()->value);
+      const std::span<const Mask> operands = mask->node()->operands();
+      for (size_t n = operands.size(); n-- > 0;) later_.emplace_back(&operands[n], place);
+    }
+    if (!terms_.empty()) order_operands(), write_postfix();
   }
 
   void add_operand(const mask::Operand& operand) {
@@ -65,26 +79,28 @@ class Lowering {
   }
 
  private:
-  std::optional<Expression> lower(const mask::Kind& kind, Place place) {
+  mask::Lengths outermost() const { return {shape_.q_len, shape_.kv_len}; }
+
+  // Each of these takes in a node, and moves `place` on to its operands.
+
+  void visit(const mask::Kind& kind, Place& place) {
     if (place.tree != nullptr && measures_depth(kind)) enter(mask::ByDepth{*place.tree}, place);
-    if (place.is_conjunct && !place.negated && absorb(kind, place)) return {};
+    if (place.is_conjunct && !place.negated && absorb(kind, place)) return;
     if (const auto* function = std::get_if<mask::Function>(&kind)) add_axes("f", function->batch, function->heads);
-    return Expression{LoweredTerm{kind, place.space, place.lengths, {place.negated}}};
+    add({static_cast<int>(terms_.size())}, place);
+    terms_.push_back({kind, place.space, place.lengths, {place.negated}});
   }
 
-  std::optional<Expression> lower(const mask::Call& node, Place place) {
+  void visit(const mask::Call& node, Place& place) {
     for (const mask::Operand& operand : node.tensors) add_operand(operand);
     place.under_tensors |= !node.tensors.empty();
+    if (node.reads_outermost) place.space = IndexSpace::kOutermost, place.lengths = outermost();
     if (node.check) node.check(place.lengths);
-    return lower(node.operand, place);
   }
 
-  std::optional<Expression> lower(const mask::Not& node, Place place) {
-    place.negated = !place.negated;
-    return lower(node.operand, place);
-  }
+  static void visit(const mask::Not& /*node*/, Place& place) { place.negated = !place.negated; }
 
-  std::optional<Expression> lower(const mask::Mapped& node, Place place) {
+  void visit(const mask::Mapped& node, Place& place) {
     enter(node.how, place);
     place.tree = find_tree(node.operand);
     if (const auto* selection = std::get_if<mask::Selection>(&node.how)) {
@@ -92,21 +108,47 @@ class Lowering {
     } else {
       place.lengths.exact = false;
     }
-    return lower(node.operand, place);
   }
 
-  std::optional<Expression> lower(const mask::Join& node, Place place) {
-    Expression result{{}, node.is_and != place.negated};
-    place.is_conjunct &= result.is_and || node.operands.size() == 1;
-    std::vector<Expression>& operands = result.operands;
-    for (const Mask& operand : node.operands) {
-      if (auto own = lower(operand, place)) operands.push_back(std::move(*own));
+  void visit(const mask::Join& node, Place& place) {
+    const bool is_and = node.is_and != place.negated;
+    if (node.operands.size() == 1 || is_and == expressions_[place.join].is_and) return;
+    place.join = add({Expression::kJoin, is_and}, place);
+    place.is_conjunct = false;
+  }
+
+  int add(Expression expression, const Place& place) {
+    const auto index = static_cast<int>(expressions_.size());
+    expressions_[place.join].operands.push_back(index);
+    expressions_.push_back(std::move(expression));
+    return index;
+  }
+
+  /// The deepest go first, which keeps the stack shallow.
+  void order_operands() {
+    const auto depth_of = [&](int index) { return expressions_[index].depth; };
+    for (auto own = expressions_.rbegin(); own != expressions_.rend(); ++own) {
+      std::vector<int>& operands = own->operands;
+      if (operands.size() > 1) std::ranges::stable_sort(operands, std::greater(), depth_of);
+      if (!operands.empty()) own->depth = depth_of(operands[0]);
+      if (operands.size() > 1) own->depth = std::max(own->depth, depth_of(operands[1]) + 1);
     }
-    if (operands.empty()) return {};
-    if (operands.size() == 1) return std::move(operands[0]);
-    std::stable_sort(operands.begin(), operands.end(), [](const auto& a, const auto& b) { return a.depth > b.depth; });
-    result.depth = std::max(operands[0].depth, operands[1].depth + 1);
-    return result;
+    require(depth_of(0) <= kProgramDepth, "the mask nests & and | in a balanced tree of more than ", kProgramDepth - 1,
+            " levels; write a part of it as a chain, or as a dense mask");
+  }
+
+  void write_postfix() {
+    std::vector<std::pair<int, size_t>> path{{0, 0}};  // an expression, and how many of its operands are written
+    while (!path.empty()) {
+      const Expression& own = expressions_[path.back().first];
+      const size_t written = path.back().second++;
+      if (own.term != Expression::kJoin) lowered_.terms.push_back(std::move(terms_[own.term]));
+      if (written > 1) {
+        Instruction& last = lowered_.terms.back().instruction;
+        last.ands |= (own.is_and ? 1 : 0) << last.joins++;
+      }
+      written < own.operands.size() ? path.push_back({own.operands[written], 0}) : path.pop_back();
+    }
   }
 
   void enter(const mask::IndexMap& how, Place& place) {
@@ -143,17 +185,11 @@ class Lowering {
   LoweredMask& lowered_;
   const Shape& shape_;
   bool has_window_ = false, has_limits_ = false;
+  std::vector<std::pair<const Mask*, Place>> later_;
+  /// The first joins all that the band has not taken.
+  std::vector<Expression> expressions_{{Expression::kJoin}};
+  std::vector<LoweredTerm> terms_;
 };
-
-void write_postfix(Expression& expression, std::vector<LoweredTerm>& list) {
-  if (expression.leaf) list.push_back(std::move(*expression.leaf));
-  for (size_t n = 0; n < expression.operands.size(); ++n) {
-    write_postfix(expression.operands[n], list);
-    if (n == 0) continue;
-    Instruction& last = list.back().instruction;
-    last.ands |= (expression.is_and ? 1 : 0) << last.joins++;
-  }
-}
 
 }  // namespace
 
@@ -168,13 +204,7 @@ LoweredMask lower_mask(const Mask& mask, const Shape& shape, const OptionalTenso
     lowered.bands.kv_lengths = View(lengths);
     lowered.has_lengths = true;
   }
-  if (mask.node() == nullptr) return lowered;
-  const Place root{.space = IndexSpace::kOutermost, .lengths = {shape.q_len, shape.kv_len}, .tree = find_tree(mask)};
-  if (auto expression = lowering.lower(mask, root)) {
-    require(expression->depth <= kProgramDepth, "the mask nests & and | in a balanced tree of more than ",
-            kProgramDepth - 1, " levels; write a part of it as a chain, or as a dense mask");
-    write_postfix(*expression, lowered.terms);
-  }
+  if (mask.node() != nullptr) lowering.lower(mask);
   return lowered;
 }
 

@@ -103,7 +103,8 @@ struct PlanView {
   }
 
   ANYMASK_HD ValidRanges valid_ranges(const Band& band, int batch_index) const {
-    return is_planned() ? valid_by_entry[entry(batch_index)].get() : ValidRanges{{0, band.rows}, {0, band.columns}};
+    if (is_planned()) return valid_by_entry[entry(batch_index)].get();
+    return {band.seen_from<Major::kKey>().seen(), band.seen()};
   }
 
   ANYMASK_HD TileBitmap& bitmap(int mask_head, int row, int index) const {

@@ -55,15 +55,20 @@ struct LocateEntry {
   mask::PackedEntry* entries;
 
   ANYMASK_HD void operator()(int64_t index) const {
-    int longest = 0;
-    for (int n = Workers::rank(); n < layout.batch; n += Workers::size()) {
-      longest = max(longest, layout.length(layout.kv_lengths, n));
+    const auto bits_before = [&](int64_t end, int width) {
+      int64_t total = 0;
+      for (int n = Workers::rank(); n < end; n += Workers::size()) total += layout.bits(layout.entry(n, width));
+      return Workers::sum(total);
+    };
+    constexpr int kStep = mask::PackedLayout::kRowStep;
+    int width = layout.row_keys;
+    if (width == 0) {
+      const int64_t steps = bits / max<int64_t>(bits_before(layout.batch, kStep), 1);
+      width = kStep * static_cast<int>(min<int64_t>(steps, mask::PackedLayout::kMaxKeys / kStep));
     }
-    longest = Workers::max(longest);
-    int64_t before = 0;
-    for (int n = Workers::rank(); n < index; n += Workers::size()) before += layout.bits(layout.entry(n, longest));
-    mask::PackedEntry own = layout.entry(static_cast<int>(index), longest);
-    own.first_bit = Workers::sum(before);
+    mask::PackedEntry own = layout.entry(static_cast<int>(index), width);
+    own.kv_len = min(own.kv_len, own.row_keys);
+    own.first_bit = bits_before(index, width);
     if (Workers::leads()) entries[index] = layout.bits(own) <= bits - own.first_bit ? own : mask::PackedEntry{};
   }
 };

@@ -1,5 +1,6 @@
 // A small case of every kernel variant in the tables, against the CPU back end. `scripts/test --gpu` also runs these
 // under compute-sanitizer. A case is made from what its variant takes, so a new row in a table is tested at once.
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <list>
@@ -78,7 +79,8 @@ bool runs(const Kernel& kernel) {
 std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
   const Signature& takes = kernel.takes;
   const bool is_decode = runs<decode::Problem>(kernel), is_fast = (takes.traits & kFastDecode) != 0;
-  const int64_t queries = is_decode ? 3 : 200, dim = takes.dim, value_dim = takes.value_dim;
+  const int widest = kernel.arch == 75 ? 128 : decode::kMlaDim;
+  const int64_t queries = is_decode ? 3 : 200, dim = min(takes.dim, widest), value_dim = min(takes.value_dim, widest);
   Tensors tensors(device);
   AttentionOptions options{.mask = masks::causal()};
   if (!device.is_cpu()) options.backend = kernel.arch == 90 ? Backend::kHopper : Backend::kPortable;
@@ -94,6 +96,8 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
     options.bias = tensors.input(DType::kFloat32, {kHeads, queries, kKeys});
     options.alibi_slopes = tensors.input(DType::kFloat32, {kHeads});
   }
+  if (runs<RenormaliseProblem>(kernel))
+    options.softcap = {}, options.alibi_slopes = options.bias = {}, options.scale = 4096;
   const Tensor q = tensors.input(*takes.dtype, {kBatch, kHeads, queries, dim});
   const Tensor lengths = tensors.ints({kKeys, kKeys - 75}, {kBatch});
   const DType result_type = q.dtype == kFloat8 ? DType::kBFloat16 : q.dtype;
@@ -112,7 +116,7 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
   }
   options.kv_lengths = lengths;
   attention({q, k, v}, outputs, options);
-  if (runs<KeyWeightsProblem>(kernel))
+  if (runs<KeyWeightsProblem>(kernel) || runs<RenormaliseProblem>(kernel))
     key_weights(q, k, *outputs.lse, tensors.output(DType::kFloat32, std::array{kBatch, kHeads, kKeys}), options);
   if (!runs<BackwardProblem>(kernel)) return tensors.results();
   const Tensor d_out = tensors.input(q.dtype, {kBatch, kHeads, queries, value_dim});
@@ -127,7 +131,9 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
 /// Its parameter is a row of gpu::kernels().
 class EveryVariant : public OnAnyGpu, public testing::WithParamInterface<size_t> {
  protected:
-  void TearDown() override { unsetenv("ANYMASK_PORTABLE_AS"); }
+  void TearDown() override { unsetenv("ANYMASK_PORTABLE_AS"), launch_log = nullptr; }
+
+  std::vector<std::string> launched_;
 };
 
 TEST_P(EveryVariant, IsLaunchedAndAgreesWithTheCpu) {
@@ -139,9 +145,10 @@ TEST_P(EveryVariant, IsLaunchedAndAgreesWithTheCpu) {
     const char* gpu = kernel.arch == 75 ? "sm_75" : kernel.shared_bytes == gpu::kLargeGpu ? "sm_80" : "sm_86";
     setenv("ANYMASK_PORTABLE_AS", gpu, 1);
   }
+  launch_log = &launched_;
   const std::vector<std::vector<float>> expected = run_case(kernel, Device::cpu()),
                                         got = run_case(kernel, Device::cuda());
-  EXPECT_EQ(last_launched->name, kernel.name);
+  EXPECT_GT(std::ranges::count(launched_, kernel.name), 0);
   for (size_t output = 0; output < got.size(); ++output) {
     double error = 0, size = 0;
     for (size_t n = 0; n < got[output].size(); ++n) {

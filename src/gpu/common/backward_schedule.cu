@@ -44,8 +44,8 @@ __global__ void convert_dq(const __grid_constant__ AttentionParams attn,
 
 }  // namespace
 
-BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& problem, int kv_mask_tiles, int dim,
-                                   int ctas, bool fuses_dq) {
+BackwardSchedule schedule_backward(Executor& executor, const Target& target, const BackwardProblem& problem,
+                                   int kv_mask_tiles, int dim, int ctas, bool fuses_dq) {
   const AttentionParams& attn = problem.attn;
   const planning::Shape& shape = attn.shape;
   const planning::PlanView& plan = attn.plan;
@@ -71,7 +71,7 @@ BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& pr
       RasterOrder(shape.batch, shape.kv_heads, work_tiles * per_tile * schedule.head_splits * schedule.row_splits,
                   set_size, ctas * schedule.head_splits);
 
-  const int64_t rows = int64_t{shape.batch} * shape.heads * plan.rows;
+  const int64_t rows = attn.q_tile_count();
   const bool may_split = schedule.head_splits * schedule.row_splits > 1 || work_tiles > tile_index.tiles;
   if (fuses_dq && !may_split && all_tiles_are_long(attn))
     schedule.halved_tiles = std::min(ctas / 2, schedule.order.work_count());
@@ -80,16 +80,18 @@ BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& pr
   const int64_t floats = rows * kMaskTile * dim, heads = int64_t{shape.batch} * shape.heads;
   const int64_t dq_semaphores = schedule.deterministic ? rows : 0, dkv_semaphores = joined * kMaxKeyWarps;
   const int64_t fused = fuses_dq ? 3 + heads + ctas : 0;
-  const int64_t counters = 1 + dq_semaphores + dkv_semaphores + fused;
+  const int64_t counters = 2 + dq_semaphores + dkv_semaphores + fused;
   schedule.dq_accumulator = executor.scratch<float>(floats + counters);
   int* next = reinterpret_cast<int*>(schedule.dq_accumulator + floats);
   preprocess_backward(executor, attn, problem.preprocess, {next, static_cast<size_t>(counters)});
   if (!fuses_dq) executor.zero(schedule.dq_accumulator, floats * sizeof(float));
   const auto take = [&](int64_t count) { return std::exchange(next, next + count); };
-  schedule.next_work = take(1), schedule.dq_semaphores = take(dq_semaphores),
-  schedule.dkv_semaphores = take(dkv_semaphores);
+  schedule.next_work = take(1), schedule.any_huge = take(1);
+  schedule.dq_semaphores = take(dq_semaphores), schedule.dkv_semaphores = take(dkv_semaphores);
   if (fuses_dq) schedule.fused = {take(1), take(1), take(heads), take(ctas), take(1)};
   schedule.dkv_accumulator = executor.scratch<float>(joined * kv_mask_tiles * kMaskTile * 2 * dim);
+  run(executor, target,
+      RenormaliseProblem{attn, problem.q, problem.k, problem.preprocess.statistics, schedule.any_huge});
   return schedule;
 }
 

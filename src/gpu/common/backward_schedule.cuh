@@ -55,6 +55,21 @@ struct KvWorkTile {
   }
 };
 
+/// Only the device knows whether an LSE is huge, and only a kernel with a score modifier can then run. So a call that
+/// has no score modifier launches both kinds, and one of them ends at once.
+enum class RunsIf { kAlways, kNoneHuge, kAnyHuge };
+
+ANYMASK_DEVICE bool is_wanted(RunsIf condition, const BackwardSchedule& schedule) {
+  return condition == RunsIf::kAlways || (*schedule.any_huge != 0) == (condition == RunsIf::kAnyHuge);
+}
+
+/// Calls `launch(variant, condition)` for each kernel of a call.
+template <class Variant, class Launch>
+void launch_backward(Launch launch) {
+  launch(Variant{}, Variant::Mod::kIsIdentity ? RunsIf::kNoneHuge : RunsIf::kAlways);
+  if constexpr (Variant::Mod::kIsIdentity) launch(typename Variant::WithRuntimeScoreMod{}, RunsIf::kAnyHuge);
+}
+
 /// Admits CTAs one at a time. Positions follow the order in which work is claimed, so whoever is waited for is running.
 class OrderedSemaphore {
  public:

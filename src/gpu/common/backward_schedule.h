@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "attention/problem.h"
+#include "attention/backend.h"
 #include "core/divisor.h"
 #include "core/executor.h"
 #include "gpu/common/raster_order.h"
@@ -50,6 +50,8 @@ struct BackwardSchedule {
   FusedDqCounters fused;
 
   int* next_work;
+  /// Whether any row has a huge LSE (attention/row_statistics.h).
+  int* any_huge;
   /// [batch * heads, row, warp, dim / 8] blocks of 16 x 8 accumulators, as the warps hold them.
   float* dq_accumulator;
   /// [batch * heads, row]: how many CTAs have added to a dQ tile. Only if deterministic.
@@ -62,9 +64,9 @@ struct BackwardSchedule {
 /// The most warps that hold one CTA's dK and dV.
 inline constexpr int kMaxKeyWarps = 8;
 
-/// It also runs the backward preprocess; and zeroes the dQ accumulator, unless the kernel `fuses_dq`.
-BackwardSchedule schedule_backward(Executor& executor, const BackwardProblem& problem, int kv_mask_tiles, int dim,
-                                   int ctas, bool fuses_dq = false);
+/// It also makes the rows' statistics; and zeroes the dQ accumulator, unless the kernel `fuses_dq`.
+BackwardSchedule schedule_backward(Executor& executor, const Target& target, const BackwardProblem& problem,
+                                   int kv_mask_tiles, int dim, int ctas, bool fuses_dq = false);
 
 /// Each warp's add must cover consecutive addresses. sm90 adds four floats at once, so its accumulator's last axes are
 /// [lane, 4]; other GPUs add one, so theirs are [4, lane].

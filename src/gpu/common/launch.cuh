@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 
 #include "core/executor.h"
@@ -14,21 +13,19 @@ constexpr int ctas_that_fit(int gpu_bytes, int bytes) {
   return (gpu_bytes + kReserved) / (bytes + kReserved);
 }
 
-/// A kernel that starts early may run beside the one before it, until it calls ptx::wait_for_kernel_before.
+/// A kernel that starts early may run beside the one before it, until it calls ptx::griddep_wait.
 enum class Start { kInOrder, kEarly };
 
-/// Launches a kernel with dynamic shared memory. The first launch on each device allows it all that there is.
+/// Launches a kernel with dynamic shared memory. The first launch in a driver context allows it all that there is.
 template <auto kKernel, class Params>
 void launch(const Executor& executor, int ctas, int threads, int shared_bytes, const Params& params,
             Start start = Start::kInOrder) {
-  static std::atomic<uint64_t> reserved_on = 0;
-  const int index = executor.device().index;
-  const uint64_t device = index < 64 ? uint64_t{1} << index : 0;
-  if (shared_bytes > 0 && (reserved_on & device) == 0) {
+  static thread_local std::optional<uint64_t> reserved_in;
+  if (shared_bytes > 0 && reserved_in != executor.context_id()) {
     check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                properties(executor.device()).shared_bytes),
           "reserving shared memory");
-    reserved_on |= device;
+    reserved_in = executor.context_id();
   }
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;

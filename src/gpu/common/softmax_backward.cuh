@@ -82,9 +82,7 @@ ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_
     for (int n = 0; n < kAtOnce; ++n) {
       const int query = own_first + fragment_column(0, base + n);
       const float survives = (kept >> (base + n) & 1) != 0 ? gain : 0;
-      // P is at most 1, however a huge LSE was rounded.
-      const float exponent = fmaf(weight[n], kLog2E, -rows.lse_log2[query]);
-      const float own = ptx::exp2(exponent > 1 ? 0 : exponent);
+      const float own = ptx::exp2(rows.log2_p(weight[n], query));
       d_score[n] = own * (dp[base + n] * survives - rows.delta[query]);
       weight[n] = own * survives;
     }

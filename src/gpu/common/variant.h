@@ -30,6 +30,7 @@ template <class ElementType, int kArchitecture, auto kTuning, ScoreModKind kScor
 struct Built {
   using Element = ElementType;
   using Mod = ScoreMod<kScoreMod>;
+  using WithRuntimeScoreMod = Built<ElementType, kArchitecture, kTuning, kRuntime, kNeeds, kBytes>;
   static constexpr auto kShape = kTuning;
   static constexpr int kArch = kArchitecture, kSharedBytes = kBytes;
   static constexpr uint32_t kTraits = kNeeds;

@@ -181,4 +181,11 @@ ANYMASK_DEVICE void stmatrix(uint32_t row_address, const uint32_t* pairs) {
                : "memory");
 }
 
+/// 0 in a one-dimensional CTA. The compiler cannot know that, and does not keep it in a register.
+ANYMASK_DEVICE int opaque_zero() {
+  int zero;
+  asm volatile("mov.u32 %0, %%tid.y;" : "=r"(zero));
+  return zero;
+}
+
 }  // namespace anymask::ptx

@@ -1,7 +1,6 @@
 #include "gpu/ptx/tensor_map.h"
 
 #include <cudaTypedefs.h>
-#include <cuda_runtime_api.h>
 
 #include <stdexcept>
 
@@ -10,15 +9,6 @@
 
 namespace anymask::ptx {
 namespace {
-
-/// Found at run time, so that the library loads where there is no driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  gpu::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-             "finding cuTensorMapEncodeTiled");
-  require<std::runtime_error>(function != nullptr, "the NVIDIA driver has no tensor maps; update it");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 CUtensorMapSwizzle native(Swizzle swizzle) {
   switch (swizzle) {
@@ -42,7 +32,8 @@ CUtensorMapDataType native(DType dtype) {
 }  // namespace
 
 CUtensorMap encode_tensor_map(const Tensor& tensor, std::span<const int> box, Swizzle swizzle) {
-  static const auto encode = find_encoder();
+  static const auto encode =
+      reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(gpu::driver_function("cuTensorMapEncodeTiled"));
   const int rank = tensor.rank;
   require(std::ssize(box) == rank, "a box of rank ", box.size(), " does not fit ", tensor);
   std::array<cuuint64_t, Tensor::kMaxRank> sizes{}, stride_bytes{};

@@ -28,6 +28,7 @@ struct BackwardParams {
   const RowStatistics* statistics;
   View d_bias;
   int stages;
+  gpu::RunsIf condition;
 };
 
 template <class Variant>
@@ -68,12 +69,14 @@ class BackwardKernel {
 
   static void launch(Executor& executor, const BackwardProblem& problem, const Target& target) {
     const auto schedule =
-        gpu::schedule_backward(executor, problem, kKvMaskTiles, kDim, target.sm_count * 256 / kThreads);
+        gpu::schedule_backward(executor, target, problem, kKvMaskTiles, kDim, target.sm_count * 256 / kThreads);
     const int stages = kCompact ? 1 : stages_for<Shared>(target, kThreads);
-    gpu::launch<run_cta<BackwardKernel>>(
-        executor, schedule.work_count, kThreads, bytes_with<Shared>(stages),
-        Params{problem.q, problem.k, problem.v, problem.d_out, problem.dk, problem.dv, problem.attn, schedule,
-               problem.preprocess.statistics, problem.d_bias, stages});
+    gpu::launch_backward<Variant>([&]<class Own>(Own, gpu::RunsIf condition) {
+      gpu::launch<run_cta<BackwardKernel<Own>>>(
+          executor, schedule.work_count, kThreads, bytes_with<Shared>(stages),
+          Params{problem.q, problem.k, problem.v, problem.d_out, problem.dk, problem.dv, problem.attn, schedule,
+                 problem.preprocess.statistics, problem.d_bias, stages, condition});
+    });
     gpu::postprocess_dq(executor, problem, schedule, gpu::DqOrder::kByFloats);
   }
 
@@ -81,11 +84,14 @@ class BackwardKernel {
       : params_(params), attn_(params.attn), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
+    if (!gpu::is_wanted(params_.condition, params_.schedule)) return;
     const int work_index = claim();
     gpu::KvWorkTile work = gpu::KvWorkTile::of(attn_, params_.schedule, work_index);
     if (!work.exists()) return;
     column_ = work.column;
     kv_head_ = work.kv_head;
+    typename LongSum::Totals totals;
+    LongSum long_sum(totals);
     for (int head = work.heads.begin, loaded = false; head < work.heads.end; ++head) {
       head_ = attn_.head_mask(work.batch, head);
       Tiles tiles(attn_.plan, column_);
@@ -99,13 +105,15 @@ class BackwardKernel {
         if (params_.stages == 1) __syncthreads();
         load_stage(tiles.next_index());
       }
-      while (!tiles.done()) iterate(tiles);
+      while (!tiles.done()) iterate(tiles), long_sum.count(dk_[0], dv_[0]);
     }
+    long_sum.finish(dk_[0], dv_[0]);
     epilogue(gpu::KvWorkTile::of(attn_, params_.schedule, work_index));
   }
 
  private:
   using Tiles = TileIterator<Major::kKey, kKvMaskTiles>;
+  using LongSum = tile::LongSum<Element, kColumns>;
 
   /// CTAs wait for those with earlier work tiles, which must therefore be the ones that started earlier.
   ANYMASK_DEVICE int claim() const {
@@ -120,7 +128,7 @@ class BackwardKernel {
   ANYMASK_DEVICE void iterate(Tiles& tiles) {
     const auto q_tile = tiles.next(head_);
     const bool staged = params_.stages > 1;
-    const int dq_tile = attn_.batch_head(head_.batch, head_.head) * attn_.plan.rows + q_tile.index;
+    const int dq_tile = attn_.q_tile_index(head_.batch, head_.head, q_tile.index);
     const int own_half = warp_row() / kMaskTile,
               ref = q_tile.refs[0] + (q_tile.refs[kKvMaskTiles - 1] - q_tile.refs[0]) * own_half;
     const gpu::TileFragment<Major::kKey> fragment{attn_, head_, q_tile.index, column_ + own_half,
@@ -234,7 +242,7 @@ class BackwardKernel {
   }
 
   ANYMASK_DEVICE void load_stage(int row) const {
-    const auto* rows = params_.statistics + (attn_.batch_head(head_.batch, head_.head) * attn_.plan.rows + row);
+    const auto* rows = params_.statistics + attn_.q_tile_index(head_.batch, head_.head, row);
     if (ptx::thread_index() < sizeof(*rows) / 32)
       ptx::prefetch(reinterpret_cast<const std::byte*>(rows) + 32 * ptx::thread_index());
     load_queries(params_.q, stage(stage_).q, row);

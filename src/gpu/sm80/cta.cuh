@@ -5,6 +5,7 @@
 #include "gpu/common/launch.cuh"
 #include "gpu/common/tile_fragment.cuh"
 #include "gpu/sm80/variants.h"
+#include "gpu/tile/long_sum.cuh"
 #include "gpu/tile/warp_gemm.cuh"
 
 namespace anymask::sm80 {
@@ -36,7 +37,7 @@ int stages_for(const Target& target, int threads) {
 template <class Kernel>
 __global__ __launch_bounds__(Kernel::kThreads) void run_cta(const __grid_constant__ typename Kernel::Params params) {
   extern __shared__ __align__(1024) std::byte memory[];
-  Kernel(params, *reinterpret_cast<typename Kernel::Shared*>(memory)).run();
+  Kernel{params, *reinterpret_cast<typename Kernel::Shared*>(memory)}.run();
 }
 
 }  // namespace anymask::sm80

@@ -46,6 +46,8 @@ class DecodeKernel {
   static constexpr auto kSwizzle = kDim / kPerWord % 64 == 0 ? ptx::Swizzle::k128 : ptx::Swizzle::k64;
   using Element = std::conditional_t<kFloat8, Float16, Stored>;
 
+  using LongSum = tile::LongSum<Element, kColumns / 2>;
+
   /// The warps' partial results, which take the place of the stages when a work tile ends.
   struct Sums {
     float values[kLoadWarps][kWarpRows][kColumns + 8];
@@ -105,21 +107,25 @@ class DecodeKernel {
     const int ahead = params_.stages - 1, count = work.iterations.size() * kStagesPerTile;
     tile::clear(out_[0]);
     softmax_.restart();
+    typename LongSum::Totals totals;
+    LongSum long_sum(totals);
     for (int n = -ahead, filled = 0, used = 0; n < count; ++n) {
       for (const int end = n > 0 ? end_of_fast_iterations(work, n, ahead) : n; n < end; ++n) {
         wait_for_stage(ahead - 1);
         load_run(n + ahead, stage(filled));
         ptx::cp_async_commit();
-        attend<true>(work, n, stage(used));
+        attend<true>(work, n, stage(used), long_sum);
       }
       if (n >= 0) wait_for_stage(ahead - 1);
-      if ((n + ahead) % 32 == 0) look_ahead(work, n + ahead, count);
+      if ((n + ahead) % 32 == 0)
+        look_ahead(work, n + ahead, count), long_sum.template count<32 / kStagesPerTile>(out_[0]);
       if (n + ahead < count) load(work, n + ahead, stage(filled));
       ptx::cp_async_commit();
       if (n == -ahead) read_queries(work.tile);
       if (ahead == 0) wait_for_stage(0);
-      if (n >= 0) attend<false>(work, n, stage(used));
+      if (n >= 0) attend<false>(work, n, stage(used), long_sum);
     }
+    long_sum.finish(out_[0]);
   }
 
   /// They end before the next `look_ahead`, and before the work tile does. If a KV tile and a later one are both full,
@@ -186,7 +192,7 @@ class DecodeKernel {
   ANYMASK_DEVICE int key_shares() const { return kWorkers >> row_warps_ / 2; }
 
   template <bool kFast>
-  ANYMASK_DEVICE void attend(const WorkTile& work, int n, std::byte* stage) {
+  ANYMASK_DEVICE void attend(const WorkTile& work, int n, std::byte* stage, const LongSum& long_sum) {
     const QTile& tile = work.tile;
     const int first = first_key(work, n), row = first_row(tile);
     const bool partial = !kFast && !work.full.contains(kv_tile_of(work, n));
@@ -207,7 +213,8 @@ class DecodeKernel {
       if (partial) tile::apply_mask<kSlice / 2>(scores[0], visible, -kInfinity);
       tile::Packed<kSlice> p[1];
       float factor[2] = {1, 1};
-      if (ANYMASK_RARELY(softmax_.step(scores[0], p[0], factor, args_.scale()))) tile::scale_rows(out_[0], factor);
+      if (ANYMASK_RARELY(softmax_.step(scores[0], p[0], factor, args_.scale())))
+        tile::scale_rows(out_[0], factor), long_sum.scale_rows(factor);
       const auto own_values = tile::operand_b<true>(values(stage), warp_ % kShares * kColumns / kPerWord, key);
       if constexpr (kFloat8) {
         tile::float8_pv_gemm(out_[0], p[0], own_values);

@@ -70,6 +70,7 @@ class ForwardKernel {
  private:
   using Tiles = TileIterator<Major::kQuery, kMaskTiles>;
   using Softmax = tile::Softmax<Element>;
+  using LongSum = tile::LongSum<Element, kMaskTiles * kValueDim / 2>;
 
   ANYMASK_DEVICE void mainloop(Tiles& tiles) {
     const Range valid_keys = attn_.plan.valid_ranges(head_.band, head_.batch).keys;
@@ -83,6 +84,9 @@ class ForwardKernel {
     load(params_.k, shared_.stage(0).k, kv.index);
     if (staged) load(params_.v, shared_.stage(0).v, kv.index);
 
+    typename LongSum::Totals totals;
+    LongSum long_sum(totals);
+    auto& all_out = reinterpret_cast<tile::Accumulator<kMaskTiles * kValueDim>&>(out_);
     for (int stage = 0;;) {
       auto& now = shared_.stage(stage);
       auto& next = shared_.stage(stage ^= staged);
@@ -101,9 +105,10 @@ class ForwardKernel {
       }
       tile::Packed<kMaskTile> p[kMaskTiles];
 #pragma unroll
-      for (int m = 0; m < kMaskTiles; ++m) softmax_step(m, kv.index, partial, visible[m], scores[m], p[m]);
+      for (int m = 0; m < kMaskTiles; ++m) softmax_step(m, kv.index, partial, visible[m], scores[m], p[m], long_sum);
       tile::warp_gemm<kMaskTile>(out_, p, tile::operand_b<true>(now.v));
-      if (!more) return;
+      if (!more) return long_sum.finish(all_out);
+      long_sum.count(all_out);
       kv = tiles.next(head_);
     }
   }
@@ -125,11 +130,13 @@ class ForwardKernel {
   }
 
   ANYMASK_DEVICE void softmax_step(int m, int column, bool partial, uint32_t visible,
-                                   tile::Accumulator<kMaskTile>& scores, tile::Packed<kMaskTile>& p) {
+                                   tile::Accumulator<kMaskTile>& scores, tile::Packed<kMaskTile>& p,
+                                   const LongSum& long_sum) {
     float rescale[2] = {1, 1};
     fragment(m, column).template modify<Mod>(scores, visible);
     if (partial) tile::apply_mask<32>(scores, visible, -kInfinity);
-    if (softmax_[m].step(scores, p, rescale, scale())) tile::scale_rows(out_[m], rescale);
+    if (softmax_[m].step(scores, p, rescale, scale()))
+      tile::scale_rows(out_[m], rescale), long_sum.scale_rows(rescale, Range{0, kValueDim / 2} + m * kValueDim / 2);
     if (!Mod::kIsIdentity && attn_.dropout) tile::apply_mask(p, fragment(m, column).kept());
   }
 

@@ -60,10 +60,10 @@ inline constexpr Variant<DecodeShape> kDecodeVariants[] = {
     {"mla", {decode::kMlaDim, decode::kMlaValueDim, 16, 32, 2, 2}, kRuntime, 0, kMiddleGpu},
 };
 
-struct KeyWeightsShape {
+struct ScoresOnlyShape {
   int dim, value_dim;
 };
 
-inline constexpr Variant<KeyWeightsShape> kKeyWeightsVariants[] = {{"d256", {kMaxHeadDim, kMaxHeadDim}}};
+inline constexpr Variant<ScoresOnlyShape> kScoresOnlyVariants[] = {{"d256", {kMaxHeadDim, kMaxHeadDim}}};
 
 }  // namespace anymask::sm80

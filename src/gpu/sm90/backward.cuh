@@ -34,8 +34,9 @@ namespace anymask::sm90 {
 template <class Config>
 class BackwardConsumer {
  public:
-  ANYMASK_DEVICE BackwardConsumer(const BackwardParams& params, typename Config::Shared& shared, int warp)
-      : params_(params), attn_(params.attn), shared_(shared), warp_(warp), warpgroup_(warp / 4) {}
+  ANYMASK_DEVICE BackwardConsumer(const BackwardParams& params, typename Config::Shared& shared, int warp,
+                                  typename Config::LongSum::Totals& totals)
+      : params_(params), attn_(params.attn), shared_(shared), totals_(totals), warp_(warp), warpgroup_(warp / 4) {}
 
   ANYMASK_DEVICE void run() {
     for (;; ++kv_count_) {
@@ -46,10 +47,11 @@ class BackwardConsumer {
       tile::clear(dk_);
       tile::clear(dv_);
       if (kv.has_iterations) {
-        mainloop(kv.work);
+        mainloop(kv);
       } else {
         finish_stores();
         shared_.values.release(kv_count_);
+        LongSum(totals_, kv.parts_before).finish(dk_, dv_);
         epilogue(kv.work, combine_splits(kv.work));
       }
     }
@@ -59,6 +61,7 @@ class BackwardConsumer {
  private:
   using Element = typename Config::Element;
   using Mod = typename Config::Mod;
+  using LongSum = typename Config::LongSum;
   static constexpr bool kSharesKeys = Config::kSharesKeys, kHasScoreMod = !Mod::kIsIdentity;
   static constexpr int kShares = kSharesKeys ? 2 : 1;
   static constexpr int kQueries = kMaskTile / kShares;
@@ -83,10 +86,10 @@ class BackwardConsumer {
   /// A bit for each warpgroup that has no dS in the exchange.
   static constexpr int kBothSkipped = 3;
 
-  ANYMASK_DEVICE void mainloop(const gpu::KvWorkTile& work) {
+  ANYMASK_DEVICE void mainloop(const BackwardWork& kv) {
     if constexpr (kSharesKeys) {
       mainloop_with_shared_keys();
-      epilogue(work, combine_splits(work));
+      epilogue(kv.work, end_sums(kv));
     } else {
       if constexpr (kHoldsKeys) {
         tile::read_rows(held_k_, k(), warp_row()), tile::read_rows(held_v_, v(), warp_row());
@@ -96,13 +99,13 @@ class BackwardConsumer {
       wait_for_iteration(count_, true);
       prefetch_row_data();
       while (ANYMASK_RARELY(ref_ == kEmptyRef) ? skip_iteration() : iterate_with_own_keys()) continue;
-      const bool is_whole = combine_splits(work);
+      const bool is_whole = end_sums(kv);
       Dq dq;
       wait_for_exchange();
       issue_previous_dq_gemm(dq);
       ptx::wgmma_wait<0>(dq);
       // The last dQ is staged after dK and dV, by when the dQ writer has sent the one before it.
-      epilogue(work, is_whole);
+      epilogue(kv.work, is_whole);
       if (owes_dq()) stage_dq(dq, count_ - 1);
     }
   }
@@ -197,7 +200,7 @@ class BackwardConsumer {
   /// GEMMs.
   template <int kStarted, class UseP>
   ANYMASK_DEVICE void compute_p_and_ds(Packed& p, Packed& ds, Scores& dp, UseP use_p) {
-    const RowStatistics& rows = shared_.statistics[stage()];
+    const auto& rows = shared_.statistics[stage()];
     const float scale = attn_.score_options.scale;
     if constexpr (kHasScoreMod) {
       const uint32_t kept = attn_.dropout ? fragment().kept() >> first_accumulator() : kAllVisible;
@@ -234,7 +237,7 @@ class BackwardConsumer {
 
   /// Reads the LSE, delta and mask bits that an iteration needs, before its first GEMM.
   ANYMASK_DEVICE void prefetch_row_data() {
-    const RowStatistics& rows = shared_.statistics[stage()];
+    const auto& rows = shared_.statistics[stage()];
     if constexpr (kPresets) gpu::preset_scores(scores_, {rows.lse_log2 + query_}, attn_.score_options.scale);
     if constexpr (kHoldsKeys && !kHasScoreMod) lse_ = {rows.lse_log2 + query_}, delta_ = {rows.delta + query_};
     visible_ = kAllVisible;
@@ -339,6 +342,13 @@ class BackwardConsumer {
     ptx::end_basic_block(params_.zero);
   }
 
+  /// Returns whether dK and dV are now whole.
+  ANYMASK_DEVICE bool end_sums(const BackwardWork& kv) {
+    if (kv.work.splits == 1 && !kv.may_be_long) return true;
+    if (kv.may_be_long) return LongSum(totals_, kv.parts_before).end_part(dk_, dv_), false;
+    return combine_splits(kv.work);
+  }
+
   ANYMASK_DEVICE bool combine_splits(const gpu::KvWorkTile& work) {
     return gpu::combine_splits<2 * kWarpgroupWarps>(params_.schedule, work, warp_, dk_, dv_);
   }
@@ -376,6 +386,7 @@ class BackwardConsumer {
   const BackwardParams& params_;
   const AttentionParams& attn_;
   typename Config::Shared& shared_;
+  typename Config::LongSum::Totals& totals_;
   int warp_, warpgroup_;
   int query_ = gpu::first_query(first_accumulator());
   Statistic lse_, delta_;
@@ -397,16 +408,33 @@ struct BackwardKernel {
   static constexpr int kConsumerWarps = kCta.consumer_warps();
 
   static void launch(Executor& executor, const BackwardProblem& problem, const Target& target) {
-    const gpu::BackwardSchedule schedule = gpu::schedule_backward(executor, problem, Config::kKvMaskTiles, Config::kDim,
-                                                                  target.sm_count, !problem.deterministic);
+    const gpu::BackwardSchedule schedule = gpu::schedule_backward(
+        executor, target, problem, Config::kKvMaskTiles, Config::kDim, target.sm_count, !problem.deterministic);
     const auto map = [&](const Tensor& x, int rows = kMaskTile) {
       return TmaTensor(x, rows, problem.attn.plan.permutation);
     };
-    launch_ctas<BackwardKernel>(
-        executor, min(schedule.work_count, target.sm_count),
-        {map(problem.q), map(problem.k), map(problem.v), map(problem.d_out), map(problem.dk, kWarpRows),
-         map(problem.dv, kWarpRows), problem.attn, schedule, problem.preprocess.statistics, problem.d_bias});
+    Params params{map(problem.q),
+                  map(problem.k),
+                  map(problem.v),
+                  map(problem.d_out),
+                  map(problem.dk, kWarpRows),
+                  map(problem.dv, kWarpRows),
+                  problem.attn,
+                  schedule,
+                  problem.preprocess.statistics,
+                  problem.d_bias};
+    gpu::launch_backward<Variant>([&]<class Own>(Own, gpu::RunsIf condition) {
+      params.condition = condition;
+      launch_ctas<BackwardKernel<Own>>(executor, min(schedule.work_count, target.sm_count), params, gpu::Start::kEarly);
+    });
     if (problem.deterministic) gpu::postprocess_dq(executor, problem, schedule, gpu::DqOrder::kByFours);
+  }
+
+  /// Each of a call's kernels is launched while the one before it runs, so that an unwanted one adds next to no time.
+  ANYMASK_DEVICE static bool is_wanted(const Params& params) {
+    ptx::griddep_wait();
+    if (params.condition == gpu::RunsIf::kNoneHuge) ptx::griddep_launch_dependents();
+    return gpu::is_wanted(params.condition, params.schedule);
   }
 
   ANYMASK_DEVICE static void init(const Params& params, Shared& shared) {
@@ -436,7 +464,8 @@ struct BackwardKernel {
   }
 
   ANYMASK_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
-    BackwardConsumer<Config>(params, shared, warp).run();
+    typename Config::LongSum::Totals totals;
+    BackwardConsumer<Config>(params, shared, warp, totals).run();
     if (!params.schedule.deterministic) DqPostprocessor<Config>(params, shared).convert_the_rest(warp);
   }
 };

@@ -41,16 +41,19 @@ class BackwardScheduler {
       }
     };
     start_heads_from(keys.heads.begin);
-    queue(BackwardWork{keys, valid, !tiles.done()});
-    while (!tiles.done()) {
+    constexpr uint32_t kPart = Config::LongSum::kPart;
+    const bool may_be_long = int64_t{keys.heads.size()} * keys.rows.size() > kPart;
+    queue(BackwardWork{keys, valid, !tiles.done(), may_be_long, 0});
+    for (uint32_t taken = 1; !tiles.done(); ++taken) {
       const auto next = tiles.next(head);
       const int first = next.refs[0], last = next.refs[Config::kKvMaskTiles - 1];
-      const int dq_tile = attn_.batch_head(head.batch, head.head) * attn_.plan.rows + next.index;
+      const int dq_tile = attn_.q_tile_index(head.batch, head.head, next.index);
       const int skips = (first == kEmptyRef ? 1 : 0) | (last == kEmptyRef ? 2 : 0);
       BackwardIteration iteration{{first, last}, dq_tile, 0, next.index, keys.column, work_index, skips, head};
       if (tiles.done()) start_heads_from(head.head + 1);
-      iteration.last = tiles.done();
+      iteration.last = tiles.done() || taken % kPart == 0;
       queue(iteration);
+      if (iteration.last && ANYMASK_RARELY(last_work().may_be_long)) queue_again(!tiles.done());
     }
   }
 
@@ -59,6 +62,20 @@ class BackwardScheduler {
   ANYMASK_DEVICE void queue(const BackwardWork& kv) {
     shared_.queued_kv.acquire(kv_count_);
     shared_.kv_queue[shared_.queued_kv.stage(kv_count_)] = kv;
+    shared_.queued_kv.publish(kv_count_++);
+  }
+
+  ANYMASK_DEVICE const BackwardWork& last_work() const {
+    return shared_.kv_queue[shared_.queued_kv.stage(kv_count_ - 1)];
+  }
+
+  /// The last work tile's next part.
+  ANYMASK_DEVICE void queue_again(bool has_iterations) {
+    shared_.queued_kv.acquire(kv_count_);
+
+    BackwardWork& next = shared_.kv_queue[shared_.queued_kv.stage(kv_count_)];
+    if (ptx::lane() == 0) next = last_work(), next.has_iterations = has_iterations, ++next.parts_before;
+    __syncwarp();
     shared_.queued_kv.publish(kv_count_++);
   }
 
@@ -99,6 +116,8 @@ class BackwardLoader {
   }
 
  private:
+  static constexpr int kStatisticsBytes = sizeof(Config::Shared::statistics[0]);
+
   /// V's stage is the last to come free, so the first Q and dO go ahead of it.
   ANYMASK_DEVICE void load_work_tile(const BackwardWork& kv) {
     load_owned(shared_.k, shared_.keys, params_.k, kv);
@@ -135,13 +154,12 @@ class BackwardLoader {
     const bool has_invalid_rows = q.has_invalid_rows(valid, attn_.shape.q_len), more = !iteration.last;
     const auto load = [&](ptx::Mbarrier& barrier) {
       q.load(shared_.q[stage], barrier), d_out.load(shared_.d_out[stage], barrier);
-      ptx::bulk_load(&shared_.statistics[stage], params_.statistics + iteration.dq_tile, sizeof(RowStatistics),
-                     barrier);
+      ptx::bulk_load(&shared_.statistics[stage], params_.statistics + iteration.dq_tile, kStatisticsBytes, barrier);
       shared_.iterations[stage] = iteration;
     };
     const auto zero_fill = [&] { q.zero_fill(shared_.q[stage], valid), d_out.zero_fill(shared_.d_out[stage], valid); };
     shared_.queries.acquire(count_);
-    zero_filling_.fill(shared_.queries.full(count_), 2 * sizeof(shared_.q[0]) + sizeof(RowStatistics), has_invalid_rows,
+    zero_filling_.fill(shared_.queries.full(count_), 2 * sizeof(shared_.q[0]) + kStatisticsBytes, has_invalid_rows,
                        load, zero_fill);
     __syncwarp();
     shared_.queued_iterations.release(count_++);

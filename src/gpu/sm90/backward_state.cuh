@@ -5,6 +5,7 @@
 
 #include "gpu/common/backward_schedule.cuh"
 #include "gpu/sm90/cta.cuh"
+#include "gpu/tile/long_sum.cuh"
 
 namespace anymask::sm90 {
 
@@ -14,6 +15,7 @@ struct BackwardParams {
   gpu::BackwardSchedule schedule;
   const RowStatistics* statistics;
   View d_bias;
+  gpu::RunsIf condition;
   /// Always 0, which the compiler cannot know.
   uint32_t zero = 0;
 };
@@ -26,6 +28,10 @@ struct BackwardWork {
   gpu::KvWorkTile work;
   planning::ValidRanges valid;
   bool has_iterations;
+  /// Such a work tile comes once for each part of its long sums, which keeps them out of the mainloop; and then once
+  /// more, with no iterations.
+  bool may_be_long;
+  int parts_before;
 };
 
 /// An iteration's descriptor: 64 queries of one head.
@@ -42,6 +48,13 @@ struct alignas(16) BackwardIteration {
   int skips;
   HeadMask head;
 };
+
+/// The front of RowStatistics, which is all that a kernel with no score modifier reads. Its size is a power of two,
+/// which keeps a stage's address in a uniform register.
+struct alignas(16) OrdinaryStatistics {
+  float lse_log2[kMaskTile], delta[kMaskTile];
+};
+static_assert(sizeof(OrdinaryStatistics) == offsetof(RowStatistics, max));
 
 /// A tile of the dQ accumulator, from one quarter of its rows on.
 struct Unconverted {
@@ -67,6 +80,7 @@ struct BackwardConfig : Variant {
   /// The scheduler runs far enough ahead of the loads to hide the start of a work tile.
   static constexpr int kQueuedIterations = 8, kQueuedKv = 2;
 
+  using LongSum = tile::LongSum<Element, kKvMaskTiles * kDim / 2>;
   using Queries = tile::SharedTile<Element, kMaskTile, kDim>;
   static_assert(kValueDim == kDim);
 
@@ -77,7 +91,7 @@ struct BackwardConfig : Variant {
     /// A slab each for dSᵀ of even and of odd iterations; with shared keys, the same for Pᵀ. In the epilogue, dV.
     tile::SharedTile<Element, kKeys, (kSharesKeys ? 4 : 2) * kMaskTile> exchange;
     float4 dq[kStagesDq ? kMaskTile * kDim / 4 : 1];
-    RowStatistics statistics[kQueryStages];
+    std::conditional_t<Variant::Mod::kIsIdentity, OrdinaryStatistics, RowStatistics> statistics[kQueryStages];
     BackwardIteration iterations[kQueryStages];
     BackwardWork kv_work[kKeyStages];
     BackwardIteration iteration_queue[kQueuedIterations];

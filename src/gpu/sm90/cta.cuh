@@ -42,7 +42,11 @@ __global__ __launch_bounds__(Kernel::kCta.threads(),
     Kernel::init(params, shared);
     ptx::fence_proxy_async();
   }
-  __syncthreads();
+  if constexpr (requires { Kernel::is_wanted(params); }) {
+    if (!__syncthreads_and(Kernel::is_wanted(params))) return;
+  } else {
+    __syncthreads();
+  }
   const int warp = ptx::warp();
   if (warp < kWarpgroupWarps) {
     ptx::setmaxnreg_dec<Kernel::kCta.producer_registers>();
@@ -54,10 +58,11 @@ __global__ __launch_bounds__(Kernel::kCta.threads(),
 }
 
 template <class Kernel>
-void launch_ctas(const Executor& executor, int ctas, const typename Kernel::Params& params) {
+void launch_ctas(const Executor& executor, int ctas, const typename Kernel::Params& params,
+                 gpu::Start start = gpu::Start::kInOrder) {
   constexpr int kBytes = sizeof(typename Kernel::Shared);
   static_assert(kBytes <= Kernel::kCta.shared_bytes());
-  gpu::launch<run_cta<Kernel>>(executor, ctas, Kernel::kCta.threads(), kBytes, params);
+  gpu::launch<run_cta<Kernel>>(executor, ctas, Kernel::kCta.threads(), kBytes, params, start);
 }
 
 }  // namespace anymask::sm90

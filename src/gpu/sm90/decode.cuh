@@ -16,15 +16,21 @@
 #pragma once
 
 #include "gpu/sm90/decode_producer.cuh"
+#include "gpu/tile/long_sum.cuh"
 #include "gpu/tile/softmax.cuh"
 
 namespace anymask::sm90 {
 
 template <class Config>
 class DecodeConsumer {
+  static constexpr int kColumns = Config::kMla ? Config::kValueDim / 2 : Config::kValueDim;
+
  public:
-  ANYMASK_DEVICE DecodeConsumer(const DecodeKernelParams& params, typename Config::Shared& shared, int warp)
-      : args_(params.args), shared_(shared), warp_(warp), warpgroup_(warp / 4) {}
+  using LongSum = tile::LongSum<typename Config::Element, kColumns / 2>;
+
+  ANYMASK_DEVICE DecodeConsumer(const DecodeKernelParams& params, typename Config::Shared& shared, int warp,
+                                typename LongSum::Totals& totals)
+      : args_(params.args), shared_(shared), warp_(warp), warpgroup_(warp / 4), totals_(totals) {}
 
   ANYMASK_DEVICE void run() {
     shared_.for_each_work_tile([&](const decode::WorkTile& work, uint32_t n_work) {
@@ -38,7 +44,7 @@ class DecodeConsumer {
       }
       tile::clear(out_);
       float factor[2];
-      kMla&& warpgroup_ == 1 ? follow(n_work, end, factor) : lead(work, n_work, end, factor);
+      kMla&& warpgroup_ == 1 ? follow(work, n_work, end, factor) : lead(work, n_work, end, factor);
       epilogue(work, factor);
     });
   }
@@ -47,7 +53,6 @@ class DecodeConsumer {
   using Element = typename Config::Element;
   using P = tile::Packed<kMaskTile>;
   static constexpr bool kMla = Config::kMla, kHoldsQueries = Config::kHoldsQueries;
-  static constexpr int kColumns = kMla ? Config::kValueDim / 2 : Config::kValueDim;
 
   ANYMASK_DEVICE bool has_score_mod() const { return !Config::kFast && args_.has_score_mod; }
   ANYMASK_DEVICE int first_row() const { return kMla || alternates_ ? 0 : warpgroup_ * kMaskTile; }
@@ -56,15 +61,16 @@ class DecodeConsumer {
   ANYMASK_DEVICE int first_column() const { return kMla ? warpgroup_ * kColumns : 0; }
 
   ANYMASK_DEVICE void lead(const decode::WorkTile& work, uint32_t n_work, uint32_t end, float (&factor)[2]) {
-    tile::Softmax<Element> softmax;
+    // Pacing keeps few exponentials in flight, where O leaves few registers.
+    tile::Softmax<Element, kHoldsQueries ? 0 : 12> softmax(ptx::opaque_zero());
     tile::Packed<Config::kDim> held;
     if constexpr (kHoldsQueries) tile::read_rows(held, shared_.q, warp_row()), shared_.queries.release(n_work);
     if constexpr (!kHoldsQueries) ptx::fence_proxy_async();
     const bool has_rows = warp_row() < work.tile.rows.size();
-    for (; count_ != end; shared_.kv_tiles.release(count_++)) {
+    mainloop(work, end, [&] {
       tile::Accumulator<kMaskTile> scores;
       wait_for_kv();
-      if (alternates_ && count_ % 2 != warpgroup_) continue;
+      if (alternates_ && count_ % 2 != warpgroup_) return;
       const auto keys = tile::k_major(shared_.k[shared_.kv_tiles.stage(count_)]);
       if constexpr (kHoldsQueries) {
         tile::issue_gemm<Config::kDim>(scores, held, keys, false);
@@ -79,9 +85,10 @@ class DecodeConsumer {
       P p = {};
       const bool needs_rescale = has_rows && softmax.step(scores, p, factor, args_.scale());
       if constexpr (kMla) hand_over(count_ + n_work, factor, p);
-      pv_gemm(p, needs_rescale, factor);
-    }
+      pv_gemm(work, end, p, needs_rescale, factor);
+    });
     if constexpr (!kHoldsQueries) shared_.queries.release(n_work);
+
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const SoftmaxState own = softmax.row(half, args_.scale());
@@ -93,17 +100,40 @@ class DecodeConsumer {
     if constexpr (kMla) hand_over(count_ + n_work, factor, nullptr);
   }
 
-  ANYMASK_DEVICE void follow(uint32_t n_work, uint32_t end, float (&factor)[2]) {
+  ANYMASK_DEVICE void follow(const decode::WorkTile& work, uint32_t n_work, uint32_t end, float (&factor)[2]) {
     if constexpr (kMla) {
       shared_.queries.release(n_work);
-      for (; count_ != end; shared_.kv_tiles.release(count_++)) {
+      mainloop(work, end, [&] {
         wait_for_kv();
         P p;
         take_over(count_ + n_work, factor, p);
-        pv_gemm(p, __any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1), factor);
-      }
+        pv_gemm(work, end, p, __any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1), factor);
+      });
+
       take_over(count_ + n_work, factor, nullptr);
     }
+  }
+
+  /// The parts of the long sum are counted back from `end`, so that it takes no register to tell where one ends.
+  template <class Iterate>
+  ANYMASK_DEVICE void mainloop(const decode::WorkTile& work, uint32_t end, Iterate iterate) {
+    const auto ends_part = [&] { return (end - count_) % LongSum::kPart == 0; };
+    while (count_ != end) {
+      // An inner loop is faster, where there are registers for it.
+      do {
+        iterate();
+        shared_.kv_tiles.release(count_++);
+      } while (kHoldsQueries && !ends_part());
+      if (!ANYMASK_RARELY(ends_part())) continue;
+      if (work.iterations.size() <= LongSum::kPart) return;
+      if (count_ == end) return long_sum(work, 1).finish(out_);
+      long_sum(work, end - count_ + 1).end_part(out_);
+    }
+  }
+
+  /// As it stands in the iteration from which so many are `left`.
+  ANYMASK_DEVICE LongSum long_sum(const decode::WorkTile& work, uint32_t left) const {
+    return LongSum(totals_, (work.iterations.size() - 1) / LongSum::kPart - (left - 1) / LongSum::kPart);
   }
 
   ANYMASK_DEVICE void wait_for_kv() {
@@ -114,9 +144,14 @@ class DecodeConsumer {
   ANYMASK_DEVICE void modify_and_mask(const decode::WorkTile& work, int kv_tile, bool partial,
                                       tile::Accumulator<kMaskTile>& scores) {
     const uint32_t visible = partial ? decode::fragment_word<kMaskTile>(bits(work, 0), bits(work, 1)) : kAllVisible;
-    if (has_score_mod())
-      decode::modify_scores(scores, visible, args_.call, work.tile, work.tile.rows.begin + warp_row(),
-                            kv_tile * kMaskTile);
+    // A few at a time, since registers are short.
+    constexpr int kAtOnce = kHoldsQueries ? 32 : 8;
+#pragma unroll
+    for (int n = 0; n < 32; n += kAtOnce) {
+      if (!has_score_mod()) continue;
+      decode::modify_scores(reinterpret_cast<float(&)[kAtOnce]>(scores[n]), visible >> n, args_.call, work.tile,
+                            work.tile.rows.begin + warp_row(), kv_tile * kMaskTile + 2 * n);
+    }
     if (!partial) return;
     tile::apply_mask<32>(scores, visible, -kInfinity);
     if (work.bounds.bits(kv_tile) == ~decode::KeyBits{0}) return;
@@ -136,8 +171,9 @@ class DecodeConsumer {
                        [call.token_of(work.tile, row_index(work, half)) - call.tokens(work.tile).begin];
   }
 
-  ANYMASK_DEVICE void pv_gemm(const P& p, bool needs_rescale, const float (&factor)[2]) {
-    if (ANYMASK_RARELY(needs_rescale)) tile::scale_rows(out_, factor);
+  ANYMASK_DEVICE void pv_gemm(const decode::WorkTile& work, uint32_t end, const P& p, bool needs_rescale,
+                              const float (&factor)[2]) {
+    if (ANYMASK_RARELY(needs_rescale)) tile::scale_rows(out_, factor), long_sum(work, end - count_).scale_rows(factor);
     tile::issue_gemm<kMaskTile>(out_, p, tile::mn_major(shared_.v(shared_.kv_tiles.stage(count_)), first_column()),
                                 true);
     ptx::wgmma_wait<0>(out_);
@@ -201,6 +237,7 @@ class DecodeConsumer {
   const decode::DecodeArgs& args_;
   typename Config::Shared& shared_;
   int warp_, warpgroup_;
+  typename LongSum::Totals& totals_;
   /// Whether the warpgroups have the same rows, and each takes every second iteration into a partial result of its own.
   bool alternates_;
   uint32_t count_ = 0;
@@ -252,7 +289,8 @@ struct DecodeKernel {
       shared.finder.template find<Config::kPath>(params.args, ptx::NamedBarrier<1, decode::kLoadThreads>::sync);
       shared.found.arrive_once();
     }
-    DecodeConsumer<Config>(params, shared, warp).run();
+    typename DecodeConsumer<Config>::LongSum::Totals totals;
+    DecodeConsumer<Config>(params, shared, warp, totals).run();
   }
 };
 

@@ -60,6 +60,8 @@ class ForwardConsumer {
       : params_(params), attn_(params.attn), shared_(shared), warp_(warp), ping_pong_(warp), softmax_(params.zero) {}
 
   ANYMASK_DEVICE void run() {
+    typename LongSum::Totals totals;
+    LongSum long_sum(totals);
     shared_.queries.wait(0);
     if constexpr (Config::kSkipPerWarpgroup) next_flags_ = own(count_).flags;
     for (int flags = 0; !(flags & ForwardIteration::kEnd);) {
@@ -72,8 +74,13 @@ class ForwardConsumer {
       ptx::wgmma_wait<0>(out_);
       ++count_;
       if (ANYMASK_RARELY(pending_ != Pending::kNothing)) {
-        if (pending_ == Pending::kRescale) tile::scale_rows(out_, rescale_);
-        if (flags & ForwardIteration::kEndsTile) epilogue(shared_.iteration(count_ - 1).ended);
+        if (flags & ForwardIteration::kEndsTile) {
+          epilogue(shared_.iteration(count_ - 1).ended);
+        } else if (pending_ == Pending::kRescale) {
+          tile::scale_rows(out_, rescale_), long_sum.scale_rows(rescale_);
+          if (flags & ForwardIteration::kEndsPart) long_sum.end_part(out_);
+          if (flags & ForwardIteration::kEndsLongSum) long_sum.finish(out_);
+        }
       }
     }
     wait_for_stores();
@@ -82,6 +89,7 @@ class ForwardConsumer {
  private:
   static constexpr int kMaskTiles = Config::kKvMaskTiles, kKeys = Config::kKvTile;
   using Mod = typename Config::Mod;
+  using LongSum = typename Config::LongSum;
   using Scores = tile::Accumulator<kKeys>;
   using Visible = uint32_t[kMaskTiles];
 
@@ -142,7 +150,7 @@ class ForwardConsumer {
   }
 
   /// All that a fast iteration leaves out: masking, the score modifier, dropout, and a work-tile boundary.
-  ANYMASK_DEVICE void general_softmax_step(Scores& scores, int flags) {
+  ANYMASK_DEVICE void general_softmax_step(Scores& scores, int& flags) {
     const ForwardIteration::ForWarpgroup warpgroup = own(count_);
     Visible visible;
     fetch_bits(visible, warpgroup);
@@ -158,7 +166,10 @@ class ForwardConsumer {
     }
     mask_scores(scores, visible, flags);
     softmax_step<kKeys / 2>(scores, true, visible[0] | visible[kMaskTiles - 1]);
-    if constexpr (Config::kHasScoreMod) apply_dropout();
+    if constexpr (Config::kHasScoreMod) {
+      apply_dropout();
+      flags = own(count_).flags;  // read again, since the score modifier left no register for it
+    }
     end_iteration(flags);
   }
 
@@ -200,11 +211,13 @@ class ForwardConsumer {
     release_keys(flags);
     issue_pending_pv_gemm(flags);
     release_values();
+    rescale_[0] = rescale_[1] = 1;
     pending_ = Pending::kNothing;
     end_iteration(flags);
   }
 
   ANYMASK_DEVICE void end_iteration(int flags) {
+    if (flags & (ForwardIteration::kEndsPart | ForwardIteration::kEndsLongSum)) pending_ = Pending::kRescale;
     if (flags & ForwardIteration::kFirst) pending_ = Pending::kRestart;
     if (flags & ForwardIteration::kLast) shared_.queries.wait(q_count_);
   }

@@ -69,7 +69,7 @@ class ForwardScheduler {
     const float scale =
         attn_.score_options.scale * (Config::kFloat8 ? params_.descales.of_qk(head.batch, queries.kv_head) : 1);
     if (tiles.done()) write_empty(queries);
-    for (bool first = true; !tiles.done(); first = false, ++count_) {
+    for (uint32_t taken = 0; !tiles.done(); taken += Config::kKvMaskTiles, ++count_) {
       // A mask tile past the end of the keys makes up an odd number. TMA fills it with zeros.
       int columns[2] = {0, attn_.plan.columns}, refs[2] = {0, kEmptyRef};
 #pragma unroll 1
@@ -79,7 +79,12 @@ class ForwardScheduler {
         half == 0 ? (columns[0] = next.index, refs[0] = ref) : (columns[1] = next.index, refs[1] = ref);
       }
       shared_.iterations.acquire(count_);
-      int flags = (first ? ForwardIteration::kFirst | ends_tile() : 0) | (tiles.done() ? ForwardIteration::kLast : 0);
+      int flags =
+          (taken == 0 ? ForwardIteration::kFirst | ends_tile() : 0) | (tiles.done() ? ForwardIteration::kLast : 0);
+      if (ANYMASK_RARELY(taken >= Config::LongSum::kPart)) {
+        const bool ends_part = taken % Config::LongSum::kPart == 0;
+        flags |= tiles.done() ? ForwardIteration::kEndsLongSum : ends_part ? ForwardIteration::kEndsPart : 0;
+      }
       if (Config::kFloat8 && !is_foldable(scale)) flags |= ForwardIteration::kOddScale;
       ForwardIteration& iteration = shared_.iteration(count_);
       iteration.warpgroups[own_warpgroup()] = for_warpgroup(refs[0], refs[1], flags, scale);

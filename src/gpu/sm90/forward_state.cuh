@@ -7,6 +7,7 @@
 #include "gpu/common/forward.cuh"
 #include "gpu/sm90/cta.cuh"
 #include "gpu/sm90/tile_counter.cuh"
+#include "gpu/tile/long_sum.cuh"
 
 namespace anymask::sm90 {
 
@@ -34,10 +35,19 @@ struct alignas(16) QTile {
 /// An iteration's descriptor: up to two mask tiles of keys, which need not be neighbours, for one Q tile.
 struct ForwardIteration {
   /// kFirst and kLast are within a work tile, and kEnd ends the kernel. kPartial is for the first mask tile, and twice
-  /// it for the second.
-  enum Flag { kFirst = 1, kLast = 2, kEnd = 4, kEndsTile = 8, kOddScale = 16, kPartial = 32 };
+  /// it for the second. The last two are for tile/long_sum.cuh.
+  enum Flag {
+    kFirst = 1,
+    kLast = 2,
+    kEnd = 4,
+    kEndsTile = 8,
+    kOddScale = 16,
+    kPartial = 32,
+    kEndsPart = 128,
+    kEndsLongSum = 256
+  };
   /// Where the flags hold a bit for each mask tile that a warpgroup skips, in this iteration and in the one before.
-  static constexpr int kSkips = 8, kSkipped = 10;
+  static constexpr int kSkips = 9, kSkipped = 11;
 
   struct alignas(16) ForWarpgroup {
     /// Those of the mask tiles that are not skipped come first.
@@ -79,6 +89,7 @@ struct ForwardConfig {
   using Queries = tile::SharedTile<QkElement, kQTile, kDim>;
   using Keys = tile::SharedTile<QkElement, kKvTile, kDim>;
   using Values = tile::SharedTile<Element, kKvTile, kValueDim>;
+  using LongSum = tile::LongSum<Element, kValueDim / 2>;
   using KeySource = DenseSource<Keys>;
   using ValueSource = DenseSource<Values>;
 
