@@ -29,9 +29,9 @@ CPP = {
 
 # The package's modules and subpackages. Each imports only from those before it.
 PYTHON = [
-    *("_C", "_native", "_backends", "_functions", "_expression", "_encoding", "_plan", "_picture", "_drawing", "_mask"),
-    *("formats", "masks", "_ops", "_compat", "flash_attn", "flash_attn_interface"),
-    *("transformers", "distributed", "token_drop", "_bench", "__init__", "__main__"),
+    *("_C", "_native", "_backends", "_functions", "_expression", "_encoding", "_operator", "_sharded", "_plan"),
+    *("_picture", "_drawing", "_mask", "formats", "masks", "_ops", "token_drop", "_compat"),
+    *("flash_attn_interface", "flash_attn", "transformers", "distributed", "_bench", "__init__", "__main__"),
 ]
 
 

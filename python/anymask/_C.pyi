@@ -1,13 +1,14 @@
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 import torch
 
-View: TypeAlias = tuple[int, int, int, tuple[int, ...], tuple[int, ...]]
+View: TypeAlias = tuple[int, int, int, tuple[int, ...], tuple[int, ...], int | torch.SymInt, int]
 Outputs: TypeAlias = tuple[View, View | None]
 Cache: TypeAlias = tuple[View, View, View, View, View | None]
 
 version: str
+max_mask_size: int
 element_types: list[str]
 
 class Context:
@@ -17,6 +18,7 @@ class Context:
 class Mask: ...
 
 class Layout:
+    batch: int
     bytes: int
 
 class Plan:
@@ -24,6 +26,9 @@ class Plan:
     def __init__(self, layout: Layout, storage: View, /) -> None: ...
 
 class Options:
+    @overload
+    def __init__(self, mask: Mask | Plan, /) -> None: ...
+    @overload
     def __init__(
         self,
         mask: Mask | Plan | None,
@@ -66,6 +71,7 @@ def attention_backward(
     /,
 ) -> None: ...
 def paged_attention(q: View, cache: Cache, outputs: Outputs, options: Options, context: Context, /) -> None: ...
+def check_paged_attention(q: View, cache: Cache, options: Options, /) -> None: ...
 def append_to_cache(
     k: View, v: View | None, k_scale: View | None, v_scale: View | None, cache: Cache, context: Context, /
 ) -> None: ...

@@ -6,6 +6,7 @@ from . import transformers as transformers
 from ._backends import BackendStatus, backends
 from ._compat.sdpa import scaled_dot_product_attention
 from ._mask import Mask
+from ._ops import flops as _flops  # noqa: F401  (it registers formulas)
 from ._ops.attention import attention, attention_backward
 from ._ops.explain import Explanation, explain
 from ._ops.merge import merge

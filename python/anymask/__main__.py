@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import __version__, backends
+from . import __version__, attention, backends
 from ._bench.run import Settings, run
 
 
@@ -19,10 +19,25 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 def _info() -> None:
     print(f"anymask {__version__}, PyTorch {torch.__version__}")
-    for status in backends():
-        print(f"  {status.name:<9} {'works:' if status.available else 'cannot run:':<12} {status.detail}")
-    if any(status.available and status.name != "cpu" for status in backends()) and not torch.cuda.is_available():
-        print("This PyTorch cannot use the GPU; install a build of it with CUDA.")
+    for name, available, detail in backends():
+        fault = _fault_of(name, detail) if available else detail
+        print(f"  {name:<9} {'cannot run:' if fault else 'works:':<12} {fault or detail}")
+
+
+def _fault_of(backend: str, card: str) -> str | None:
+    """Runs a kernel, since only that shows whether the driver can load this build's code."""
+    if backend != "cpu" and not torch.cuda.is_available():
+        return "this PyTorch cannot use the GPU; install a build of it with CUDA"
+    gpus = (
+        []
+        if backend == "cpu"
+        else [n for n in range(torch.cuda.device_count()) if torch.cuda.get_device_name(n) == card]
+    )
+    try:
+        ones = torch.ones(1, 1, 128, 64, dtype=torch.float16, device=gpus[0] if gpus else "cpu")
+        return None if attention(ones, ones, ones, backend=backend).equal(ones) else "a test call gave a wrong result"
+    except (RuntimeError, ValueError) as error:
+        return str(error)
 
 
 def main() -> None:

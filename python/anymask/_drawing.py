@@ -34,7 +34,8 @@ def plot(mask: Expression, q_len: int, kv_len: int, batch: int, head: int, size:
 
     # Where the mask is coarser than the pixels, each of its pairs gets one.
     per_token = min(1, size / max(q_len, kv_len))
-    density = torch.empty([min(n, max(math.ceil(n * per_token), min(size, 8))) for n in (q_len, kv_len)], device=device)
+    pixels = [min(n, max(math.ceil(n * per_token), min(size, 8))) for n in (q_len, kv_len)]
+    density = torch.empty(pixels, dtype=torch.float32, device=device)
     _C.density(planned._to_core(), batch, head, _native.view(density), _native.context(density))
     return Picture(density.cpu())
 
@@ -61,21 +62,14 @@ def notebook_png(mask: Expression) -> bytes | None:
     return None
 
 
-def _calls(mask: Expression) -> list[Expression]:
-    return [mask, *(call for x in mask._arguments if isinstance(x, Expression) for call in _calls(x))]
-
-
 def _axes(mask: Expression, batch: int, head: int) -> tuple[int, int, int]:
     """The batch size, heads and key heads that the mask's tensors imply."""
     entries, heads = {1}, {1}
-    for call in _calls(mask):
-        for x in call._arguments:
+    for call in mask._calls():
+        for n, x in enumerate(call._arguments):
             if not isinstance(x, Tensor):
                 continue
-            batched_rank = {"prefix": 1, "padding": 1, "packed": 1, "dense": 4, "blocks": 4, "intervals": 4}.get(
-                call._kind, 2
-            )
-            if x.dim() == batched_rank and not (call._kind == "packed" and x is call._arguments[0]):
+            if call._has_batch_axis(n):
                 entries.add(x.shape[0])
             if x.dim() == 4:
                 heads.add(x.shape[1])
@@ -87,7 +81,7 @@ def _axes(mask: Expression, batch: int, head: int) -> tuple[int, int, int]:
 
 def _suggested_lengths(mask: Expression) -> list[tuple[int, int]]:
     found = []
-    for call in _calls(mask):
+    for call in mask._calls():
         kind, arguments = call._kind, call._arguments
         tensors = [x for x in arguments if isinstance(x, Tensor) and x.numel()]
         if kind == "neighborhood":

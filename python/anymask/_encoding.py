@@ -4,7 +4,7 @@ The string is the expression in prefix order. It holds no sizes, so that `torch.
 `causal() & documents(ids)` is "all_of/2 causal/1 int documents/2 int64/2 none", with the integers 0, B and L.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,17 +51,22 @@ def encode(values: tuple[Any, ...]) -> Encoded:
 
 def decode(expression: str, integers: Sequence[int], tensors: Sequence[Tensor] | None) -> Any:
     """The values as the core takes them. Without `tensors`, they are outlines."""
-    return _read(iter(expression.split()), iter(integers), None if tensors is None else iter(tensors))
-
-
-def _read(words: Iterator[str], integers: Iterator[int], tensors: Iterator[Tensor] | None) -> Any:
-    kind, _, count = next(words).partition("/")
-    if not count:
-        return next(integers) if kind == "int" else None
-    if kind == "ints" or kind in _TYPES:
-        shape = [next(integers) for _ in range(int(count))]
-        if kind == "ints":
-            return shape
-        return _native.outline(shape, _TYPES[kind]) if tensors is None else _native.view(next(tensors))
-    parts = [_read(words, integers, tensors) for _ in range(int(count))]
-    return parts if kind == "list" else construct(kind, parts)
+    numbers, given = iter(integers), iter(tensors or ())
+    calls: list[tuple[str, int, list[Any]]] = []  # those that still lack arguments, the innermost last
+    for word in expression.split():
+        kind, _, count = word.partition("/")
+        value: Any
+        if not count:
+            value = next(numbers) if kind == "int" else None
+        elif kind == "ints" or kind in _TYPES:
+            value = [next(numbers) for _ in range(int(count))]
+            if kind != "ints":
+                value = _native.outline(value, _TYPES[kind]) if tensors is None else _native.view(next(given))
+        else:
+            calls.append((kind, int(count), []))
+            continue
+        calls[-1][2].append(value)
+        while len(calls) > 1 and len(calls[-1][2]) == calls[-1][1]:
+            kind, _, arguments = calls.pop()
+            calls[-1][2].append(construct(kind, arguments))
+    return calls[0][2]

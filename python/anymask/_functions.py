@@ -1,7 +1,7 @@
 """Evaluates a FlexAttention `mask_mod` into one bit per pair, a few rows at a time."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,24 +31,37 @@ def device_of(function: Predicate) -> torch.device | None:
     return next((x.device for x in (*used.nonlocals.values(), *used.globals.values()) if isinstance(x, Tensor)), None)
 
 
-def check_kept(kept: Tensor, kv_kept: Tensor | None, grid: Grid) -> None:
-    """The core checks these too, but only after the function has been evaluated."""
-    for name, indices, count in (
-        ("kept", kept, grid.q_len),
-        ("kv_kept", kept if kv_kept is None else kv_kept, grid.kv_len),
-    ):
-        if indices.shape not in ((count,), (1, count), (grid.batch, count)):
-            raise ValueError(f"the mask's {name} has shape {list(indices.shape)}, but must be [batch, {count}]")
+def entry(table: Tensor, b: Tensor, n: Tensor) -> Tensor:
+    """Of `[batch or 1, length]`, within a function. PyTorch 2.9 cannot map an index that has no axes."""
+    return (table[0][n[None]] if len(table) == 1 else table[b[None], n[None]])[0]
 
 
-def among(function: Predicate, kept: Tensor, kv_kept: Tensor, length: int) -> Predicate:
-    """The function of some tokens of a longer sequence."""
+class Selection(NamedTuple):
+    """The arguments of `Mask.select`."""
 
-    def original(indices: Tensor, b: Tensor, n: Tensor) -> Tensor:
-        indices = indices.reshape(-1, indices.shape[-1])
-        return (indices[0][n] if len(indices) == 1 else indices[b, n]).long().clamp(0, length - 1)
+    kept: Tensor
+    length: int
+    kv_kept: Tensor | None
 
-    return lambda b, h, i, j: function(b, h, original(kept, b, i), original(kv_kept, b, j))
+
+def among(function: Predicate, selections: Sequence[Selection], grid: Grid) -> Predicate:
+    """The function of some tokens of a longer sequence. Each selection picks from the tokens of the next."""
+    steps, counts = [], (grid.q_len, grid.kv_len)
+    for kept, length, kv_kept in selections:
+        sides = kept, kept if kv_kept is None else kv_kept
+        # The core checks these too, but only after the function has been evaluated.
+        for name, indices, count in zip(("kept", "kv_kept"), sides, counts, strict=True):
+            if indices.shape not in ((count,), (1, count), (grid.batch, count)):
+                raise ValueError(f"the mask's {name} has shape {list(indices.shape)}, but must be [batch, {count}]")
+        steps.append([torch.atleast_2d(indices).long().clamp(0, length - 1) for indices in sides])
+        counts = length, length
+
+    def of_kept(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        for rows, columns in steps:
+            i, j = entry(rows, b, i), entry(columns, b, j)
+        return function(b, h, i, j)
+
+    return of_kept
 
 
 def sample(function: Predicate, grid: Grid) -> tuple[Tensor, int, int]:
@@ -76,11 +89,11 @@ def tabulate(function: Predicate, grid: Grid) -> Tensor:
     if grid.batch * grid.heads * grid.q_len * grid.kv_len == 0:
         return torch.zeros(1, 1, grid.q_len, row_bytes, dtype=torch.uint8, device=grid.device)
     function, b, h, i, j = _over_axes(function, grid)
-    bits = torch.empty(len(b), len(h), grid.q_len, row_bytes, dtype=torch.uint8, device=grid.device)
+    parts = []  # nothing is written in place, since selective checkpointing may have saved it
     shifts = torch.arange(8, dtype=torch.uint8, device=grid.device)
     rows = max(1, _PAIRS_AT_ONCE // (len(b) * len(h) * grid.kv_len))
     for first in range(0, grid.q_len, rows):
         visible = function(b, h, i[first : first + rows], j).to(grid.device, torch.bool)
         eights = F.pad(visible.to(torch.uint8), (0, 8 * row_bytes - grid.kv_len)).unflatten(-1, (row_bytes, 8))
-        bits[:, :, first : first + rows] = (eights << shifts).sum(-1, dtype=torch.uint8)
-    return bits
+        parts.append((eights << shifts).sum(-1, dtype=torch.uint8))
+    return torch.cat(parts, 2)

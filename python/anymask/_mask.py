@@ -10,8 +10,12 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from . import _C, _drawing, _functions, _native
-from ._expression import Expression
+from ._expression import SHALLOW, Expression
 from ._picture import Picture
+
+# A mask's calls, each after its operands. Among their arguments, "mask" stands for an operand and "tensor 2" for the
+# third tensor.
+_Steps = tuple[tuple[Any, ...], ...]
 
 
 class Mask(Expression):
@@ -33,7 +37,12 @@ class Mask(Expression):
         raise TypeError("a mask has no truth value; use &, | and ~ in place of `and`, `or` and `not`")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mask, (self._kind, *self._arguments)
+        if self._size <= SHALLOW:
+            return Mask, (self._kind, *self._arguments)
+        return Mask, ("postfix",), _flatten(self)  # pickle would recurse through the calls
+
+    def __setstate__(self, state: tuple[list[Tensor], _Steps]) -> None:
+        self.__dict__ = _unflatten(*state).__dict__
 
     def select(self, kept: Tensor, length: int, kv_kept: Tensor | None = None) -> Mask:
         """The mask among some tokens of a sequence of `length`.
@@ -44,14 +53,14 @@ class Mask(Expression):
         return checked("select", self, *arguments, _native.optional_tensor("kv_kept", kv_kept))
 
     def to_dense(
-        self, batch: int, heads: int, q_len: int, kv_len: int, *, device: torch.device | str | None = None
+        self, batch: int, heads: int, q_len: int, kv_len: int, *, device: torch.device | str | int | None = None
     ) -> Tensor:
         """Booleans of that shape, on `device`; by default where the mask's tensors are."""
         sizes = {"batch": batch, "heads": heads, "q_len": q_len, "kv_len": kv_len}
         for name, size in sizes.items():
             if _native.integer(name, size) < 0:
                 raise ValueError(f"{name} is {size}, but must not be negative")
-        visible = torch.empty(*sizes.values(), dtype=torch.bool, device=device or self._device())
+        visible = torch.empty(*sizes.values(), dtype=torch.bool, device=_native.device_or(device, self._device()))
         mask = self._tabulated(_functions.Grid(batch, heads, q_len, kv_len, visible.device))
         _C.to_dense(mask._to_core(), _native.view(visible), _native.context(visible))
         return visible
@@ -77,15 +86,13 @@ class Mask(Expression):
     def _join(self, kind: str, other: Mask) -> Mask:
         if not isinstance(other, Mask):
             raise TypeError(f"a mask combines only with a mask, not a {type(other).__name__}; see anymask.masks.dense")
-        operands = [side._arguments if side._kind == kind else (side,) for side in (self, other)]
+        # A short chain is one call. To copy a long one at each step would take quadratic time.
+        operands = [x._arguments if x._kind == kind and x._size < SHALLOW else (x,) for x in (self, other)]
         return Mask(kind, *operands[0], *operands[1])
 
     def _map_tensors(self, change: Callable[[Tensor], Any]) -> Mask:
-        """A tensor that is used twice stays one tensor."""
-        tensors, skeleton = _flatten(self)
-        changed = {key: change(tensor) for key, tensor in {id(tensor): tensor for tensor in tensors}.items()}
-        mask: Mask = _unflatten([changed[id(tensor)] for tensor in tensors], skeleton)
-        return mask
+        tensors, steps = _flatten(self)
+        return _unflatten(map(change, tensors), steps)
 
 
 def checked(kind: str, *arguments: Any) -> Mask:
@@ -95,35 +102,39 @@ def checked(kind: str, *arguments: Any) -> Mask:
     return mask
 
 
-def _flatten(mask: Mask) -> tuple[list[Any], Any]:
-    """The tensors, and the rest as nested tuples in which `Tensor` marks their places."""
+def _flatten(mask: Mask) -> tuple[list[Any], _Steps]:
+    """A tensor that is used twice is listed once, so that it stays one tensor."""
     tensors: list[Tensor] = []
+    places: dict[int, int] = {}
 
-    def skeleton(argument: Any) -> Any:
-        if isinstance(argument, Mask):
-            return (Mask, argument._kind, *map(skeleton, argument._arguments))
+    def written(argument: Any) -> Any:
         if isinstance(argument, Tensor):
-            tensors.append(argument)
-            return Tensor
-        return argument
+            if id(argument) not in places:
+                places[id(argument)] = len(tensors)
+                tensors.append(argument)
+            return f"tensor {places[id(argument)]}"
+        return "mask" if isinstance(argument, Expression) else argument
 
-    return tensors, skeleton(mask)
+    return tensors, tuple([(call._kind, *[written(x) for x in call._arguments]) for call in mask._calls()])
 
 
-def _unflatten(leaves: Iterable[Any], skeleton: Any) -> Any:
-    remaining = iter(leaves)
+def _unflatten(leaves: Iterable[Any], steps: _Steps) -> Mask:
+    tensors = list(leaves)
+    masks: list[Mask] = []
 
-    def rebuild(part: Any) -> Any:
-        if isinstance(part, tuple) and part[0] is Mask:
-            return Mask(part[1], *map(rebuild, part[2:]))
-        return next(remaining) if part is Tensor else part
+    def read(argument: Any) -> Any:
+        if not isinstance(argument, str):
+            return argument
+        return masks.pop() if argument == "mask" else tensors[int(argument.removeprefix("tensor "))]
 
-    return rebuild(skeleton)
+    for kind, *arguments in steps:
+        masks.append(Mask(kind, *[read(x) for x in arguments[::-1]][::-1]))
+    return masks[0]
 
 
 def _flatten_with_keys(mask: Mask) -> tuple[list[tuple[Any, Any]], Any]:
-    tensors, skeleton = _flatten(mask)
-    return [(_pytree.SequenceKey(n), tensor) for n, tensor in enumerate(tensors)], skeleton
+    tensors, steps = _flatten(mask)
+    return [(_pytree.SequenceKey(n), tensor) for n, tensor in enumerate(tensors)], steps
 
 
 Mask.__module__ = "anymask"  # the name that pickles hold

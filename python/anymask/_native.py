@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -32,6 +33,11 @@ def tensor(name: str, value: Any) -> Tensor:
     return value
 
 
+def device_or(given: torch.device | str | int | None, otherwise: torch.device | None) -> torch.device:
+    """With its index filled in. If both are None, it is PyTorch's default device."""
+    return torch.empty((), device=otherwise if given is None else given).device
+
+
 def optional_tensor(name: str, value: Any) -> Tensor | None:
     return None if value is None else tensor(name, value)
 
@@ -39,14 +45,16 @@ def optional_tensor(name: str, value: Any) -> Tensor | None:
 def integer(name: str, value: Any) -> int:
     if type(value) is int:
         return value
-    if isinstance(value, bool | Tensor) or not (isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")):
+    if isinstance(value, (bool, Tensor)) or not (isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")):
         raise TypeError(f"{name} is {value!r}, but must be an integer")
-    return value if isinstance(value, int | torch.SymInt) else operator.index(value)  # type: ignore[return-value]
+    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # type: ignore[return-value]
 
 
 def real(name: str, value: Any) -> float:
     if isinstance(value, float):
         return value
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
+        return float(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}, but must be a number")
     return float(value)
@@ -57,7 +65,10 @@ def view(value: Tensor) -> View:
         raise ValueError(f"a tensor is on device {value.device}; move it to the CPU or a CUDA device")
     if value.is_neg():
         raise ValueError("a tensor is a negated view; call resolve_neg() on it")
-    return value.data_ptr(), _TYPE_CODES[value.dtype], value.get_device(), value.shape, value.stride()
+    return (
+        value.data_ptr(), _TYPE_CODES[value.dtype], value.get_device(), value.shape, value.stride(),
+        value.storage_offset(), value.untyped_storage().nbytes(),
+    )  # fmt: skip
 
 
 def optional_view(value: Tensor | None) -> View | None:
@@ -66,18 +77,21 @@ def optional_view(value: Tensor | None) -> View | None:
 
 def outline(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> View:
     """A tensor without data, for the steps that need only its shape and type."""
-    return 0, _TYPE_CODES[dtype], -1, tuple(map(int, shape)), ()
+    return 0, _TYPE_CODES[dtype], -1, tuple(map(int, shape)), (), 0, 0
 
 
 def _allocate(size: int, device: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
+_context = functools.lru_cache(maxsize=64)(_C.Context)
+
+
 def context(like: Tensor) -> _C.Context:
     """The current stream of a tensor's GPU, or PyTorch's number of threads."""
     if like.is_cuda:
-        return _C.Context(torch._C._cuda_getCurrentRawStream(like.get_device()), 1, _allocate)
-    return _C.Context(0, torch.get_num_threads(), None)
+        return _context(torch._C._cuda_getCurrentRawStream(like.get_device()), 1, _allocate)
+    return _context(0, torch.get_num_threads(), None)
 
 
 def is_traced(value: Tensor) -> bool:
@@ -85,15 +99,8 @@ def is_traced(value: Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or type(value) is not Tensor
+        or value.is_meta
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None
     )
-
-
-def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """Makes `torch.ops.anymask.<name>`. `fake` gives results of the right shapes, for tracing."""
-    name, bracket, rest = schema.partition("(")
-    torch.library.define(f"anymask::{name}", bracket + rest)
-    torch.library.impl(f"anymask::{name}", "default", run)
-    torch.library.register_fake(f"anymask::{name}", fake)

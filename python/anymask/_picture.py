@@ -5,7 +5,6 @@ import struct
 import zlib
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 _HIDDEN, _VISIBLE = (238, 240, 244), (23, 64, 139)
@@ -43,11 +42,11 @@ class Picture:
         count = 16
         zoom = max(1, _SMALLEST_SIDE // max(self.density.shape))
         pixels = self._levels(count).repeat_interleave(zoom, 0).repeat_interleave(zoom, 1)
-        shares = torch.cat([torch.zeros(1), torch.linspace(0.3, 1, count - 1)])[:, None]
-        palette = torch.lerp(torch.tensor(_HIDDEN).float(), torch.tensor(_VISIBLE).float(), shares).round().long()
+        shares = [0.0, *(0.3 + 0.7 * n / (count - 2) for n in range(count - 1))]
+        palette = [round(a + share * (b - a)) for share in shares for a, b in zip(_HIDDEN, _VISIBLE, strict=True)]
         chunks = {
             b"IHDR": struct.pack(">2I5B", pixels.shape[1], pixels.shape[0], 8, 3, 0, 0, 0),
-            b"PLTE": bytes(palette.flatten().tolist()),
+            b"PLTE": bytes(palette),
             b"IDAT": zlib.compress(b"".join(bytes([0, *row]) for row in pixels.tolist()), 9),
             b"IEND": b"",
         }

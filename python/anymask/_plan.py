@@ -14,6 +14,8 @@ from . import _C, _native
 from ._encoding import decode, encode
 from ._expression import Expression, as_expression
 from ._functions import Grid
+from ._operator import define_operator
+from ._sharded import is_sharded, on_local_shards
 
 
 class PlanStats(NamedTuple):
@@ -30,6 +32,8 @@ class PlanStats(NamedTuple):
 
 class Plan:
     """A snapshot of a mask for one pair of lengths. It stands in for the mask in any layer and on any back end."""
+
+    _kept_options: tuple[int, _C.Options] | None = None
 
     def __init__(self, storage: Tensor, expression: str, integers: tuple[int, ...]) -> None:
         self._storage = storage
@@ -66,6 +70,13 @@ class Plan:
     def _to_core(self) -> _C.Plan:
         return _C.Plan(_layout(self._expression, self._integers), _native.view(self._storage))
 
+    def _plain_options(self) -> _C.Options:
+        """The core's options for this plan and no others. They are kept until its storage is moved or resized."""
+        address = self._storage.data_ptr()
+        if self._kept_options is None or self._kept_options[0] != address:
+            self._kept_options = address, _C.Options(self._to_core())
+        return self._kept_options[1]
+
 
 def plan(mask: Expression | Tensor | None, q: Tensor, k: Tensor, *, kv_lengths: Tensor | None = None) -> Plan:
     """Plans `mask` for the shapes and device of `q` and `k`, without waiting for the GPU.
@@ -75,6 +86,9 @@ def plan(mask: Expression | Tensor | None, q: Tensor, k: Tensor, *, kv_lengths: 
     if isinstance(mask, Plan):
         raise TypeError("mask is already a plan")
     q, k, mask = _native.tensor("q", q), _native.tensor("k", k), as_expression(mask)
+    if is_sharded(q):
+        local: Plan = on_local_shards(plan, q=q, k=k, mask=mask, kv_lengths=kv_lengths)
+        return local
     if k.device != q.device:
         raise ValueError(f"k is on device {k.device}; move it to q's, {q.device}")
     lengths = _native.optional_tensor("kv_lengths", kv_lengths)
@@ -121,6 +135,10 @@ def _layout(expression: str, integers: tuple[int, ...]) -> _C.Layout:
     return _C.lay_out(*_arguments(expression, integers, None))
 
 
+def serves_any_batch(expression: str, integers: Sequence[Any]) -> bool:
+    return all(type(n) is int for n in integers) and _layout(expression, tuple(integers)).batch == 1
+
+
 def _empty_storage(like: Tensor, expression: str, integers: tuple[int, ...]) -> Tensor:
     return like.new_empty(_layout(expression, integers).bytes, dtype=torch.uint8)
 
@@ -138,7 +156,7 @@ def _fake_storage(like: Tensor, expression: str, integers: Sequence[Any], tensor
     return like.new_empty(size if is_known else torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)  # type: ignore[arg-type]
 
 
-_native.define_operator(
+define_operator(
     "plan(Tensor like, str expression, SymInt[] integers, Tensor[] tensors) -> Tensor", _fill, _fake_storage
 )
 

@@ -43,13 +43,13 @@ def _packing(
     format: str, q_lengths: Lengths, kv_lengths: Lengths, warps: tuple[int, int] | None, device: torch.device
 ) -> tuple[int, Tensor, Tensor, tuple[int, ...] | None]:
     def as_tensor(name: str, lengths: Lengths) -> Tensor:
-        if isinstance(lengths, list | tuple):
+        if isinstance(lengths, (list, tuple)):
             return torch.tensor([integer(name, n) for n in lengths], dtype=torch.int64, device=device)
         return tensor(name, lengths)
 
     if format not in FORMATS:
         raise ValueError(f"format is {format!r}, but must be one of {', '.join(FORMATS)}")
-    if warps is not None and not (isinstance(warps, list | tuple) and len(warps) == 2):
+    if warps is not None and not (isinstance(warps, (list, tuple)) and len(warps) == 2):
         raise ValueError(f"warps is {warps!r}, but must be a pair (WM, WN)")
     pair = None if warps is None else tuple(integer("warps", n) for n in warps)
     return FORMATS.index(format), as_tensor("q_lengths", q_lengths), as_tensor("kv_lengths", kv_lengths), pair

@@ -163,4 +163,4 @@ def from_function(f: Predicate) -> Mask:
 
 
 def _integers(name: str, value: int | Sequence[int], repeats: int) -> tuple[int, ...]:
-    return tuple(integer(name, n) for n in (value if isinstance(value, tuple | list) else [value] * repeats))
+    return tuple(integer(name, n) for n in (value if isinstance(value, (tuple, list)) else [value] * repeats))

@@ -68,10 +68,12 @@ void bind_masks(nb::module_& module) {
   module.def("bit_rows", masks::bit_rows);
   // Python turns its functions into bit_rows before planning. This one stands in for them when a mask is printed.
   module.def("from_function", [] { return masks::from_function([](int, int, int, int) { return false; }); });
+  module.def("read_outermost", mask::read_outermost);
   module.def("select", &Mask::select);
   module.def("all_of", [](const Mask& a, const Mask& b) { return a & b; });
   module.def("any_of", [](const Mask& a, const Mask& b) { return a | b; });
   module.def("negation", [](const Mask& a) { return ~a; });
+  module.attr("max_mask_size") = mask::kMaxSize;
   module.def("to_dense", to_dense, WithoutGil());
 }
 
@@ -81,7 +83,9 @@ void bind_plans(nb::module_& module) {
                              const Tensor& k) {
     return planning::lower_mask(mask.value_or(Mask()), api::check_queries_and_keys(q, k), kv_lengths);
   };
-  nb::class_<planning::Layout>(module, "Layout").def_ro("bytes", &planning::Layout::bytes);
+  nb::class_<planning::Layout>(module, "Layout")
+      .def_ro("bytes", &planning::Layout::bytes)
+      .def_ro("batch", &planning::Layout::batch);
   module.def("lay_out",
              [=](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q, const Tensor& k) {
                return std::make_shared<planning::Layout>(planning::make_layout(lowered_of(mask, kv_lengths, q, k)));
@@ -113,6 +117,7 @@ void bind_plans(nb::module_& module) {
       .def("__init__", [](Plan* self, const LayoutPointer& layout, const Tensor& storage) {
         Argument{"the plan's storage", storage}
             .has_type(DType::kUInt8)
+            .is_on(storage.device)
             .has_shape({static_cast<int64_t>(layout->bytes)});
         new (self) Plan(layout, std::shared_ptr<void>(std::shared_ptr<void>(), storage.data), storage.device);
       });
@@ -120,6 +125,8 @@ void bind_plans(nb::module_& module) {
 
 void bind_attention(nb::module_& module) {
   nb::class_<AttentionOptions>(module, "Options")
+      .def("__init__",
+           [](AttentionOptions* self, const std::variant<Mask, Plan>& mask) { new (self) AttentionOptions{mask}; })
       .def("__init__", [](AttentionOptions* self, const std::optional<std::variant<Mask, Plan>>& mask,
                           const OptionalTensor& kv_lengths, const OptionalTensor& bias,
                           const OptionalTensor& alibi_slopes, const OptionalTensor& sinks, const OptionalTensor& seed,
@@ -185,6 +192,9 @@ void bind_serving(nb::module_& module) {
       [=](const Tensor& q, const Cache& cache, const Outputs& outputs, const AttentionOptions& options,
           const Context& context) { paged_attention(q, cache_of(cache), unpack(outputs), options, context); },
       WithoutGil());
+  module.def("check_paged_attention", [=](const Tensor& q, const Cache& cache, const AttentionOptions& options) {
+    api::check_paged_attention(q, cache_of(cache), options);
+  });
   module.def(
       "append_to_cache",
       [=](const Tensor& k, const OptionalTensor& v, const OptionalTensor& k_scale, const OptionalTensor& v_scale,

@@ -7,17 +7,19 @@
 #include <cstdint>
 
 #include "anymask/tensor.h"
+#include "core/check.h"
 
 namespace nanobind::detail {
 
-/// (address, element type, device index or -1, shape, strides). Without strides, the tensor is contiguous.
+/// (address, element type, device index or -1, shape, strides, offset, bytes of storage). Without strides, the tensor
+/// is contiguous. If its storage has been resized and no longer holds it, it has no data.
 template <>
 struct type_caster<anymask::Tensor> {
   NB_TYPE_CASTER(anymask::Tensor, const_name("tuple"))
 
   bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
     PyObject* fields = source.ptr();
-    if (!isinstance<nanobind::tuple>(source) || PyTuple_Size(fields) != 5) return false;
+    if (!isinstance<nanobind::tuple>(source) || PyTuple_Size(fields) != 7) return false;
     Numbers shape, strides;
     if (!shape.read(PyTuple_GetItem(fields, 3)) || !strides.read(PyTuple_GetItem(fields, 4))) return false;
     try {
@@ -29,6 +31,8 @@ struct type_caster<anymask::Tensor> {
     } catch (const std::exception&) {
       return false;
     }
+    const int64_t offset = PyLong_AsLongLong(PyTuple_GetItem(fields, 5)) * anymask::size_of(value.dtype);
+    if (offset + anymask::extent_of(value).end > PyLong_AsLongLong(PyTuple_GetItem(fields, 6))) value.data = nullptr;
     if (PyErr_Occurred() == nullptr) return true;
     PyErr_Clear();
     return false;

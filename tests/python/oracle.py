@@ -71,6 +71,6 @@ def check(fused, q, k, v, visible=None, *, backward=False, **options) -> None:
         leaves = {name: given[name].double().detach().requires_grad_() for name in names}
         lse = attend(**(given | leaves), visible=visible)[1]
         effects = torch.autograd.grad(lse, list(leaves.values()), drift, materialize_grads=True)
-        slack[1:] = [3 * float(x.abs().max()) for x in effects]
+        slack[1:] = [3 * float(x.detach().abs().max()) for x in effects]
     for what, extra, *triple in zip(["output", *(f"d{name}" for name in names if backward)], slack, *runs, strict=True):
         assert_accurate(*(x.detach() for x in triple), what, extra)

@@ -1,4 +1,4 @@
-"""The snippet that opens each page runs as pasted, and prints what the page says. CMake does the same for the C++ page."""
+"""The snippet that opens each page runs as pasted, and prints what the page says. CMake tests the C++ page's."""
 
 import re
 from pathlib import Path

@@ -89,3 +89,14 @@ def test_bad_layouts(words, arguments):
     name, q_lengths, warps = arguments
     with pytest.raises(ValueError, match=words):
         formats.pack(torch.ones(1, 64, 64, dtype=torch.bool), name, q_lengths=q_lengths, warps=warps)
+
+
+@pytest.mark.parametrize("columns", [200, 300, 600])
+def test_trtllm_rows_are_as_wide_as_the_tensor(device, columns):
+    """Words with the narrowest rows, which 0.1.0 always packed, read as the wider ones do."""
+    lengths = {"q_lengths": [100, 200], "kv_lengths": [150, 200]}
+    visible = torch.zeros(2, 200, columns, dtype=torch.bool, device=device)
+    visible[1, 199, 1] = True
+    words, width = formats.pack(visible, "trtllm", **lengths), up(columns, 256)
+    assert len(words) == 384 * width // 32 and words.nonzero().item() == 10 * width + 28
+    assert torch.equal(masks.packed(words, "trtllm", **lengths).to_dense(2, 1, 200, columns)[:, 0], visible)

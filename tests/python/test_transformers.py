@@ -253,3 +253,14 @@ def test_what_cannot_be_honoured_raises():
     pair = decoder("mistral", "cpu")
     with pytest.raises(ValueError, match="output_attentions"):
         pair.ours(**pair.padded(left=False), output_attentions=True)
+
+
+def test_a_mask_stays_sparse_when_it_is_cast_or_moved(device):
+    from anymask.transformers._model_mask import PlannedMask, make_mask
+
+    mask = make_mask(1, 70, 70)
+    for moved in (mask.to(torch.bfloat16), mask.half().to(device, non_blocking=True), mask.to(device=device).float()):
+        assert torch.is_floating_point(moved) and isinstance(moved, PlannedMask) and moved._dense is mask._dense is None
+        assert moved.planned.device == moved.device
+        assert torch.equal(moved == 0, torch.ones(1, 1, 70, 70, dtype=torch.bool, device=moved.device).tril())
+        mask._dense = None

@@ -1,53 +1,64 @@
-"""FlashAttention's calls in anymask's terms, for both of its versions. Its tensors have the length before the heads."""
+"""FlashAttention's calls without a cache, in anymask's terms, for both of its versions."""
 
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import masks
 from .._mask import Mask
 from .._native import tensor
-from .._ops.attention import attention
-from .._ops.serving import append_to_cache, paged_attention
+from .._ops.attention import attention, attention_backward
+from .flash_layouts import Batched, Layout, Padded, Segments, picked
 
 Result = tuple[Tensor, Tensor]
+Window = tuple[int, int] | Tensor
+Options = dict[str, Any]
+
+_WIDEST_VALUES = 128  # that every back end takes
 
 
-def refuse(**unusual: bool) -> None:
-    for name, is_given in unusual.items():
-        if is_given:
-            raise ValueError(f"{name} is given, which anymask cannot honour; leave it at its default")
+def sides_of(window_size: Window) -> tuple[int, int]:
+    sides = window_size.tolist() if isinstance(window_size, Tensor) else window_size
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+        raise ValueError(f"window_size is {window_size}, but must be (left, right)")
+    left, right = (int(side) if isinstance(side, Tensor) else side for side in sides)
+    return left, right
 
 
-def mask_of(causal: bool, window_size: tuple[int, int], chunk: int = 0) -> Mask:
+def mask_of(causal: bool, window_size: Window, chunk: int = 0) -> Mask:
     """A window includes both its ends, and a negative side is unbounded."""
-    left, right = (None if side < 0 else side for side in window_size)
+    left, right = (None if side < 0 else side for side in sides_of(window_size))
     window = masks.window(left, 0 if causal else right)
-    return window & masks.chunked(chunk) if chunk else window
+    return window & masks.chunked(int(chunk)) if chunk else window
 
 
-def score_options(softmax_scale: float | None, softcap: float, **more: Any) -> dict[str, Any]:
+def score_options(softmax_scale: float | None, softcap: float, **more: Any) -> Options:
     return {"scale": softmax_scale, "softcap": softcap if softcap > 0 else None, **more}
 
 
-def _heads_first(name: str, x: Tensor, packed: bool = False) -> Tensor:
-    if tensor(name, x).dim() != (3 if packed else 4):
-        raise ValueError(
-            f"{name} has shape {list(x.shape)}, but must be [{'tokens' if packed else 'batch, length'}, heads, dim]"
-        )
-    return (x[None] if packed else x).transpose(1, 2)
+def descale_options(inputs: tuple[Tensor, ...], descales: tuple[Tensor | None, ...], batch: int) -> Options:
+    """As in FlashAttention, those of wider inputs mean nothing: engines pass them whatever the type."""
+    options = {}
+    for name, x, descale in zip("qkv", inputs, descales, strict=True):
+        if descale is None or tensor(name, x).dtype is not torch.float8_e4m3fn:
+            continue
+        shape, given = (batch, inputs[1].shape[-2]), tensor(f"{name}_descale", descale).shape
+        if len(given) > 2 or any(n not in (1, full) for n, full in zip(given[::-1], shape[::-1], strict=False)):
+            raise ValueError(
+                f"{name}_descale has shape {list(given)}, but must broadcast to [batch, key heads] = {list(shape)}"
+            )
+        options[f"{name}_scale"] = descale.float().expand(shape)
+    return options
 
 
-def _restored(result: Result, packed: bool) -> Result:
-    out, lse = result[0].transpose(1, 2).contiguous(), result[1]
-    return (out[0], lse[0]) if packed else (out, lse)
-
-
-def _with_values(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def with_values(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """`qv` is scored against the values, which makes them the keys' first columns. Often they already lie there."""
     if qv is None:
         return q, k, v
+    if k.dtype is torch.float8_e4m3fn:
+        raise TypeError(f"qv is given, so k cannot have type {k.dtype}; convert the inputs to 16 bits")
     dim = v.shape[-1]
     adjacent = k.stride() == v.stride() and k.stride(-1) == 1 and k.data_ptr() == v.data_ptr() + dim * v.element_size()
     if adjacent and not torch.is_grad_enabled() and k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr():
@@ -57,160 +68,109 @@ def _with_values(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Te
     return torch.cat([qv, q], -1), both, both[..., :dim]
 
 
-def batched(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any], qv: Tensor | None = None, packed: bool = False
-) -> Result:
-    q, k, v = (_heads_first(name, x, packed) for name, x in zip("qkv", _with_values(q, k, v, qv), strict=True))
-    return _restored(attention(q, k, v, mask, return_lse=True, **options), packed)
+def unbound(name: str, packed: Tensor, count: int) -> tuple[Tensor, ...]:
+    """The tensors that were stacked before the heads."""
+    if tensor(name, packed).dim() < 4 or packed.shape[-3] != count:
+        raise ValueError(f"{name} has shape {list(packed.shape)}, but must be [..., {count}, heads, dim]")
+    return packed.unbind(-3)
 
 
-class Segments(NamedTuple):
-    """Sequences packed end to end, of which only the first `used` tokens may count."""
+class Call(NamedTuple):
+    """Its tensors are in anymask's layout. Those that its methods take and give are in FlashAttention's."""
 
-    offsets: Tensor
-    used: Tensor | None = None
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Mask
+    options: Options
+    rows: Layout
+    columns: Layout
 
-    def of_tokens(self, count: int) -> tuple[Tensor, Tensor]:
-        """Each token's sequence, and its place in it."""
-        tokens = torch.arange(count, device=self.offsets.device)
-        owners = torch.searchsorted(self.offsets[1:-1].contiguous(), tokens, right=True)
-        return owners, tokens - self.offsets[owners]
+    def forward(self) -> Result:
+        out, lse = attention(self.q, self.k, self.v, self.mask, return_lse=True, **self.options)
+        return self.rows.leave(out).contiguous(), self.rows.leave_lse(lse)
 
-    def is_used(self, x: Tensor) -> Tensor:
-        owners, places = self.of_tokens(len(x))
-        return places < (self.offsets.diff() if self.used is None else self.used)[owners]
+    @torch.no_grad()
+    def backward(self, d_out: Tensor, out: Tensor, lse: Tensor, gradients: tuple[Tensor | None, ...]) -> Tensor:
+        """Fills the gradients of q, k and v, and gives each row's d_out·out."""
+        rows, columns = self.rows, self.columns
+        results = rows.enter("out", out), rows.enter_lse(tensor("softmax_lse", lse))
+        found = attention_backward(rows.enter("dout", d_out), *self[:3], *results, self.mask, **self.options)
+        for name, given, own, layout in zip("qkv", gradients, found, (rows, columns, columns), strict=True):
+            own = layout.leave(own)
+            if given is None:
+                continue
+            if tensor(f"d{name}", given).shape != own.shape:
+                raise ValueError(f"d{name} has shape {list(given.shape)}, but must have {list(own.shape)}")
+            given.copy_(own)
+        return (d_out.float() * out).sum(-1).mT
 
-    def with_gaps(self) -> Tensor:
-        """Offsets in which each sequence is followed by one for its unused tokens."""
-        starts = self.offsets[:-1]
-        return torch.stack([starts, self.offsets[1:] if self.used is None else starts + self.used], 1).flatten()
+    @torch.no_grad()
+    def signed_weights(self) -> Tensor:
+        """`[batch, heads, queries, keys]`, negative where dropout drops them, with both lengths rounded up to 128.
+
+        It is for tests. Kernels never hold the weights, so they are read off from one-hot values.
+        """
+        keys = self.k.shape[2]
+        places = torch.arange(keys, device=self.k.device)
+        if isinstance(self.columns, Segments):
+            places, keys = self.columns.of_tokens()[1], int(self.columns.lengths().max())
+        elif isinstance(self.columns, Padded):
+            places = places - self.columns.padding[:, None, None]
+
+        def some(first: int) -> Tensor:
+            one_hot = places[..., None] == torch.arange(first, first + _WIDEST_VALUES, device=places.device)
+            v = one_hot.to(self.v.dtype).expand(*self.k.shape[:3], -1)
+            kept = attention(self.q, self.k, v, self.mask, return_lse=False, **self.options)
+            whole = attention(self.q, self.k, v, self.mask, return_lse=False, **self.options | {"dropout_p": 0.0})
+            return self.rows.leave(whole.where(kept != 0, -whole))
+
+        weights = torch.cat([some(first) for first in range(0, max(keys, 1), _WIDEST_VALUES)], -1)
+        if not isinstance(self.rows, Batched):
+            rows = self.rows if isinstance(self.rows, Segments) else self.rows.segments
+            places = torch.arange(int(rows.lengths().max()), device=places.device)
+            weights = picked(weights, rows.offsets[:-1, None] + places)
+            weights *= (places < rows.lengths()[:, None])[..., None, None]
+        return F.pad(weights.transpose(1, 2), (0, 0, 0, -weights.shape[1] % _WIDEST_VALUES))
 
 
-def packed(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    rows: Segments,
-    columns: Segments,
-    each: Mask,
-    options: dict[str, Any],
-    qv: Tensor | None = None,
-) -> Result:
-    if options.get("alibi_slopes") is not None:
-        alike = len(q) == len(k) and (rows.offsets is columns.offsets or torch.equal(rows.offsets, columns.offsets))
-        if not alike or options["alibi_slopes"].dim() != 1:
-            raise ValueError("alibi_slopes must be [heads] here, and cu_seqlens_q must equal cu_seqlens_k")
+def batched(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Call:
+    return _call(q, k, v, mask, options, Batched(), Batched())
+
+
+def packed(q: Tensor, k: Tensor, v: Tensor, rows: Segments, columns: Segments, each: Mask, options: Options) -> Call:
+    if len(rows.offsets) != len(columns.offsets):
+        raise ValueError(f"cu_seqlens_k has {len(columns.offsets)} offsets, but cu_seqlens_q has {len(rows.offsets)}")
+    if options.get("alibi_slopes") is not None and not _distances_hold(rows, columns, options["alibi_slopes"]):
+        padded = Padded(rows), Padded(columns)
+        return _call(q, k, v, each & ~masks.prefix(padded[1].padding), options, *padded)
     scales = [options.pop(f"{name}_scale", None) for name in "qkv"]
     if any(scale is not None for scale in scales):
         q, k, v = (_widened(*given) for given in zip((q, k, v), scales, (rows, columns, columns), strict=True))
     if rows.used is None and columns.used is None:
-        return batched(q, k, v, masks.ragged(rows.offsets, columns.offsets, each), options, qv, packed=True)
-    # Unused tokens lie between used ones, where a NaN would get into the products.
-    queries, keys = rows.is_used(q), columns.is_used(k)
-    q, k, v = (x.where(used[:, None, None], x.new_zeros(())) for x, used in ((q, queries), (k, keys), (v, keys)))
-    mask = masks.ragged(rows.with_gaps(), columns.with_gaps(), each) & masks.keys(keys)
-    return batched(q, k, v, mask, options, qv, packed=True)
+        return _call(q, k, v, masks.ragged(rows.offsets, columns.offsets, each), options, rows, columns)
+    rows, columns = rows._replace(used=rows.lengths()), columns._replace(used=columns.lengths())
+    mask = masks.ragged(rows.with_gaps(), columns.with_gaps(), each) & masks.keys(columns.is_used())
+    return _call(q, k, v, mask, options, rows, columns)
+
+
+def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options, rows: Layout, columns: Layout) -> Call:
+    return Call(rows.enter("q", q), columns.enter("k", k), columns.enter("v", v), mask, options, rows, columns)
+
+
+def _distances_hold(rows: Segments, columns: Segments, slopes: Tensor) -> bool:
+    """Whether ALiBi can treat all the sequences as one."""
+    if tensor("alibi_slopes", slopes).dim() != 1 or rows.tokens != columns.tokens:
+        return False
+    alike = rows.offsets is columns.offsets or torch.equal(rows.offsets, columns.offsets)
+    return alike and rows.used is None and columns.used is None
 
 
 def _widened(x: Tensor, scale: Tensor | None, segments: Segments) -> Tensor:
     """Scales for each packed sequence are applied here, since the kernel has one for each batch entry."""
-    if x.dtype != torch.float8_e4m3fn:
-        raise ValueError(f"q_descale, k_descale and v_descale are for 8-bit inputs, but they have type {x.dtype}")
     if scale is None:
-        return x.bfloat16()
-    by_token = scale[segments.of_tokens(len(x))[0]].repeat_interleave(x.shape[1] // scale.shape[1], 1)
-    return (x.float() * by_token[..., None]).bfloat16()
-
-
-def paged(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    table: Tensor,
-    lengths: Tensor,
-    offsets: Tensor | None,
-    mask: Mask,
-    options: dict[str, Any],
-) -> Result:
-    is_packed = offsets is not None
-    tensors = _heads_first("q", q, is_packed), _heads_first("k_cache", k_cache), _heads_first("v_cache", v_cache)
-    return _restored(
-        paged_attention(*tensors, table, lengths, mask, q_offsets=offsets, return_lse=True, **options), is_packed
-    )
-
-
-class Rotary(NamedTuple):
-    cos: Tensor | None
-    sin: Tensor | None
-    interleaved: bool
-    starts: Tensor | None = None  # of each request, if not its length in the cache
-
-    def apply(self, x: Tensor, starts: Tensor, offsets: Tensor | None, advances: bool) -> Tensor:
-        """Turns the first columns of `x` by each token's position, or by that of its request's first."""
-        if self.cos is None or self.sin is None:
-            return x
-        starts = starts if self.starts is None else self.starts
-        if offsets is None:
-            positions = starts[:, None] + torch.arange(x.shape[1], device=x.device) * advances
-        else:
-            owners, places = Segments(offsets).of_tokens(len(x))
-            positions = starts[owners] + places * advances
-        cos, sin, half = self.cos[positions].unsqueeze(-2), self.sin[positions].unsqueeze(-2), self.cos.shape[-1]
-        axis, pairs = (-1, (half, 2)) if self.interleaved else (-2, (2, half))
-        a, b = x[..., : 2 * half].float().unflatten(-1, pairs).unbind(axis)
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
-        return torch.cat([turned.to(x.dtype), x[..., 2 * half :]], -1)
-
-
-class Cache(NamedTuple):
-    k: Tensor
-    v: Tensor
-    lengths: int | Tensor | None
-    entries: Tensor | None
-    left_padding: Tensor | None
-    table: Tensor | None
-
-    def pages_and_lengths(self, batch: int) -> tuple[Tensor, Tensor]:
-        """Without a table, each batch entry is one page."""
-        if self.table is not None:
-            refuse(cache_batch_idx=self.entries is not None)
-        entries = torch.arange(batch, device=self.k.device) if self.entries is None else self.entries
-        table = entries[:, None] if self.table is None else self.table
-        lengths = table.shape[1] * self.k.shape[1] if self.lengths is None else self.lengths
-        return table, lengths if isinstance(lengths, Tensor) else table.new_full((batch,), lengths)
-
-
-@torch.no_grad()
-def cached(
-    q: Tensor,
-    cache: Cache,
-    k: Tensor | None,
-    v: Tensor | None,
-    rotary: Rotary,
-    causal: bool,
-    window_size: tuple[int, int],
-    options: dict[str, Any],
-    chunk: int = 0,
-    qv: Tensor | None = None,
-    q_offsets: Tensor | None = None,
-    k_offsets: Tensor | None = None,
-) -> Result:
-    if (k is None) != (v is None) or (rotary.cos is None) != (rotary.sin is None):
-        raise ValueError("k and v must be given together, and so must rotary_cos and rotary_sin")
-    table, lengths = cache.pages_and_lengths(len(q) if q_offsets is None else len(q_offsets) - 1)
-    if k is not None and v is not None:
-        if cache.lengths is None:
-            raise ValueError("k is given, so cache_seqlens must say where it goes")
-        q = rotary.apply(q, lengths, q_offsets, advances=causal or chunk > 0 or max(window_size) >= 0)
-        k = rotary.apply(k, lengths, k_offsets, advances=True)
-        lengths = lengths + (k.shape[1] if k_offsets is None else k_offsets.diff())
-        new = [_heads_first(name, x, k_offsets is not None) for name, x in (("k", k), ("v", v))]
-        caches = _heads_first("k_cache", cache.k), _heads_first("v_cache", cache.v)
-        append_to_cache(new[0], new[1], *caches, table, lengths, q_offsets=k_offsets)
-    elif rotary.cos is not None:
-        raise ValueError("rotary_cos is given without k and v, the tokens that it would turn")
-    mask = mask_of(causal, window_size, chunk)
-    if cache.left_padding is not None:
-        refuse(attention_chunk=chunk > 0)
-        mask &= ~masks.prefix(cache.left_padding)
-    return paged(*_with_values(q, cache.k, cache.v, qv), table, lengths, q_offsets, mask, options)
+        return x.bfloat16() if x.dtype is torch.float8_e4m3fn else x
+    if x.shape[-2] % scale.shape[1] != 0:
+        raise ValueError(f"k has {scale.shape[1]} heads, which must divide q's {x.shape[-2]}")
+    by_token = picked(scale, segments.of_tokens()[0]).repeat_interleave(x.shape[-2] // scale.shape[1], 1)
+    return (x.float() * by_token.view(*x.shape[:-1], 1)).bfloat16()

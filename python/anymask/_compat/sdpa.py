@@ -1,15 +1,20 @@
 """PyTorch's `scaled_dot_product_attention`, and the tensor masks that it shares with the transformers adapter."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import masks
+from .._expression import alignment_of
 from .._mask import Mask
 from .._native import is_traced, optional_tensor, tensor
 from .._ops.attention import attention
+from .._ops.jagged import is_jagged
 from .._plan import Plan, plan
+from .._sharded import is_sharded, on_local_shards
 
 _FEW_QUERIES = 64
 
@@ -34,7 +39,7 @@ class TensorMask(NamedTuple):
         values = given.detach()[tuple(slice(1 if stride == 0 else None) for stride in given.stride())]
         hidden = values <= torch.finfo(values.dtype).min
         visible = ~masks.dense(hidden)
-        if given.requires_grad or q.shape[2] <= _FEW_QUERIES:
+        if given.requires_grad or statically_known_true(q.shape[2] <= _FEW_QUERIES):
             return TensorMask(None, planned(visible))
         only_hides = values.count_nonzero() == hidden.count_nonzero()
         if given.is_cpu and not is_traced(given):
@@ -60,13 +65,34 @@ def scaled_dot_product_attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
     """As `torch.nn.functional.scaled_dot_product_attention`, on tensors `[..., heads, length, dim]`.
 
     `is_causal` is aligned to the top left. `attn_mask` is boolean or additive, and the tiles that it hides are skipped.
     """
+    options = {"dropout_p": dropout_p, "scale": scale}
+    causal = masks.causal("top_left") if is_causal else None
+    if (alignment := alignment_of(attn_mask)) is not None:
+        causal = masks.causal(alignment) if causal is None else causal & masks.causal(alignment)
+        _check_causal_bias(attn_mask, query, key)
+        attn_mask = None
+    if is_jagged(query):
+        if attn_mask is not None:
+            raise ValueError("attn_mask cannot be given with jagged tensors; pad them")
+        return attention(query, key, value, causal, **options)  # type: ignore[call-overload,no-any-return]
+    attend: Any = partial(on_local_shards, _attend) if is_sharded(query) else _attend
+    out: Tensor = attend(
+        query=query, key=key, value=value, attn_mask=attn_mask, causal=causal, enable_gqa=enable_gqa, **options
+    )
+    return out
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, causal: Mask | None, enable_gqa: bool,
+    **options: Any,
+) -> Tensor:  # fmt: skip
     given = {"query": query, "key": key, "value": value}
     for name, x in given.items():
         if not isinstance(x, Tensor) or x.is_nested:
@@ -83,13 +109,22 @@ def scaled_dot_product_attention(
     batch = _common("leading dims", given, [x.shape[:-3] for x in (q, k, v)])
     q, k, v = (_flatten(x, batch) for x in (q, k, v))
 
-    causal = masks.causal("top_left") if is_causal else None
     if attn_mask is None:
-        out = attention(q, k, v, causal, dropout_p=dropout_p, scale=scale)
+        out: Tensor = attention(q, k, v, causal, return_lse=False, **options)
     else:
         mask = _checked_mask(attn_mask, rank, batch, (*q.shape[1:3], k.shape[2]))
-        out = TensorMask.of(mask, q, k, causal).attend(mask, q, k, v, dropout_p=dropout_p, scale=scale)
+        out = TensorMask.of(mask, q, k, causal).attend(mask, q, k, v, **options)
     return out.view((*batch, *out.shape[1:])[-rank:])
+
+
+def _check_causal_bias(bias: Any, query: Tensor, key: Tensor) -> None:
+    if is_jagged(query) or min(tensor("query", query).dim(), tensor("key", key).dim()) < 2:
+        return
+    if (bias.seq_len_q, bias.seq_len_kv) != (query.shape[-2], key.shape[-2]):
+        raise ValueError(
+            f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, but there are {query.shape[-2]} "
+            f"and {key.shape[-2]}; make it for these lengths"
+        )
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:

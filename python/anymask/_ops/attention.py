@@ -8,10 +8,12 @@ from torch.autograd import forward_ad
 
 from .. import _C
 from .._expression import as_expression
-from .._native import context, is_traced, optional_tensor, optional_view, tensor, view
+from .._native import context, is_traced, optional_tensor, tensor, view
 from .._plan import AnyMask, Plan, plan_arguments, tabulated
-from .operators import attend, copy_into, empty_lse, empty_out
-from .options import Options, make_options
+from .._sharded import is_sharded, on_local_shards
+from .jagged import is_jagged, on_packed_values
+from .operators import attend, attend_backward, copy_into, empty_lse, empty_out
+from .options import NO_OPTIONS, Options, make_options, with_scale_folded
 
 
 @overload
@@ -29,7 +31,7 @@ def attention(  # type: ignore[misc]
     mask: AnyMask = None,
     *,
     kv_lengths: Tensor | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
@@ -43,6 +45,7 @@ def attention(  # type: ignore[misc]
     out: Tensor | None = None,
     backend: str | None = None,
     batch_invariant: bool = False,
+    dropout_seed: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention under any mask, on tensors `[batch, heads, length, dim]` of any strides.
 
@@ -61,16 +64,26 @@ def attention(  # type: ignore[misc]
         out: Where to write the result, when no gradient is needed.
         backend: `"hopper"`, `"portable"` or `"cpu"`; `None` picks the fastest that fits.
         batch_invariant: Makes the bits of a batch entry's result independent of the other entries.
+        dropout_seed: One int64 on the device, to draw dropout from in place of the generator.
     """
+    if type(q) is not Tensor and (is_sharded(q) or is_jagged(q)):
+        return _on_plain_tensors(
+            q=q, k=k, v=v, mask=mask, kv_lengths=kv_lengths, scale=scale, bias=bias, alibi_slopes=alibi_slopes,
+            softcap=softcap, sinks=sinks, dropout_p=dropout_p, deterministic=deterministic, q_scale=q_scale,
+            k_scale=k_scale, v_scale=v_scale, return_lse=return_lse, out=out, backend=backend,
+            batch_invariant=batch_invariant, dropout_seed=dropout_seed,
+        )  # fmt: skip
     q, k, v = tensor("q", q), tensor("k", k), tensor("v", v)
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
+    if scale is not None and isinstance(scale, Tensor):
+        q, scale = with_scale_folded(q, scale)
     if forward_ad._current_level >= 0:
         _refuse_tangents(q, k, v, bias, sinks)
     options = make_options(
         q, bias, alibi_slopes, sinks, scale, softcap, backend,
-        scales=(q_scale, k_scale, v_scale), dropout_p=dropout_p, deterministic=deterministic,
-        batch_invariant=batch_invariant,
+        scales=(q_scale, k_scale, v_scale), dropout_p=dropout_p, dropout_seed=dropout_seed,
+        deterministic=deterministic, batch_invariant=batch_invariant,
     )  # fmt: skip
     needs_grad = torch.is_grad_enabled() and _any_requires_grad(q, k, v, options)
     if needs_grad and q.dtype is torch.float8_e4m3fn:
@@ -86,13 +99,22 @@ def attention(  # type: ignore[misc]
 
     if not isinstance(mask, Plan):
         mask = tabulated(as_expression(mask), q, k)
-    core = options.to_core(None if mask is None else mask._to_core(), optional_tensor("kv_lengths", kv_lengths))
+    if options is NO_OPTIONS and kv_lengths is None and mask is not None:
+        core = mask._plain_options()
+    else:
+        core = options.to_core(None if mask is None else mask._to_core(), optional_tensor("kv_lengths", kv_lengths))
     result = empty_out(q, v) if out is None else out
     lse = empty_lse(q) if return_lse else None
-    _C.attention(view(q), view(k), view(v), (view(result), optional_view(lse)), core, context(q))
+    _C.attention(view(q), view(k), view(v), (view(result), None if lse is None else view(lse)), core, context(q))
     if out is not None:
         torch.autograd.graph.increment_version(out)
     return result if lse is None else (result, lse)
+
+
+def _on_plain_tensors(**arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
+    unwrap: Any = on_local_shards if is_sharded(arguments["q"]) else on_packed_values
+    results: Tensor | tuple[Tensor, Tensor] = unwrap(attention, **arguments)
+    return results
 
 
 def attention_backward(
@@ -106,31 +128,40 @@ def attention_backward(
     *,
     d_lse: Tensor | None = None,
     kv_lengths: Tensor | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     deterministic: bool = False,
     backend: str | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`dq, dk, dv`, for schedules that call the backward pass themselves.
 
     `out` and `lse` may be those of more keys than `k`, as `merge` gives them. `dk` and `dv` are then those of these
-    keys, and `dq` is their share. The options are as in `attention`.
+    keys, and `dq` is their share. The options are as in `attention`; dropout needs that call's `dropout_seed`.
     """
     q, k, v = tensor("q", q), tensor("k", k), tensor("v", v)
     given = tensor("d_out", d_out), optional_tensor("d_lse", d_lse), tensor("out", out), tensor("lse", lse)
-    options = make_options(q, bias, alibi_slopes, sinks, scale, softcap, backend, deterministic=deterministic)
-    dq, dk, dv, _, _ = torch.ops.anymask.attention_backward(
-        *given, [False, False], q, k, v, *plan_arguments(mask, q, k, kv_lengths), *options
-    )
-    return dq, dk, dv
+    if dropout_p and dropout_seed is None:
+        raise ValueError(f"dropout_p is {dropout_p}, which needs the dropout_seed that the forward pass was given")
+    scaled, number = with_scale_folded(q, scale) if isinstance(scale, Tensor) else (q, scale)
+    options = make_options(
+        q, bias, alibi_slopes, sinks, number, softcap, backend,
+        dropout_p=dropout_p, dropout_seed=dropout_seed, deterministic=deterministic,
+    )  # fmt: skip
+    planned = plan_arguments(mask, q, k, kv_lengths)
+    dq, dk, dv, _, _ = attend_backward(*given, [False, False], scaled, k, v, *planned, *options)
+    return dq if scaled is q else (dq.float() * scale).to(dq.dtype), dk, dv
 
 
 def autocast(x: Tensor) -> Tensor:
     kind = x.device.type
-    eligible = x.is_floating_point() and x.element_size() in (2, 4) and torch.is_autocast_enabled(kind)
+    eligible = (
+        x.is_floating_point() and x.element_size() in (2, 4) and not x.is_meta and torch.is_autocast_enabled(kind)
+    )
     return x.to(torch.get_autocast_dtype(kind)) if eligible else x
 
 

@@ -40,7 +40,7 @@ def explain(
     mask: AnyMask = None,
     *,
     kv_lengths: Tensor | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
@@ -54,17 +54,19 @@ def explain(
     out: Tensor | None = None,
     backend: str | None = None,
     batch_invariant: bool = False,
+    dropout_seed: Tensor | None = None,
 ) -> Explanation:
     """What `attention` would do with the same arguments. It plans the mask and waits for the GPU, but runs no
     attention, and leaves PyTorch's random generator as it was."""
     given = {"q": tensor("q", q), "k": tensor("k", k), "v": tensor("v", v)}
     cast = {name: autocast(x.detach()) for name, x in given.items()}
     q, k, v = cast.values()
+    scale = scale.detach() if isinstance(scale, Tensor) else scale
     with torch.random.fork_rng([q.device] if q.is_cuda else []):
         options = make_options(
             q, bias, alibi_slopes, sinks, scale, softcap, backend,
-            scales=(q_scale, k_scale, v_scale), dropout_p=dropout_p, deterministic=deterministic,
-            batch_invariant=batch_invariant,
+            scales=(q_scale, k_scale, v_scale), dropout_p=dropout_p, dropout_seed=dropout_seed,
+            deterministic=deterministic, batch_invariant=batch_invariant,
         )  # fmt: skip
     optional_tensor("out", out)
     known: Any = mask if isinstance(mask, Plan) else tabulated(as_expression(mask), q, k)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._native import context, define_operator, optional_view, tensor, view
-from .operators import empty_lse, refuse_second_derivatives
+from .._native import context, optional_view, tensor, view
+from .._operator import define_operator, refuse_second_derivatives
+from .operators import empty_lse
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -21,7 +22,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     lses = [tensor(f"lses[{n}]", x) for n, x in enumerate(lses)]
     if not outs or len(outs) != len(lses):
         raise ValueError(f"outs has {len(outs)} parts and lses has {len(lses)}; each needs one for every part")
-    out, lse = torch.ops.anymask.merge(outs, lses)
+    out, lse = _merge(outs, lses)
     return out, lse
 
 
@@ -50,23 +51,31 @@ def _backward(*tensors: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[list[Tensor], list[Tensor]], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[0], *inputs[1])
+    ctx.save_for_backward(output[0], *inputs[0], *inputs[1])
 
 
 def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    out, lse, *parts = ctx.saved_tensors
+    out, *parts = ctx.saved_tensors
     count = len(parts) // 2
-    pairs = [torch.ops.anymask.merge_backward(parts[n], parts[count + n], out, lse, d_out, d_lse) for n in range(count)]
+    # A huge LSE has swallowed the logarithm of its sum, so the parts' are taken relative to their own largest.
+    lses = torch.stack(parts[count:])
+    lses = lses - lses.amax(0).nan_to_num(neginf=0.0)
+    lse = lses.logsumexp(0)
+    pairs = [_merge_backward(parts[n], lses[n], out, lse, d_out, d_lse) for n in range(count)]
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
-define_operator("merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _forward, _empty_results)
-torch.library.register_autograd("anymask::merge", _differentiate, setup_context=_save)
-
-define_operator(
+_merge = define_operator(
+    "merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
+    _forward,
+    _empty_results,
+    differentiate=_differentiate,
+    save=_save,
+)
+_merge_backward = define_operator(
     "merge_backward(Tensor part, Tensor part_lse, Tensor out, Tensor lse, Tensor d_out, Tensor d_lse) "
     "-> (Tensor, Tensor)",
     _backward,
     _empty_gradients,
+    differentiate=refuse_second_derivatives,
 )
-torch.library.register_autograd("anymask::merge_backward", refuse_second_derivatives)

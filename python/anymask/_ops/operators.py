@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._native import context, define_operator, is_traced, optional_view, view
-from .._plan import PLAN_SCHEMA, Plan
-from .options import OPTIONS_SCHEMA, Options
+from .._native import context, is_traced, optional_view, view
+from .._operator import Rule, define_operator, refuse_second_derivatives
+from .._plan import PLAN_SCHEMA, Plan, serves_any_batch
+from .._sharded import axes_of
+from .options import OPTION_TENSORS, OPTIONS_SCHEMA, Options
 
-_OPTION_TENSORS = 7
 _CALL = f"Tensor q, Tensor k, Tensor v, {PLAN_SCHEMA}, {OPTIONS_SCHEMA}"
 
 
 def empty_out(q: Tensor, v: Tensor) -> Tensor:
     """It follows the memory layout of `q`."""
     dtype = torch.bfloat16 if q.dtype is torch.float8_e4m3fn else None
-    if q.dim() != 4 or v.dim() != 4 or q.shape[3] in (v.shape[3], 0):
+    if q.dim() != 4 or v.dim() != 4 or q.size(3) in (v.size(3), 0):
         return torch.empty_like(q, dtype=dtype)
     return torch.empty_like(q[..., :1].expand(-1, -1, -1, v.shape[3]), dtype=dtype)
 
@@ -82,8 +83,8 @@ def _backward(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, storage, ctx.expression, ctx.integers, *options = inputs
-    ctx.save_for_backward(*output, q, k, v, storage, *options[:_OPTION_TENSORS])
-    ctx.constants = options[_OPTION_TENSORS:]
+    ctx.save_for_backward(*output, q, k, v, storage, *options[:OPTION_TENSORS])
+    ctx.constants = options[OPTION_TENSORS:]
     ctx.set_materialize_grads(False)
 
 
@@ -92,7 +93,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     options, needs = Options(*tensors, *ctx.constants), Options(*ctx.needs_input_grad[6:])
     wanted = [bool(needs.bias), bool(needs.sinks)]
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    dq, dk, dv, d_bias, d_sinks = torch.ops.anymask.attention_backward(
+    dq, dk, dv, d_bias, d_sinks = attend_backward(
         d_out, d_lse, out, lse, wanted, q, k, v, storage, ctx.expression, ctx.integers, *options
     )
     d_bias = d_bias.to(options.bias) if wanted[0] else None
@@ -113,23 +114,47 @@ class _EagerAttention(torch.autograd.Function):
 def attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     """The operator, with gradients. Its autograd wrapper takes the host longer than a short kernel takes the GPU, so a
     call that nothing traces goes around it."""
-    must_be_seen = q.is_meta or is_traced(q) or is_traced(k) or is_traced(v)
-    call: Any = torch.ops.anymask.attention if must_be_seen else _EagerAttention.apply
+    must_be_seen = is_traced(q) or is_traced(k) or is_traced(v)
+    call: Any = _operator if must_be_seen else _EagerAttention.apply
     out, lse = call(q, k, v, *rest)
     return out, lse
 
 
-def refuse_second_derivatives(ctx: Any, *gradients: Any) -> None:
-    raise RuntimeError("anymask has no second derivatives")
+def _as_one_batch(operator: Rule, count: int, axes: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
+    """The `vmap` rule that joins the mapped axis to the batch, if no mask or option tells entries apart."""
+    *tensors, storage, expression, integers = arguments[: -len(Options._fields)]
+    options = Options(*arguments[-len(Options._fields) :])
+    wants_more = any(any(x) for x in tensors if isinstance(x, list))
+    for name, x in zip(Options._fields, options, strict=True):
+        batch = axes_of(name).batch
+        if isinstance(x, Tensor) and batch is not None and x.dim() >= -batch and x.shape[batch] != 1:
+            return None
+    is_mapped = any(isinstance(axis, int) for axis in axes[len(tensors) :])
+    if is_mapped or wants_more or options.dropout_p or count == 0 or not serves_any_batch(expression, integers):
+        return None
+
+    def joined(x: Any, axis: int | None) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        return (x.expand(count, *x.shape) if axis is None else x.movedim(axis, 0)).flatten(0, 1)
+
+    results = operator(*map(joined, tensors, axes), storage, expression, integers, *options)
+    return tuple(x.unflatten(0, (count, len(x) // count)) for x in results)
 
 
-define_operator(f"attention({_CALL}) -> (Tensor, Tensor)", _forward, _empty_results)
-torch.library.register_autograd("anymask::attention", _differentiate, setup_context=_save)
-
-define_operator(
+_operator = define_operator(
+    f"attention({_CALL}) -> (Tensor, Tensor)",
+    _forward,
+    _empty_results,
+    differentiate=_differentiate,
+    save=_save,
+    vmap=_as_one_batch,
+)
+attend_backward = define_operator(
     f"attention_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, bool[] wanted, {_CALL}) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _empty_gradients,
+    differentiate=refuse_second_derivatives,
+    vmap=_as_one_batch,
 )
-torch.library.register_autograd("anymask::attention_backward", refuse_second_derivatives)

@@ -10,11 +10,12 @@ from .. import _C
 from .._encoding import decode, encode
 from .._expression import as_expression
 from .._mask import Mask
-from .._native import context, define_operator, is_traced, optional_tensor, optional_view, tensor, view
+from .._native import context, is_traced, optional_tensor, optional_view, tensor, view
+from .._operator import define_operator
 from .._plan import PLAN_SCHEMA, AnyMask, Plan, plan_arguments
 from .attention import autocast
 from .operators import copy_into, empty_lse, empty_out
-from .options import OPTIONS_SCHEMA, Options, make_options
+from .options import OPTIONS_SCHEMA, Options, make_options, with_scale_folded
 
 
 class _Cache(NamedTuple):
@@ -55,7 +56,7 @@ def paged_attention(  # type: ignore[misc]
     *,
     q_offsets: Tensor | None = None,
     batch_invariant: bool = False,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
@@ -88,6 +89,8 @@ def paged_attention(  # type: ignore[misc]
     tree = as_expression(mask)
     if q.dtype != k_cache.dtype:
         q = autocast(q)
+    if scale is not None and isinstance(scale, Tensor):
+        q, scale = with_scale_folded(q, scale)
     scales = q_scale, k_scale, v_scale
     options = make_options(
         q, bias, alibi_slopes, sinks, scale, softcap, backend, scales=scales, batch_invariant=batch_invariant
@@ -105,6 +108,20 @@ def paged_attention(  # type: ignore[misc]
     if out is not None:
         torch.autograd.graph.increment_version(out)
     return result if lse is None else (result, lse)
+
+
+def check_paged_attention(
+    q: Tensor, cache: tuple[Any, ...], mask: Mask, *, scale: Any, softcap: Any, alibi_slopes: Any = None, **more: Any
+) -> None:
+    """Raises for whatever `paged_attention` would, so that a caller can know before it appends to the cache."""
+    if is_traced(q):
+        return
+    q = q if q.dtype == cache[0].dtype else autocast(q)
+    if isinstance(scale, Tensor):
+        q, scale = with_scale_folded(q, scale)
+    scales = more.get("q_scale"), more.get("k_scale"), more.get("v_scale")
+    options = make_options(q, None, alibi_slopes, None, scale, softcap, None, scales=scales)
+    _C.check_paged_attention(view(q), _cache(*cache).to_core(), options.to_core(mask._to_core()))
 
 
 def append_to_cache(
@@ -142,7 +159,7 @@ def key_weights(
     mask: AnyMask = None,
     *,
     kv_lengths: Tensor | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
@@ -154,6 +171,8 @@ def key_weights(
     `lse`, the mask and the options are those of the `attention` call. The weights are never held in memory.
     """
     q, k, lse = autocast(tensor("q", q).detach()), autocast(tensor("k", k).detach()), tensor("lse", lse).detach()
+    if isinstance(scale, Tensor):
+        q, scale = with_scale_folded(q, scale.detach())
     options = make_options(q, bias, alibi_slopes, sinks, scale, softcap, backend)
     add_up = torch.ops.anymask.key_weights if is_traced(q) else _key_weights
     with torch.no_grad():

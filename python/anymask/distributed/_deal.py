@@ -31,13 +31,13 @@ class Deal(NamedTuple):
     def share_sent(self) -> float:
         """The keys and values that travel, as a share of those that an all-gather would send."""
         ranks = len(self.work)
-        foreign = self.owners[:, None] != torch.arange(ranks)[:, None]
+        foreign = self.owners[:, None] != torch.arange(ranks, device="cpu")[:, None]
         return int((self.needs & foreign).sum()) / max(int(foreign.sum()), 1)
 
 
 def deal(
     mask: Mask | None, length: int, ranks: int, *, batch: int = 1, heads: int = 1, kv_heads: int | None = None,
-    device: torch.device | str | None = None,
+    device: torch.device | str | int | None = None,
 ) -> Deal:  # fmt: skip
     """Gives each rank as many tokens, and nearly as much work, as the others. It waits for the GPU.
 
@@ -50,7 +50,7 @@ def deal(
     finest = max(2 if tiles % 2 == 0 and tiles >= 16 else 1, -(-length // (_TILE * _MOST_BLOCKS)))
     block = _TILE * next((n for n in _divisors(tiles) if n >= finest), tiles)
 
-    nothing = torch.empty((), device=device or (None if mask is None else mask._device()))
+    nothing = torch.empty((), device=_native.device_or(device, None if mask is None else mask._device()))
     planned = plan(mask, nothing.expand(batch, heads, length, 1), nothing.expand(batch, kv_heads or heads, length, 1))
     core = planned._to_core()
     counts = nothing.new_empty(core.batch, length // block, length // block, dtype=torch.int32)
@@ -65,11 +65,11 @@ def deal(
         if _imbalance(work) <= _GOOD_ENOUGH:
             break
     assert best is not None
-    by_block = torch.tensor(best[0]).repeat_interleave(rows.shape[1] // len(best[0][0]), 1)
+    by_block = torch.tensor(best[0], device="cpu").repeat_interleave(rows.shape[1] // len(best[0][0]), 1)
     seen = counts.new_zeros(len(counts), ranks, counts.shape[2]).scatter_add_(
         1, by_block[..., None].expand_as(counts), counts
     )
-    return Deal(block, by_block, seen > 0, torch.tensor(best[1]))
+    return Deal(block, by_block, seen > 0, torch.tensor(best[1], device="cpu"))
 
 
 def _deal_runs(entries: list[list[int]], ranks: int) -> tuple[list[list[int]], list[int]]:

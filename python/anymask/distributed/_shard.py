@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import masks
 from .._mask import Mask
+from .._native import device_or
 from .._plan import Plan, plan
 from ._deal import Deal, deal
 
@@ -38,7 +39,7 @@ class Shard:
         own, wanted = owners == self.rank, needs[:, self.rank]
         self._blocks = max(int(wanted.sum(1).max()), 1)
         own_places = own.flatten().cumsum(0).view_as(own) - 1
-        wanted_places = wanted.cumsum(1) - 1 + self._blocks * torch.arange(batch)[:, None]
+        wanted_places = wanted.cumsum(1) - 1 + self._blocks * torch.arange(batch, device="cpu")[:, None]
         outgoing = [own_places[own & needs[:, rank]] for rank in range(ranks)]
         incoming = [wanted_places[wanted & (owners == rank)] for rank in range(ranks)]
         self._outgoing, self._incoming = torch.cat(outgoing).to(device), torch.cat(incoming).to(device)
@@ -68,7 +69,7 @@ class Shard:
         return torch.cat(parts.unbind(), dim).take_along_dim(order, dim)
 
     def _tokens_of(self, blocks: Tensor) -> Tensor:
-        return (blocks[..., None] * self.deal.block + torch.arange(self.deal.block)).flatten(1)
+        return (blocks[..., None] * self.deal.block + torch.arange(self.deal.block, device="cpu")).flatten(1)
 
     @staticmethod
     def _along(indices: Tensor, x: Tensor, dim: int, length: int) -> Tensor:
@@ -109,12 +110,12 @@ class Shard:
 
 def shard(
     mask: Mask | None, length: int, *, batch: int = 1, heads: int = 1, kv_heads: int | None = None,
-    device: torch.device | str | None = None, group: dist.ProcessGroup | None = None,
+    device: torch.device | str | int | None = None, group: dist.ProcessGroup | None = None,
 ) -> Shard:  # fmt: skip
     """This rank's share of `batch` sequences of `length`. Every rank of `group` must give the same mask.
 
     `device` defaults to that of the mask's tensors. `heads` and `kv_heads` matter only if the mask has a head axis.
     """
-    where = torch.empty((), device=device or (None if mask is None else mask._device())).device
+    where = device_or(device, None if mask is None else mask._device())
     dealt = deal(mask, length, dist.get_world_size(group), batch=batch, heads=heads, kv_heads=kv_heads, device=where)
     return Shard(dealt, mask, (batch, heads, kv_heads or heads), where, group)

@@ -1,12 +1,11 @@
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .. import _C
-from .._native import context, define_operator, integer, tensor, view
-from .._ops.operators import refuse_second_derivatives
+from .._native import context, integer, tensor, view
+from .._operator import Rule, define_operator, random_seed, refuse_second_derivatives
 
 if TYPE_CHECKING:
     from .._C import View
@@ -21,14 +20,14 @@ def sample(
     length: int,
     keep: int,
     *,
-    device: torch.device | str,
+    device: torch.device | str | int,
     generator: torch.Generator | None = None,
 ) -> Tensor:
     """int64 `[layers, batch, keep]`: uniform subsets of `length` tokens, ascending."""
     for name, size in (("layers", layers), ("batch", batch), ("length", length), ("keep", keep)):
         if integer(name, size) < 0:
             raise ValueError(f"{name} is {size}, but must not be negative")
-    seed = torch.randint(1 << 62, (), device=device if generator is None else generator.device, generator=generator)
+    seed = random_seed(device if generator is None else generator.device, generator)
     kept: Tensor = _ops.sample_tokens(seed.to(device), layers, batch, length, keep)
     return kept
 
@@ -36,7 +35,7 @@ def sample(
 def gather(x: Tensor, kept: Tensor, batch_first: bool = True) -> Tensor:
     """The rows `kept[b, :]` of `x`, which is `[batch, length, ...]`, or else `[length, batch, ...]`."""
     rows = _as_rows("x", x, batch_first)
-    return _like(_ops.gather_tokens(rows, tensor("kept", kept)), x, batch_first)
+    return _like(_gather(rows, tensor("kept", kept)), x, batch_first)
 
 
 def scatter(x: Tensor, part: Tensor, kept: Tensor, batch_first: bool = True) -> Tensor:
@@ -46,7 +45,7 @@ def scatter(x: Tensor, part: Tensor, kept: Tensor, batch_first: bool = True) -> 
         raise ValueError(f"part has shape {list(part.shape)}, but its rows must be like those of x, {list(x.shape)}")
     if part.dtype != x.dtype:
         raise TypeError(f"part has type {part.dtype}, but must have the type of x, {x.dtype}")
-    return _like(_ops.scatter_tokens(rows, new_rows, tensor("kept", kept)), x, batch_first)
+    return _like(_scatter(rows, new_rows, tensor("kept", kept)), x, batch_first)
 
 
 def crop_mask(mask: Tensor, keep: int) -> Tensor:
@@ -112,14 +111,13 @@ def _rows_like(x: Tensor, count: int) -> Tensor:
     return x.new_empty(x.shape[0], count, x.shape[2])
 
 
-def _define(schema: str, allocate: Callable[..., Any], fill: Callable[..., None]) -> str:
+def _define(schema: str, allocate: Rule, fill: Rule, **rules: Rule) -> Rule:
     def run(*arguments: Any) -> Any:
         results = allocate(*arguments)
         fill(results, context(arguments[0]), *arguments)
         return results
 
-    define_operator(schema, run, allocate)
-    return "anymask::" + schema.partition("(")[0]
+    return define_operator(schema, run, allocate, **rules)
 
 
 def _keep(kept: Tensor) -> int:
@@ -148,33 +146,29 @@ _define(
     ),
     lambda out, on, mask, kept: _C.slice_mask(_bits(mask), view(kept), _bits(out), on),
 )
-_define(
+_gather_backward = _define(
     "gather_tokens_backward(Tensor d_part, Tensor kept, SymInt length) -> Tensor",
     lambda d_part, kept, length: _rows_like(d_part, length),
     lambda d_x, on, d_part, kept, length: _C.gather_backward(view(tensor("x", d_part)), view(kept), view(d_x), on),
+    differentiate=refuse_second_derivatives,
 )
-_define(
+_scatter_backward = _define(
     "scatter_tokens_backward(Tensor d_out, Tensor kept) -> (Tensor, Tensor)",
     lambda d_out, kept: (_rows_like(d_out, d_out.shape[1]), _rows_like(d_out, _keep(kept))),
     lambda both, on, d_out, kept: _C.scatter_backward(_bits(d_out), view(kept), _bits(both[0]), _bits(both[1]), on),
+    differentiate=refuse_second_derivatives,
 )
-torch.library.register_autograd(
-    _define(
-        "gather_tokens(Tensor x, Tensor kept) -> Tensor",
-        lambda x, kept: _rows_like(x, _keep(kept)),
-        lambda part, on, x, kept: _C.gather(_bits(x), view(kept), _bits(part), on),
-    ),
-    lambda ctx, d_part: (_ops.gather_tokens_backward(d_part, *ctx.saved_tensors, ctx.length), None),
-    setup_context=_save_kept,
+_gather = _define(
+    "gather_tokens(Tensor x, Tensor kept) -> Tensor",
+    lambda x, kept: _rows_like(x, _keep(kept)),
+    lambda part, on, x, kept: _C.gather(_bits(x), view(kept), _bits(part), on),
+    differentiate=lambda ctx, d_part: (_gather_backward(d_part, *ctx.saved_tensors, ctx.length), None),
+    save=_save_kept,
 )
-torch.library.register_autograd(
-    _define(
-        "scatter_tokens(Tensor x, Tensor part, Tensor kept) -> Tensor",
-        lambda x, part, kept: _rows_like(x, x.shape[1]),
-        lambda out, on, x, part, kept: _C.scatter(_bits(x), _bits(part), view(kept), _bits(out), on),
-    ),
-    lambda ctx, d_out: (*_ops.scatter_tokens_backward(d_out, *ctx.saved_tensors), None),
-    setup_context=_save_kept,
+_scatter = _define(
+    "scatter_tokens(Tensor x, Tensor part, Tensor kept) -> Tensor",
+    lambda x, part, kept: _rows_like(x, x.shape[1]),
+    lambda out, on, x, part, kept: _C.scatter(_bits(x), _bits(part), view(kept), _bits(out), on),
+    differentiate=lambda ctx, d_out: (*_scatter_backward(d_out, *ctx.saved_tensors), None),
+    save=_save_kept,
 )
-for _name in ("gather", "scatter"):
-    torch.library.register_autograd(f"anymask::{_name}_tokens_backward", refuse_second_derivatives)

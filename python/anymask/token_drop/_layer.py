@@ -107,13 +107,13 @@ class RandomTokenDrop(nn.Module):
             *narrowed[: len(names)],
             **dict(zip(kwargs, narrowed[len(names) :], strict=True)),
         )
-        part = result[0] if isinstance(result, tuple | list) else result
+        part = result[0] if isinstance(result, (tuple, list)) else result
         whole = scatter(x.to(part.dtype), part, kept, self.batch_first)
-        return (whole, *result[1:]) if isinstance(result, tuple | list) else whole
+        return (whole, *result[1:]) if isinstance(result, (tuple, list)) else whole
 
     def _lacks_batch(self, name: str, value: Any, length: int) -> bool:
         role = self._roles.get(name)
-        if role and isinstance(value, tuple | list):
+        if role and isinstance(value, (tuple, list)):
             return any(self._lacks_batch(name, part, length) for part in value)
         if not role or not isinstance(value, Tensor):
             return False
@@ -127,7 +127,7 @@ class RandomTokenDrop(nn.Module):
         if isinstance(value, Mask):
             return value.select(kept, length)
         role = self._roles.get(name)
-        if role and isinstance(value, tuple | list):
+        if role and isinstance(value, (tuple, list)):
             return type(value)(self._narrow(name, part, kept, length) for part in value)
         if not role or not isinstance(value, Tensor):
             return value

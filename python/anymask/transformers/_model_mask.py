@@ -44,20 +44,32 @@ class PlannedMask(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if function in _ABOUT_THE_TENSOR or getattr(function, "__self__", None) in _PROPERTIES:
                 return function(*args, **(kwargs or {}))
-            if function in (Tensor.contiguous, Tensor.detach) or (
-                function is Tensor.to and _stays(*args, **(kwargs or {}))
-            ):
+            if function in (Tensor.contiguous, Tensor.detach):
                 return args[0]
+            if function in _CONVERSIONS and isinstance(args[0], PlannedMask) and args[0]._dense is None:
+                converted = args[0]._converted(function, args[1:], kwargs or {})
+                if converted is not None:
+                    return converted
             args, kwargs = _pytree.tree_map_only(PlannedMask, PlannedMask.dense, (args, kwargs or {}))
         return function(*args, **kwargs)
 
+    def _converted(self, function: Callable[..., Tensor], args: Any, kwargs: Any) -> "PlannedMask | None":
+        """The mask in another floating type or on another device, as FSDP asks for before each layer."""
+        probe = function(torch.empty(0, dtype=self.dtype, device=self.device), *args, **kwargs)
+        if not probe.is_floating_point():
+            return None
+        if (probe.dtype, probe.device) == (self.dtype, self.device):
+            return self
+        result = probe.new_empty(()).expand(self.shape).as_subclass(PlannedMask)
+        result.mask = self.mask if probe.device == self.device else self.mask.to(probe.device)
+        result.planned, result._dense = self.planned.to(probe.device), None
+        return result
 
-def _stays(x: Any, *args: Any, **kwargs: Any) -> bool:
-    """Whether `x.to(...)` would change nothing."""
-    probe = torch.empty(0, dtype=x.dtype, device=x.device)
-    return isinstance(x, PlannedMask) and probe.to(*args, **kwargs) is probe
 
-
+_CONVERSIONS = (
+    *(Tensor.to, Tensor.type_as, Tensor.cuda, Tensor.cpu),
+    *(Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double),
+)
 _ABOUT_THE_TENSOR = (
     Tensor.dim,
     Tensor.size,
@@ -65,9 +77,30 @@ _ABOUT_THE_TENSOR = (
     Tensor.storage_offset,
     Tensor.numel,
     Tensor.is_floating_point,
+    Tensor.is_complex,
+    Tensor.element_size,
+    Tensor.get_device,
+    torch.is_floating_point,
+    torch.is_complex,
+    torch.numel,
 )
 _PROPERTIES = [
-    getattr(Tensor, name) for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda")
+    getattr(Tensor, name)
+    for name in (
+        "shape",
+        "ndim",
+        "dtype",
+        "device",
+        "layout",
+        "requires_grad",
+        "grad_fn",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_leaf",
+        "is_nested",
+        "is_sparse",
+    )
 ]
 
 

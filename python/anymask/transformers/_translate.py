@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from .. import masks
-from .._functions import Predicate
+from .._functions import Predicate, entry
 from .._mask import Mask
 
 _LONGEST = 10**9
@@ -28,13 +28,11 @@ class Places(NamedTuple):
 def translate(function: Predicate, places: Places) -> Mask:
     rule = _RULES.get(getattr(function, "__code__", None))
     if rule is None:
-        return masks.from_function(lambda b, h, i, j: function(b, h, _at(places.queries, b, i), _at(places.keys, b, j)))
+        return masks.from_function(
+            lambda b, h, i, j: function(b, h, entry(places.queries, b, i), entry(places.keys, b, j))
+        )
     values = [cell.cell_contents for cell in function.__closure__ or ()]
     return rule(places, **dict(zip(function.__code__.co_freevars, values, strict=True)))
-
-
-def _at(indices: Tensor, b: Tensor, n: Tensor) -> Tensor:
-    return indices[0][n] if len(indices) == 1 else indices[b, n]
 
 
 def _look_up(table: Tensor, indices: Tensor) -> Tensor:

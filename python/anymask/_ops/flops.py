@@ -1,0 +1,40 @@
+"""What `FlopCounterMode` counts. As for PyTorch's own attention, hidden pairs count too, so that figures compare."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from . import serving as _serving  # noqa: F401  (it defines the operators)
+
+Shape = Sequence[int]
+
+
+def _gemms(q: Shape, keys: int, *dims: int) -> int:
+    """Of one GEMM over all pairs for each of `dims`."""
+    return 2 * math.prod(q[:3]) * keys * sum(dims)
+
+
+def _forward(q: Shape, k: Shape, v: Shape, *rest: Any, **more: Any) -> int:
+    return _gemms(q, k[2], k[3], v[3])
+
+
+def _backward(*arguments: Any, **more: Any) -> int:
+    q, k, v = arguments[5:8]
+    return _gemms(q, k[2], *[k[3]] * 3, *[v[3]] * 2)  # S again, dQ and dK; dP and dV
+
+
+def _paged(q: Shape, k: Shape, v: Shape, page_table: Shape, *rest: Any, **more: Any) -> int:
+    return _gemms(q, page_table[1] * k[2], k[3], v[3])
+
+
+def _key_weights(q: Shape, k: Shape, *rest: Any, **more: Any) -> int:
+    return _gemms(q, k[2], k[3])
+
+
+register_flop_formula(torch.ops.anymask.attention)(_forward)
+register_flop_formula(torch.ops.anymask.attention_backward)(_backward)
+register_flop_formula(torch.ops.anymask.paged_attention)(_paged)
+register_flop_formula(torch.ops.anymask.key_weights)(_key_weights)
