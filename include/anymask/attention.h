@@ -50,7 +50,8 @@ struct AttentionOutputs {
 };
 
 /// Where the backward pass writes. Each has the shape of its input. `q`, `k` and `v` have its type too; `bias` and
-/// `sinks` are float32.
+/// `sinks` are float32. In latent attention, where the input `v` is the first columns of a `k` with over 256, `v` may
+/// be the same view of `k` here. That then gets the sum of the two gradients, in about half the time.
 struct AttentionGradients {
   Tensor q, k, v;
   OptionalTensor bias = {};

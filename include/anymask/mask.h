@@ -73,6 +73,10 @@ Mask ragged(const Tensor& q_offsets, const OptionalTensor& kv_offsets = {}, cons
 Mask intervals(const Tensor& starts, const Tensor& ends);
 /// grid[b, h, i / q_size, j / kv_size]; `grid` has rank 2 or 4.
 Mask blocks(const Tensor& grid, int64_t q_size, int64_t kv_size);
+/// j / kv_size is among chosen[b, h, i / q_size, :]; `chosen` has rank 4, or 3 without the heads. Each list is a set:
+/// its order is free, a repeat counts once, and an entry below 0 or past the keys is ignored.
+Mask indices(const Tensor& chosen, int64_t q_size = 1, int64_t kv_size = 1);
+
 /// On a row-major grid of 1 to 3 axes, i and j are within `radius` along each axis.
 Mask neighborhood(const std::vector<int64_t>& shape, const std::vector<int64_t>& radius);
 /// The last sizes[b] keys, by default as many as `parents` [B, nodes] has, are the nodes of a tree. A root's parent is

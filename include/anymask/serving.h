@@ -17,7 +17,7 @@ struct PagedCache {
   OptionalTensor q_offsets = {};
 };
 
-/// The mask may combine causal, the windows, chunked, prefix and tree. There is no dropout.
+/// The mask may combine causal, the windows, chunked, prefix, tree and one indices. There is no dropout.
 void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOutputs& outputs,
                      const AttentionOptions& options = {}, const Context& context = {});
 
@@ -36,5 +36,10 @@ void append_to_cache(const NewTokens& tokens, const PagedCache& cache, const Con
 /// of the attention call.
 void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tensor& totals,
                  const AttentionOptions& options = {}, const Context& context = {});
+
+/// For a mask with one `indices`, writes into `sums`, float32 in the shape of `chosen`, the sum of the weights of all
+/// pairs that each entry lists. An ignored entry gets 0, and so do all but the first of several equal entries.
+void index_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tensor& sums,
+                   const AttentionOptions& options = {}, const Context& context = {});
 
 }  // namespace anymask

@@ -10,7 +10,8 @@ from ._ops import flops as _flops  # noqa: F401  (it registers formulas)
 from ._ops.attention import attention, attention_backward
 from ._ops.explain import Explanation, explain
 from ._ops.merge import merge
-from ._ops.serving import append_to_cache, key_weights, paged_attention
+from ._ops.serving import append_to_cache, paged_attention
+from ._ops.weights import index_weights, key_weights
 from ._picture import Picture
 from ._plan import Plan, PlanStats, plan
 
@@ -28,6 +29,7 @@ __all__ = [
     "backends",
     "explain",
     "formats",
+    "index_weights",
     "key_weights",
     "masks",
     "merge",

@@ -93,6 +93,9 @@ def _suggested_lengths(mask: Expression) -> list[tuple[int, int]]:
             found.append((tensors[0].shape[-2] * rows, tensors[0].shape[-1] * columns))
         elif kind == "intervals":
             found.append((tensors[0].shape[2],) * 2)
+        elif kind == "indices":
+            q_len = tensors[0].shape[-2] * arguments[1]
+            found.append((q_len, max(q_len, (int(tensors[0].max()) + 1) * arguments[2])))
         elif kind in ("ragged", "packed", "padding"):
             limits = [int(x.max()) for x in tensors[-2:]]
             found.append((limits[-1], limits[0]) if kind == "padding" else (limits[0], limits[-1]))

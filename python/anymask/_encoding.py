@@ -49,6 +49,18 @@ def encode(values: tuple[Any, ...]) -> Encoded:
     return Encoded(" ".join(words), tuple(integers), tensors)
 
 
+def shapes_of(kind: str, expression: str, integers: Sequence[int]) -> list[Sequence[int]]:
+    """For each call of a kind whose first argument is a tensor, that tensor's shape."""
+    shapes, taken, before = [], 0, ""
+    for word in expression.split():
+        name, _, count = word.partition("/")
+        size = int(count) if name == "ints" or name in _TYPES else int(name == "int")
+        if before == kind:
+            shapes.append(integers[taken : taken + size])
+        taken, before = taken + size, name
+    return shapes
+
+
 def decode(expression: str, integers: Sequence[int], tensors: Sequence[Tensor] | None) -> Any:
     """The values as the core takes them. Without `tensors`, they are outlines."""
     numbers, given = iter(integers), iter(tensors or ())

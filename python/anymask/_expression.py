@@ -87,6 +87,8 @@ class Expression:
 
     def _has_batch_axis(self, index: int) -> bool:
         """Of the tensor among the arguments."""
+        if self._kind == "indices":
+            return True
         rank = 1 if (self._kind, index) == ("tree", 1) else _BATCHED_RANKS.get(self._kind, 2)
         return self._arguments[index].dim() == rank and (self._kind, index) != ("packed", 0)
 

@@ -25,6 +25,7 @@ __all__ = [
     "documents",
     "documents_from_positions",
     "from_function",
+    "indices",
     "intervals",
     "keys",
     "neighborhood",
@@ -105,10 +106,16 @@ def intervals(starts: Tensor, ends: Tensor) -> Mask:
 
 def blocks(grid: Tensor, size: int | Sequence[int]) -> Mask:
     """`grid[..., i // size, j // size]`. `size` may be a pair, for queries and keys."""
-    sizes = _integers("size", size, 2)
-    if len(sizes) != 2:
-        raise ValueError(f"size is {size!r}, but must be an integer or a pair")
-    return checked("blocks", tensor("grid", grid), *sizes)
+    return checked("blocks", tensor("grid", grid), *_block_sizes(size))
+
+
+def indices(chosen: Tensor, size: int | Sequence[int] = 1) -> Mask:
+    """`j // size` is among `chosen[b, h, i // size, :]`. `size` may be a pair, for queries and keys.
+
+    `chosen` may leave out the heads. Each list is a set: its order is free, a repeat counts once, and an entry below 0
+    or past the keys is ignored. Time and memory follow the number of entries.
+    """
+    return checked("indices", tensor("chosen", chosen), *_block_sizes(size))
 
 
 def neighborhood(shape: int | Sequence[int], radius: int | Sequence[int]) -> Mask:
@@ -160,6 +167,13 @@ def from_function(f: Predicate) -> Mask:
     if not callable(f):
         raise TypeError(f"f is a {type(f).__name__}, but must be a function of (b, h, i, j)")
     return Mask("from_function", f)
+
+
+def _block_sizes(size: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = _integers("size", size, 2)
+    if len(sizes) != 2:
+        raise ValueError(f"size is {size!r}, but must be an integer or a pair")
+    return sizes
 
 
 def _integers(name: str, value: int | Sequence[int], repeats: int) -> tuple[int, ...]:

@@ -62,6 +62,7 @@ void bind_masks(nb::module_& module) {
   });
   module.def("intervals", masks::intervals);
   module.def("blocks", masks::blocks);
+  module.def("indices", masks::indices);
   module.def("neighborhood", masks::neighborhood);
   module.def("tree", masks::tree);
   module.def("dense", masks::dense);
@@ -81,7 +82,7 @@ void bind_masks(nb::module_& module) {
 void bind_plans(nb::module_& module) {
   const auto lowered_of = [](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q,
                              const Tensor& k) {
-    return planning::lower_mask(mask.value_or(Mask()), api::check_queries_and_keys(q, k), kv_lengths);
+    return planning::lower_around_lists(mask.value_or(Mask()), api::check_queries_and_keys(q, k), kv_lengths);
   };
   nb::class_<planning::Layout>(module, "Layout")
       .def_ro("bytes", &planning::Layout::bytes)
@@ -202,6 +203,7 @@ void bind_serving(nb::module_& module) {
           const Context& context) { append_to_cache({k, v, k_scale, v_scale}, cache_of(cache), context); },
       WithoutGil());
   module.def("key_weights", key_weights, WithoutGil());
+  module.def("index_weights", index_weights, WithoutGil());
 }
 
 void bind_formats(nb::module_& module) {
@@ -243,6 +245,7 @@ void bind(nb::module_& module) {
   nb::set_leak_warnings(false);  // cached layouts live as long as the interpreter
   nb::register_exception_translator(translate_errors);
   module.attr("version") = ANYMASK_VERSION;
+  module.attr("max_tiled_dim") = kMaxTiledDim;
   nb::list types;
   for (int code = 0; code <= static_cast<int>(DType::kFloat8E4M3); ++code)
     types.append(to_string(static_cast<DType>(code)));

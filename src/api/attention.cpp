@@ -1,7 +1,6 @@
 // A call is checked, planned, staged and handed to a back end. Problems with no pairs at all end here.
 #include "anymask/attention.h"
 
-#include "anymask/serving.h"
 #include "api/staging.h"
 #include "api/validate.h"
 #include "attention/backward_preprocess.h"
@@ -54,19 +53,19 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   const Target target = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const AttentionParams attn = api::make_params(executor, shape, q, options, target.token_order());
+  const api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target.token_order());
   if (q.elements() == 0 || k.elements() == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
   api::Staging staging(executor, options.bias);
-  const ForwardProblem problem{attn,
-                               staging.input(q),
-                               staging.input(k),
-                               staging.input(v),
-                               staging.output(outputs.out),
-                               View(outputs.lse),
-                               descales,
-                               options.batch_invariant};
-  const std::optional<decode::Problem> decode = decode::instead_of(problem);
-  decode ? run(executor, target, *decode) : run(executor, target, problem);
+  const AttentionInputs staged{staging.input(q), staging.input(k), staging.input(v)};
+  const Tensor out = staging.output(outputs.out);
+  if (call.lists) {
+    gather::attend(executor, target, call.gathered(staged, descales), out, View(outputs.lse), options.batch_invariant);
+  } else {
+    const ForwardProblem problem{call.attn, staged.q,          staged.k, staged.v,
+                                 out,       View(outputs.lse), descales, options.batch_invariant};
+    const std::optional<decode::Problem> decode = decode::instead_of(problem);
+    decode ? run(executor, target, *decode) : run(executor, target, problem);
+  }
   staging.finish();
 }
 
@@ -83,7 +82,9 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   const Target target = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const AttentionParams attn = api::make_params(executor, shape, q, options, target.token_order());
+  api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target.token_order());
+  if (call.lists && api::fills_mask_tiles(*call.lists, inputs)) call.plan_in_tiles(executor);
+  const AttentionParams& attn = call.attn;
   api::Staging staging(executor, options.bias);
   const Tensor d_out = staging.input(d_outputs.out);
   const BackwardPreprocess rows =
@@ -92,6 +93,13 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   if (q.elements() == 0 || k.elements() == 0) {
     preprocess_backward(executor, attn, rows);
     for (const Tensor& gradient : {gradients.q, gradients.k, gradients.v}) fill(executor, gradient, 0);
+  } else if (call.lists) {
+    preprocess_backward(executor, attn, rows);
+    const AttentionInputs staged{staging.input(q), staging.input(k), staging.input(v)};
+    const OptionalTensor dv = gradients.v.data == gradients.k.data ? OptionalTensor() : staging.output(gradients.v);
+    gather::attend_backward(
+        executor, target, call.gathered(staged), rows.statistics,
+        {d_out, staging.output(gradients.q), staging.output(gradients.k), dv, d_bias.target(), options.deterministic});
   } else {
     run(executor, target,
         BackwardProblem{attn, staging.input(q), staging.input(k), staging.input(v), d_out, staging.output(gradients.q),
@@ -101,33 +109,6 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   if (gradients.sinks) sink_gradients(executor, attn, rows.statistics, *gradients.sinks);
   staging.finish();
   d_bias.finish();
-}
-
-void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tensor& totals,
-                 const AttentionOptions& options, const Context& context) {
-  const AttentionInputs inputs{Argument{"q", q}.is_real().tensor, k, k};
-  const planning::Shape shape = api::check_inputs(inputs);
-  api::check_descales(inputs, shape, options);
-  Argument{"lse", lse}.has_type(DType::kFloat32).is_on(q.device).has_shape(q.sizes().first(3));
-  Argument{"totals", totals}
-      .has_type(DType::kFloat32)
-      .is_on(q.device)
-      .has_shape({shape.batch, shape.heads, shape.kv_len})
-      .is_writable();
-  require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but key_weights has no dropout");
-  const Target target = api::choose_backend(options.backend, inputs);
-
-  Executor executor(q.device, context);
-  const AttentionParams attn = api::make_params(executor, shape, q, options);
-  if (q.elements() == 0 || k.elements() == 0) return fill(executor, totals.unsqueeze(3), 0);
-  api::Staging staging(executor, options.bias);
-  const Tensor queries = staging.input(q), keys = staging.input(k);
-  Tensor no_values = q;
-  no_values.shape[3] = 0;
-  const BackwardPreprocess rows = make_preprocess(executor, attn, {no_values, lse}, {no_values});
-  preprocess_backward(executor, attn, rows);
-  run(executor, target, RenormaliseProblem{attn, queries, keys, rows.statistics, nullptr});
-  run(executor, target, KeyWeightsProblem{attn, queries, keys, rows.statistics, View(totals)});
 }
 
 }  // namespace anymask

@@ -11,10 +11,7 @@ planning::Shape check_queries(const Tensor& q, const PagedCache& cache, const de
   const auto& [k, v, table, lengths, offsets] = cache;
   api::check_types(q, {"k_cache", k}, {"v_cache", v}, true);
   require(k.shape[3] == q.shape[3], "k_cache has head dim ", k.shape[3], ", but must have q's, ", q.shape[3]);
-  if (q.shape[3] != decode::kMlaDim || v.shape[3] != decode::kMlaValueDim) {
-    constexpr std::string_view kHint = "latent attention has 576 with 512";
-    api::check_head_dim({"q", q}, kHint), api::check_head_dim({"v_cache", v}, kHint);
-  }
+  api::check_head_dims(q, {"v_cache", v});
   const int64_t heads = q.shape[1], kv_heads = k.shape[1];
   require(heads * std::max<int64_t>(q.shape[2], requests.batch) <= decode::kMaxRows, "q has ", heads, " heads for ",
           q.shape[2], " tokens and ", requests.batch, " requests, which is too many for one call");
@@ -22,7 +19,14 @@ planning::Shape check_queries(const Tensor& q, const PagedCache& cache, const de
           requests.bands.kv_len};
 }
 
-decode::DecodeParams check_call(const Tensor& q, const PagedCache& cache, const AttentionOptions& options) {
+struct PagedCall {
+  decode::DecodeParams params;
+  /// If there are any, it runs on the gather kernels.
+  std::optional<planning::AroundLists<gather::DirectPart>> lists;
+  int mask_heads;
+};
+
+PagedCall check_call(const Tensor& q, const PagedCache& cache, const AttentionOptions& options) {
   decode::Requests requests = decode::check_requests({"q", q}, cache);
   const planning::Shape shape = check_queries(q, cache, requests);
 
@@ -31,21 +35,30 @@ decode::DecodeParams check_call(const Tensor& q, const PagedCache& cache, const 
   const auto* mask = std::get_if<Mask>(&options.mask);
   require(mask != nullptr, "mask is a plan, which is for one pair of lengths; give paged_attention the mask itself");
   decode::DirectMask::check(*mask);
-  const planning::LoweredMask lowered = planning::lower_mask(*mask, shape, cache.kv_lengths);
+  const planning::LoweredMask lowered = planning::lower_around_lists(*mask, shape, cache.kv_lengths);
   planning::check_device(lowered, q.device);
-  requests.bands = lowered.bands;
-  return {api::make_unmasked_params(shape, q, options),
-          shape.heads / std::max(shape.kv_heads, 1),
-          requests,
-          decode::page_table_of(cache),
-          api::check_descales({q, cache.k, cache.v}, shape, options),
-          decode::DirectMask(lowered)};
+  requests.bands = lowered.lists ? lowered.lists->within.bands : lowered.bands;
+  PagedCall call{{api::make_unmasked_params(shape, q, options), shape.heads / std::max(shape.kv_heads, 1), requests,
+                  decode::page_table_of(cache), api::check_descales({q, cache.k, cache.v}, shape, options),
+                  decode::DirectMask(lowered)},
+                 {},
+                 lowered.heads};
+  const auto as_direct = [](const planning::LoweredMask& part) {
+    return gather::DirectPart{part.bands, decode::DirectMask(part)};
+  };
+  const int64_t dim = q.shape[3], value_dim = cache.v.shape[3];
+  if (lowered.lists) {
+    call.lists = lowered.lists->map(as_direct);
+  } else if (max(dim, value_dim) > kMaxTiledDim && (dim != kMaxDim || value_dim != kMaxValueDim)) {
+    call.lists = planning::without_lists(as_direct(lowered), shape.kv_len);
+  }
+  return call;
 }
 
 }  // namespace
 
 void api::check_paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOptions& options) {
-  const decode::DecodeParams call = check_call(q, cache, options);
+  const decode::DecodeParams call = check_call(q, cache, options).params;
   choose_backend(options.backend, {q, cache.k, cache.v});
   for (int n = 0; q.device.is_cpu() && q.elements() > 0 && n < call.requests.batch; ++n) {
     const decode::Request request = call.requests.at(n);
@@ -59,7 +72,7 @@ void api::check_paged_attention(const Tensor& q, const PagedCache& cache, const 
 
 void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOutputs& outputs,
                      const AttentionOptions& options, const Context& context) {
-  const decode::DecodeParams call = check_call(q, cache, options);
+  const auto [call, lists, mask_heads] = check_call(q, cache, options);
   const planning::Shape& shape = call.attn.shape;
   const AttentionInputs inputs{q, cache.k, cache.v};
   api::check_results(inputs, outputs);
@@ -69,9 +82,17 @@ void paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOu
   if (q.elements() == 0 || shape.batch == 0 || shape.kv_len == 0)
     return api::attend_to_nothing(executor, outputs, options.sinks);
   api::Staging staging(executor, options.bias);
-  run(executor, target,
-      decode::Problem{call, staging.input(q), staging.input(cache.k), staging.input(cache.v),
-                      staging.output(outputs.out), View(outputs.lse), options.batch_invariant});
+  const Tensor queries = staging.input(q), keys = staging.input(cache.k), values = staging.input(cache.v);
+  const Tensor out = staging.output(outputs.out);
+  if (lists) {
+    gather::attend(
+        executor, target,
+        {call.attn, *lists, mask_heads, call.requests, call.page_table, call.descales, queries, keys, values}, out,
+        View(outputs.lse), options.batch_invariant);
+  } else {
+    run(executor, target,
+        decode::Problem{call, queries, keys, values, out, View(outputs.lse), options.batch_invariant});
+  }
   staging.finish();
 }
 

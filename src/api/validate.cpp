@@ -59,8 +59,7 @@ Dropout make_dropout(const AttentionOptions& options, Device device) {
           p == 1 ? 0 : static_cast<float>(1 / (1 - p))};
 }
 
-planning::PlanView view_of_plan(const Plan& plan, const planning::Shape& shape, Device device,
-                                planning::TokenOrder order) {
+void check_plan(const Plan& plan, const planning::Shape& shape, Device device) {
   const planning::Layout& layout = plan.layout();
   require(layout.bands.q_len == shape.q_len && layout.bands.kv_len == shape.kv_len, "mask is a plan for ",
           layout.bands.q_len, " queries and ", layout.bands.kv_len, " keys, but there are ", shape.q_len, " and ",
@@ -70,7 +69,6 @@ planning::PlanView view_of_plan(const Plan& plan, const planning::Shape& shape, 
   require(layout.heads == 1 || layout.heads == shape.heads || layout.heads == shape.kv_heads, "mask is a plan for ",
           layout.heads, " heads, but q has ", shape.heads, " and k has ", shape.kv_heads, "; plan it again");
   require(plan.device() == device, "mask is a plan on device ", plan.device(), "; move it to ", device);
-  return layout.divide(plan.storage(), order).view;
 }
 
 }  // namespace
@@ -101,8 +99,7 @@ planning::Shape check_inputs(const AttentionInputs& inputs) {
   require(k.shape[3] == q.shape[3], "k has head dim ", k.shape[3], ", but must have q's, ", q.shape[3]);
   require(std::equal(k.shape.begin(), k.shape.begin() + 3, v.shape.begin()), "v has shape ", v.sizes(),
           ", but must have the batch size, heads and length of k, which has shape ", k.sizes());
-  constexpr std::string_view kHint = "tensors are [batch, heads, length, dim], and paged_attention takes 576 with 512";
-  check_head_dim({"q", q}, kHint), check_head_dim({"v", v}, kHint);
+  check_head_dims(q, {"v", v});
   return shape;
 }
 
@@ -112,10 +109,13 @@ void check_types(const Tensor& q, const Argument& k, const Argument& v, bool flo
   k.has_type(dtype), v.has_type(dtype);
 }
 
-void check_head_dim(const Argument& input, std::string_view hint) {
-  const int64_t dim = input.tensor.shape[3];
-  require(1 <= dim && dim <= kMaxHeadDim, input.name, " has head dim ", dim, ", but it must be from 1 to ", kMaxHeadDim,
-          "; ", hint);
+void check_head_dims(const Tensor& q, const Argument& v) {
+  const auto check = [](const Argument& input, int most) {
+    const int64_t dim = input.tensor.shape[3];
+    require(1 <= dim && dim <= most, input.name, " has head dim ", dim, ", but it must be from 1 to ", most,
+            "; tensors are ", kAxes);
+  };
+  check({"q", q}, kMaxDim), check(v, kMaxValueDim);
 }
 
 Descales check_descales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options) {
@@ -161,6 +161,10 @@ void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gr
   check("dq", gradients.q, inputs.q, inputs.q.dtype);
   check("dk", gradients.k, inputs.k, inputs.q.dtype);
   check("dv", gradients.v, inputs.v, inputs.q.dtype);
+  require(gradients.k.elements() == 0 || gradients.v.data != gradients.k.data ||
+              (aliases(gradients.v, gradients.k) && aliases(inputs.v, inputs.k) && inputs.k.shape[3] > kMaxTiledDim),
+          "dv shares its memory with dk, which it may only where v is the first columns of a k that has over ",
+          kMaxTiledDim);
   check_option("d_bias", gradients.bias, options.bias);
   check_option("d_sinks", gradients.sinks, options.sinks);
 }
@@ -169,20 +173,50 @@ AttentionParams make_unmasked_params(const planning::Shape& shape, const Tensor&
   return {shape, {}, make_score_options(shape, q, options), make_dropout(options, q.device)};
 }
 
-AttentionParams make_params(Executor& executor, const planning::Shape& shape, const Tensor& q,
-                            const AttentionOptions& options, planning::TokenOrder order) {
+PlannedCall plan_call(Executor& executor, const planning::Shape& shape, const AttentionInputs& inputs,
+                      const AttentionOptions& options, planning::TokenOrder order) {
   const Device device = executor.device();
-  AttentionParams attn = make_unmasked_params(shape, q, options);
-  if (attn.score_options.bias || attn.score_options.alibi_slopes || attn.dropout) order = planning::TokenOrder::kGiven;
+  PlannedCall call{make_unmasked_params(shape, inputs.q, options)};
+  AttentionParams& attn = call.attn;
+  const bool is_wide = max(inputs.k.shape[3], inputs.v.shape[3]) > kMaxTiledDim;
+  if (attn.score_options.bias || attn.score_options.alibi_slopes || attn.dropout || is_wide)
+    order = planning::TokenOrder::kGiven;
   if (const auto* plan = std::get_if<Plan>(&options.mask)) {
     require(!options.kv_lengths, "kv_lengths cannot be given with a plan, which is a snapshot; give it to plan()");
-    attn.plan = view_of_plan(*plan, shape, device, order);
+    check_plan(*plan, shape, device);
+    attn.plan = plan->layout().divide(plan->storage(), order).view;
+    if (plan->layout().lists) call.lists = plan->layout().lists->view(plan->storage());
   } else {
-    const planning::LoweredMask lowered = planning::lower_mask(std::get<Mask>(options.mask), shape, options.kv_lengths);
+    const planning::LoweredMask lowered =
+        planning::lower_around_lists(std::get<Mask>(options.mask), shape, options.kv_lengths);
     planning::check_device(lowered, device);
     attn.plan = planning::plan_for_call(executor, lowered, order);
+    if (lowered.lists)
+      call.lists = lowered.lists->map(
+          [&](const planning::LoweredMask& part) { return planning::plan_for_call(executor, part); });
   }
-  return attn;
+  call.mask_heads = attn.plan.heads;
+  if (!call.lists && is_wide) call.lists = planning::without_lists(attn.plan, shape.kv_len);
+  if (call.lists && call.lists->is_bounded) attn.plan = call.lists->within;
+  return call;
+}
+
+gather::Call PlannedCall::gathered(const AttentionInputs& inputs, const Descales& descales) const {
+  const planning::PlannedLists& own = lists.value();
+  const int batch = attn.shape.batch;
+  return {attn,     own,      mask_heads, {batch, own.within.bands, {}}, {{}, batch, attn.shape.kv_len}, descales,
+          inputs.q, inputs.k, inputs.v};
+}
+
+bool fills_mask_tiles(const planning::PlannedLists& planned, const AttentionInputs& inputs) {
+  return planned.lists.q_size % kMaskTile == 0 && planned.lists.kv_size % kMaskTile == 0 &&
+         !planned.within.is_planned() && !(planned.beside && planned.beside->is_planned()) &&
+         max(inputs.k.shape[3], inputs.v.shape[3]) <= kMaxTiledDim;
+}
+
+void PlannedCall::plan_in_tiles(Executor& executor) {
+  if (lists) attn.plan = planning::plan_in_tiles(executor, *lists);
+  lists.reset();
 }
 
 }  // namespace anymask::api

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "anymask/attention.h"
-#include "attention/backend.h"
+#include "attention/gather.h"
 
 namespace anymask::api {
 
@@ -12,7 +12,7 @@ planning::Shape check_inputs(const AttentionInputs& inputs);
 
 /// All three have one type; or, if `float8_cache` allows it, `k` and `v` are FP8 under a `q` of 16 bits.
 void check_types(const Tensor& q, const Argument& k, const Argument& v, bool float8_cache);
-void check_head_dim(const Argument& input, std::string_view hint);
+void check_head_dims(const Tensor& q, const Argument& v);
 
 Descales check_descales(const AttentionInputs& inputs, const planning::Shape& shape, const AttentionOptions& options);
 
@@ -25,10 +25,27 @@ void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gr
 
 /// Checks the options but for the mask, and gives parameters that have no plan.
 AttentionParams make_unmasked_params(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options);
+/// A call's options and planned mask. If it has `lists`, it runs on the gather kernels.
+struct PlannedCall {
+  AttentionParams attn;
+  std::optional<planning::PlannedLists> lists;
+  int mask_heads;
+
+  /// The inputs have been staged.
+  gather::Call gathered(const AttentionInputs& inputs, const Descales& descales = {}) const;
+
+  /// Plans the lists in mask tiles, for the other kernels.
+  void plan_in_tiles(Executor& executor);
+};
+
 /// Checks the options, and only then plans the mask, if it is not yet a plan. Options that depend on positions keep the
 /// tokens in their given order.
-AttentionParams make_params(Executor& executor, const planning::Shape& shape, const Tensor& q,
-                            const AttentionOptions& options, planning::TokenOrder order = planning::TokenOrder::kGiven);
+PlannedCall plan_call(Executor& executor, const planning::Shape& shape, const AttentionInputs& inputs,
+                      const AttentionOptions& options, planning::TokenOrder order = planning::TokenOrder::kGiven);
+
+/// Whether the lists name whole mask tiles, for whole rows of them. The KV-major backward pass then wastes nothing, and
+/// adds half as much to memory as the Q-major one.
+bool fills_mask_tiles(const planning::PlannedLists& planned, const AttentionInputs& inputs);
 
 /// Throws for whatever `paged_attention` would, so that a caller can know before it appends to the cache.
 void check_paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOptions& options);

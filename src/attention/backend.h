@@ -7,6 +7,7 @@
 
 #include "anymask/backend.h"
 #include "attention/decode_problem.h"
+#include "attention/gather_problem.h"
 #include "core/executor.h"
 
 namespace anymask {
@@ -20,6 +21,10 @@ enum Trait : uint32_t {
   /// decode::Problem::takes_fast_path
   kFastDecode = 4,
   kVAliasesK = 8,
+  /// Only dK + dV is wanted.
+  kAddsDvToDk = 16,
+  /// The inputs have 16 bits, and no row sees so many keys as to need a long sum (gpu/tile/long_sum.cuh).
+  kPlainGather = 32,
 };
 
 /// What a problem has, or the most that a kernel takes. A kernel for kRuntime takes any score modifier, and one with no
@@ -59,12 +64,15 @@ using Launch = void (*)(Executor& executor, const Problem& problem, const Target
 struct Kernel {
   std::string name;
   std::variant<Launch<ForwardProblem>, Launch<BackwardProblem>, Launch<decode::Problem>, Launch<KeyWeightsProblem>,
-               Launch<RenormaliseProblem>>
+               Launch<RenormaliseProblem>, Launch<gather::ForwardProblem>, Launch<gather::BackwardProblem>,
+               Launch<gather::WeightsProblem>, Launch<gather::RenormaliseProblem>>
       launch;
-  Signature takes = {{}, decode::kMlaDim, decode::kMlaDim, ScoreModKind::kRuntime, 0};
+  Signature takes = {{}, kMaxDim, kMaxDim, ScoreModKind::kRuntime, 0};
   int arch = 0, shared_bytes = 0;
   /// The rows of mask tiles that must all be empty for it to skip them.
   int skips_together = 1;
+  /// The rows of mask tiles in its Q tile.
+  int q_mask_tiles = 1;
 
   bool fits(const Signature& problem, const Target& target) const;
 };
@@ -82,10 +90,14 @@ const Kernel& choose_variant(const Target& target, const Signature& signature) {
 inline thread_local std::vector<std::string>* launch_log = nullptr;
 
 template <class Problem>
-void run(Executor& executor, const Target& target, const Problem& problem) {
-  const Kernel& kernel = choose_variant<Problem>(target, signature_of(problem));
+void run(Executor& executor, const Target& target, const Kernel& kernel, const Problem& problem) {
   if (launch_log != nullptr) launch_log->push_back(kernel.name);
   std::get<Launch<Problem>>(kernel.launch)(executor, problem, target);
+}
+
+template <class Problem>
+void run(Executor& executor, const Target& target, const Problem& problem) {
+  run(executor, target, choose_variant<Problem>(target, signature_of(problem)), problem);
 }
 
 // `status` says whether a back end runs on a device; and on what, or why not. `target` throws unless it computes with

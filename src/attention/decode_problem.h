@@ -11,9 +11,6 @@
 
 namespace anymask::decode {
 
-/// The head dims of multi-head latent attention (MLA), which are the largest.
-inline constexpr int kMlaDim = 576, kMlaValueDim = 512;
-
 /// The most heads times tokens, or heads times requests, so that rows and splits can be counted in an int.
 inline constexpr int kMaxRows = 1 << 27;
 
@@ -127,11 +124,7 @@ struct Problem {
            call.attn.score_mod() == ScoreModKind::kIdentity;
   }
 
-  /// Whether the values are the keys' first columns.
-  bool v_aliases_k() const {
-    return v.data == k.data && v.shape[3] <= k.shape[3] &&
-           std::equal(k.strides.begin(), k.strides.begin() + 4, v.strides.begin());
-  }
+  bool v_aliases_k() const { return aliases(v, k); }
 };
 
 /// A forward problem as a decode problem, if it has few enough queries to gain from GQA packing and split-KV. If it is

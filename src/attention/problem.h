@@ -14,7 +14,16 @@ namespace anymask {
 using planning::HeadMask;
 using planning::TileIterator;
 
-inline constexpr int kMaxHeadDim = 256;
+/// The largest head dims of q and k, and of v, which are those of multi-head latent attention (MLA).
+inline constexpr int kMaxDim = 576, kMaxValueDim = 512;
+
+/// The largest that the kernels for mask tiles take. Wider heads run on the gather kernels, under any mask.
+inline constexpr int kMaxTiledDim = 256;
+
+/// Whether the values are the keys' first columns.
+inline bool aliases(const Tensor& v, const Tensor& k) {
+  return v.data == k.data && v.shape[3] <= k.shape[3] && View(v) == View(k);
+}
 
 /// What kernels take by value.
 struct AttentionParams {

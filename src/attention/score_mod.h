@@ -63,7 +63,7 @@ struct ScoreMod {
       });
     }
     if (options.alibi_slopes) {
-      scores.update_by_distance(options.alibi_slopes, [](Value score, float slope, Value distance) {
+      scores.update_by_distance(options.alibi_slopes, [](Value score, auto slope, Value distance) {
         return score - slope * (distance < 0.0F ? -distance : distance);
       });
     }

@@ -70,6 +70,12 @@ struct Float8 {
     if (size >= bits_as<uint32_t>(448.0F)) narrow = size > 0x7f800000 ? 0x7f : 0x7e;
     return {static_cast<uint8_t>((bits_as<uint32_t>(value) >> 24 & 0x80) | narrow)};
   }
+
+  /// Its bits are those of a float16 that is 2^8 times smaller, subnormals included.
+  ANYMASK_HD explicit operator float() const {
+    const int size = (bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x7f) << 7;
+    return static_cast<float>(Float16{static_cast<uint16_t>((bits & 0x80) << 8 | size)}) * 0x1p8F;
+  }
 };
 
 /// A float rounded to bfloat16 or float16.

@@ -25,7 +25,7 @@ inline constexpr int kPassThreads = 128;
 /// `for (n = Team::rank(); n < count; n += Team::size())` are right for both.
 template <int Size>
 struct Team {
-  static_assert(Size == kPassThreads || kWarp % Size == 0);
+  static_assert(Size % kPassThreads == 0 || kWarp % Size == 0);
   static constexpr int kGpuThreads = Size;
 
 #ifdef __CUDA_ARCH__
@@ -51,19 +51,34 @@ struct Team {
 
   /// The sum over the threads of lower rank, in a whole-CTA team.
   ANYMASK_HD static int sum_before(int value) {
-    static_assert(Size == kPassThreads);
-    __shared__ int values[Size];
+    static_assert(Size >= kPassThreads);
+    __shared__ int of_warp[Size / kWarp];
+    const int lane = rank() % kWarp, warp = rank() / kWarp;
+    int total = value;
+    for (int step = 1; step < kWarp; step *= 2) {
+      const int lower = __shfl_up_sync(low_bits(kWarp), total, step);
+      if (lane >= step) total += lower;
+    }
     __syncthreads();
-    values[rank()] = value;
+    if (lane == kWarp - 1) of_warp[warp] = total;
     __syncthreads();
-    int total = 0;
-    for (int n = 0; n < rank(); ++n) total += values[n];
-    return total;
+    return total - value + Team<kWarp>::sum(lane < warp ? of_warp[lane] : 0);
   }
+
+  /// Whether no thread of lower rank has the same value, in a warp.
+  ANYMASK_HD static bool is_first_with(int value) {
+    static_assert(Size == kWarp);
+    return lowest_bit(__match_any_sync(low_bits(kWarp), value)) == rank();
+  }
+
+  /// Each thread then sees what the others have written, in a warp or a whole-CTA team.
+  ANYMASK_HD static void sync() { Size == kWarp ? __syncwarp() : __syncthreads(); }
 #else
   ANYMASK_HD static int rank() { return 0; }
   ANYMASK_HD static constexpr int size() { return 1; }
   ANYMASK_HD static int sum_before(int /*value*/) { return 0; }
+  ANYMASK_HD static bool is_first_with(int /*value*/) { return true; }
+  ANYMASK_HD static void sync() {}
 
   template <class T, class Join>
   ANYMASK_HD static T reduce(T value, Join /*join*/) {
@@ -100,6 +115,23 @@ ANYMASK_HD T atomic_add(T* total, T value) {
 #endif
 }
 
+ANYMASK_HD void atomic_or(uint32_t* word, uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  atomicOr(word, bits);
+#else
+  std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed);
+#endif
+}
+
+/// For a word that only one team writes. On the CPU that is one thread.
+ANYMASK_HD void team_or(uint32_t* word, uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  atomicOr(word, bits);
+#else
+  *word |= bits;
+#endif
+}
+
 ANYMASK_HD int atomic_exchange(int* place, int value) {
 #ifdef __CUDA_ARCH__
   return atomicExch(place, value);
@@ -120,19 +152,22 @@ ANYMASK_HD void atomic_max(int* most, int value) {
 
 #ifdef __CUDACC__
 template <class Pass>
+inline constexpr int kThreadsOf = max(Pass::Workers::kGpuThreads, kPassThreads);
+
+template <class Pass>
 int ctas_for(int64_t count) {
-  return static_cast<int>(min<int64_t>(ceil_div(count, kPassThreads / Pass::Workers::kGpuThreads), 1 << 16));
+  return static_cast<int>(min<int64_t>(ceil_div(count, kThreadsOf<Pass> / Pass::Workers::kGpuThreads), 1 << 16));
 }
 
 template <class Pass>
 __device__ void run_share(int64_t count, const Pass& pass) {
-  constexpr int kSize = Pass::Workers::kGpuThreads, kTeams = kPassThreads / kSize;
+  constexpr int kSize = Pass::Workers::kGpuThreads, kTeams = kThreadsOf<Pass> / kSize;
   const int64_t step = int64_t{gridDim.x} * kTeams;
   for (int64_t index = int64_t{blockIdx.x} * kTeams + threadIdx.x / kSize; index < count; index += step) pass(index);
 }
 
 template <class Pass>
-__global__ __launch_bounds__(kPassThreads) void run_pass(int64_t count, const __grid_constant__ Pass pass) {
+__global__ __launch_bounds__(kThreadsOf<Pass>) void run_pass(int64_t count, const __grid_constant__ Pass pass) {
   run_share(count, pass);
 }
 #endif
@@ -143,7 +178,7 @@ void for_each(const Executor& executor, int64_t count, const Pass& pass) {
   if (count <= 0) return;
   constexpr int kSize = Pass::Workers::kGpuThreads;
   if (executor.device().is_cpu()) {
-    constexpr int64_t kPerTask = kSize == kPassThreads ? 1 : 2048 / kSize;
+    constexpr int64_t kPerTask = kSize >= kPassThreads ? 1 : 2048 / kSize;
     executor.run_tasks(ceil_div(count, kPerTask), [&](int64_t task, int /*thread*/) {
       const int64_t end = min(count, (task + 1) * kPerTask);
       for (int64_t index = task * kPerTask; index < end; ++index) pass(index);
@@ -151,7 +186,7 @@ void for_each(const Executor& executor, int64_t count, const Pass& pass) {
     return;
   }
 #ifdef __CUDACC__
-  run_pass<<<ctas_for<Pass>(count), kPassThreads, 0, executor.stream()>>>(count, pass);
+  run_pass<<<ctas_for<Pass>(count), kThreadsOf<Pass>, 0, executor.stream()>>>(count, pass);
   gpu::check(cudaGetLastError(), "launching a kernel");
 #endif
 }

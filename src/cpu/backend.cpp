@@ -133,6 +133,32 @@ void decode(Executor& executor, const decode::Problem& given, const Target& /*ta
   decode::combine_splits(executor, problem.call, schedule, results);
 }
 
+template <class Problem, auto kKernel>
+void run_gather(Executor& executor, const Problem& problem, const Target& /*target*/) {
+  const gather::Schedule schedule(problem.call, kMaskTile);
+  run_with_workspaces(executor, schedule.count(), [&](int64_t index, int /*thread*/, void* workspace) {
+    const gather::WorkTile work = schedule.at(problem.call, static_cast<int>(index));
+    if (!work.rows.empty()) (kernels().*kKernel)(problem, work, workspace);
+  });
+}
+
+/// A task owns one copy of the sums of one KV head, and takes its work tiles in order. So the sums need no atomics.
+void gather_backward(Executor& executor, const gather::BackwardProblem& problem, const Target& /*target*/) {
+  const gather::Schedule schedule(problem.call, kMaskTile);
+  const int copies = problem.sums.copies, kv_heads = problem.sums.kv_heads;
+  std::vector<std::vector<int>> of_head(static_cast<size_t>(problem.call.attn.shape.batch) * kv_heads);
+  for (int index = 0; index < schedule.count(); ++index) {
+    const gather::WorkTile work = schedule.at(problem.call, index);
+    if (!work.rows.empty()) of_head[work.batch * kv_heads + work.kv_head].push_back(index);
+  }
+  run_with_workspaces(executor, std::ssize(of_head) * copies, [&](int64_t task, int /*thread*/, void* workspace) {
+    const std::vector<int>& indices = of_head[task / copies];
+    const auto copy = static_cast<int>(task % copies);
+    for (size_t n = copy; n < indices.size(); n += copies)
+      kernels().gather_backward(problem, schedule.at(problem.call, indices[n]), copy, workspace);
+  });
+}
+
 }  // namespace
 
 BackendStatus status(Device device) {
@@ -142,11 +168,16 @@ BackendStatus status(Device device) {
 
 Target target() {
   const auto named = [](const char* pass) { return text("cpu_", pass, "_", kernels().instruction_set); };
-  static const std::vector<Kernel> table{{named("forward"), forward},
-                                         {named("backward"), backward},
-                                         {named("decode"), decode},
-                                         {named("key_weights"), key_weights},
-                                         {named("renormalise"), renormalise}};
+  static const std::vector<Kernel> table{
+      {named("forward"), forward},
+      {named("backward"), backward},
+      {named("decode"), decode},
+      {named("key_weights"), key_weights},
+      {named("renormalise"), renormalise},
+      {named("gather_forward"), run_gather<gather::ForwardProblem, &Kernels::gather_forward>},
+      {named("gather_backward"), gather_backward},
+      {named("gather_weights"), run_gather<gather::WeightsProblem, &Kernels::gather_weights>},
+      {named("gather_renormalise"), run_gather<gather::RenormaliseProblem, &Kernels::gather_renormalise>}};
   return {Backend::kCpu, table};
 }
 

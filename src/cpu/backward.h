@@ -74,8 +74,8 @@ class BackwardWorkspace {
     }
   }
 
-  Buffer<kMaskTile, kMaxHeadDim> queries_, d_outs_, keys_, values_;
-  Buffer<kMaxHeadDim, kMaskTile> queries_by_dim_, d_outs_by_dim_, dq_;
+  Buffer<kMaskTile, kMaxTiledDim> queries_, d_outs_, keys_, values_;
+  Buffer<kMaxTiledDim, kMaskTile> queries_by_dim_, d_outs_by_dim_, dq_;
   Buffer<kMaskTile, kMaskTile> ds_;
   TileScores scores_;
 };

@@ -117,9 +117,9 @@ class DecodeWorkspace {
     for (int d = 0; shrink != 1 && d < value_dim; d += kLanes) store(out + d, load(out + d) * shrink);
   }
 
-  Buffer<kDecodeRows, decode::kMlaDim> queries_, out_;
-  Buffer<kMaskTile, decode::kMlaDim> keys_, values_;
-  Buffer<decode::kMlaDim, kMaskTile> keys_by_dim_;
+  Buffer<kDecodeRows, kMaxDim> queries_, out_;
+  Buffer<kMaskTile, kMaxDim> keys_, values_;
+  Buffer<kMaxDim, kMaskTile> keys_by_dim_;
   Buffer<kDecodeRows, kMaskTile> scores_;
   SoftmaxState sums_[kDecodeRows];
 };

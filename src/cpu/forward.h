@@ -7,7 +7,7 @@ namespace anymask::cpu::ANYMASK_ISA {
 
 /// Online softmax for 64 queries.
 struct RunningRows {
-  Buffer<kMaxHeadDim, kMaskTile> queries, out;  // [dim, query]
+  Buffer<kMaxDim, kMaskTile> queries, out;  // [dim, query]
   float max[kMaskTile], sum[kMaskTile];
 
   void start(int value_dim) {
@@ -16,10 +16,9 @@ struct RunningRows {
   }
 
   /// Turns S into P, and rescales O.
-  void softmax_step(TileScores& tile_scores, int value_dim) {
-    const Matrix scores = tile_scores.values(), sums = out.whole();
-    const int keys = tile_scores.keys().size();
-    for (int query = 0; query < tile_scores.width(); query += kLanes) {
+  void softmax_step(Matrix scores, int keys, int width, int value_dim) {
+    const Matrix sums = out.whole();
+    for (int query = 0; query < width; query += kLanes) {
       const Floats old_max = load(max + query);
       Floats new_max = old_max;
       for (int key = 0; key < keys; ++key) {
@@ -43,7 +42,7 @@ struct RunningRows {
 
 struct ForwardWorkspace {
   RunningRows rows[kMaskTilesPerTile];
-  Buffer<kMaskTile, kMaxHeadDim> keys, values;
+  Buffer<kMaskTile, kMaxTiledDim> keys, values;
   TileScores tile_scores;
 };
 
@@ -83,7 +82,7 @@ inline void write_rows(const ForwardProblem& problem, const HeadPlan& plan, int 
     for (int n = 0; n < row_count; ++n) {
       if (refs[n] == kEmptyRef) continue;
       scores.compute(plan, first_row + n, column, refs[n], keys, rows[n].queries.whole(), q.dim());
-      rows[n].softmax_step(scores, v.dim());
+      rows[n].softmax_step(scores.values(), valid.size(), scores.width(), v.dim());
       if (attn.dropout) {
         scores.update([&](Floats weight, int key, int query) { return scores.after_dropout(weight, key, query); });
       }

@@ -6,14 +6,17 @@
 
 #include "cpu/backward.h"
 #include "cpu/decode.h"
-#include "cpu/forward.h"
+#include "cpu/gather.h"
 #include "cpu/renormalise.h"
 
 namespace anymask::cpu::ANYMASK_ISA {
 
 constexpr size_t kWorkspaceBytes =
-    std::max({sizeof(ForwardWorkspace), sizeof(BackwardWorkspace), sizeof(DecodeWorkspace), sizeof(ScoresWorkspace)});
+    std::max({sizeof(ForwardWorkspace), sizeof(BackwardWorkspace), sizeof(DecodeWorkspace), sizeof(ScoresWorkspace),
+              sizeof(GatherWorkspace)});
 
-const Kernels kKernels{ANYMASK_ISA_NAME, kWorkspaceBytes, forward, backward, decode, key_weights, renormalise};
+const Kernels kKernels{ANYMASK_ISA_NAME, kWorkspaceBytes, forward,           backward,
+                       decode,           key_weights,     renormalise,       gather_forward,
+                       gather_backward,  gather_weights,  gather_renormalise};
 
 }  // namespace anymask::cpu::ANYMASK_ISA

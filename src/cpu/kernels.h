@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "attention/problem.h"
+#include "attention/gather_problem.h"
 #include "attention/split_kv.h"
 
 namespace anymask::cpu {
@@ -37,6 +37,12 @@ struct Kernels {
   /// The column sums of P, for 64 keys.
   void (*key_weights)(const KeyWeightsProblem& problem, int batch, int head, int column, void* workspace);
   void (*renormalise)(const RenormaliseProblem& problem, int batch, int head, int row, void* workspace);
+
+  void (*gather_forward)(const gather::ForwardProblem& problem, const gather::WorkTile& work, void* workspace);
+  void (*gather_backward)(const gather::BackwardProblem& problem, const gather::WorkTile& work, int copy,
+                          void* workspace);
+  void (*gather_weights)(const gather::WeightsProblem& problem, const gather::WorkTile& work, void* workspace);
+  void (*gather_renormalise)(const gather::RenormaliseProblem& problem, const gather::WorkTile& work, void* workspace);
 };
 
 namespace baseline {

@@ -6,8 +6,8 @@
 namespace anymask::cpu::ANYMASK_ISA {
 
 struct ScoresWorkspace {
-  Buffer<kMaxHeadDim, kMaskTile> queries;
-  Buffer<kMaskTile, kMaxHeadDim> keys;
+  Buffer<kMaxTiledDim, kMaskTile> queries;
+  Buffer<kMaskTile, kMaxTiledDim> keys;
   TileScores tile_scores;
 };
 

@@ -71,6 +71,10 @@ void check_parents(const mask::Tree& tree, const Operand& parents) {
   }
 }
 
+std::string size_text(int64_t q_size, int64_t kv_size) {
+  return q_size == kv_size ? text(q_size) : text("(", q_size, ", ", kv_size, ")");
+}
+
 Mask of_blocks(const Operand& flags, int64_t q_size, int64_t kv_size) {
   mask::Blocks kind{View(flags.tensor), {}, static_cast<int>(q_size), static_cast<int>(kv_size)};
   std::copy_n(flags.tensor.shape.begin(), 4, kind.shape);
@@ -198,8 +202,32 @@ Mask blocks(const Tensor& grid, int64_t q_size, int64_t kv_size) {
     check_axis(flags, 2, ceil_div(lengths.queries, rows), "blocks of queries");
     check_axis(flags, 3, ceil_div(lengths.keys, columns), "blocks of keys");
   };
-  const std::string size = q_size == kv_size ? text(q_size) : text("(", q_size, ", ", kv_size, ")");
-  return named(of_blocks(flags, rows, columns), text("blocks(", grid, ", ", size, ")"), {flags}, check);
+  return named(of_blocks(flags, rows, columns), text("blocks(", grid, ", ", size_text(q_size, kv_size), ")"), {flags},
+               check);
+}
+
+Mask indices(const Tensor& chosen, int64_t q_size, int64_t kv_size) {
+  constexpr int64_t kMaxEntries = 1 << 23;  // so that those of a Q tile can be counted in an int
+  Argument{"chosen", chosen}.is_index();
+  require(chosen.rank == 3 || chosen.rank == 4, "chosen has shape ", chosen.sizes(),
+          ", but must be [batch, heads, queries, entries], or the same without the heads");
+  const Tensor padded = chosen.rank == 3 ? chosen.unsqueeze(1) : chosen;
+  const auto size = [&](int axis) { return static_cast<int>(padded.shape[axis]); };
+  require(std::ranges::max(padded.sizes()) <= kMaxLength && padded.shape[3] <= kMaxEntries, "chosen has shape ",
+          chosen.sizes(), ", but a list has at most ", kMaxEntries, " entries; list larger blocks");
+  const mask::Lists kind{View(padded),
+                         size(0),
+                         size(1),
+                         size(2),
+                         size(3),
+                         static_cast<int>(at_least(1, "size", q_size)),
+                         static_cast<int>(at_least(1, "size", kv_size))};
+  const auto check = [given = Operand{"chosen", chosen}, rows = int64_t{kind.q_size}](const Lengths& lengths) {
+    check_axis(given, given.tensor.rank - 2, ceil_div(lengths.queries, rows),
+               rows == 1 ? "queries" : "blocks of queries");
+  };
+  return named_direct(of_kind(kind), text("indices(", chosen, ", ", size_text(q_size, kv_size), ")"),
+                      {{"chosen", padded, kind.batch, kind.heads}}, check);
 }
 
 Mask neighborhood(const std::vector<int64_t>& shape, const std::vector<int64_t>& radius) {

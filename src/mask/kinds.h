@@ -238,10 +238,28 @@ struct Ancestry {
   }
 };
 
+/// Contiguous flags [B, H, rows, columns] of one bit or one byte, which the planner has set from lists.
+struct ListedBlocks {
+  const std::byte* flags;
+  int element_bits;
+  int batch, heads, rows, columns;
+  int q_size, kv_size;
+
+  Table table() const { return {flags, 1, element_bits}; }
+
+  ANYMASK_HD int64_t row(Token query) const {
+    const int64_t head = int64_t{batch == 1 ? 0 : query.batch} * heads + query.head_of(heads);
+    return (head * rows + query.index / q_size) * columns;
+  }
+
+  ANYMASK_HD uint32_t coordinate(Token key) const { return key.index / kv_size; }
+};
+
 template <class Kind>
 concept TableKind = requires(Kind kind) { kind.table(); };
 
-// These two and Tree are not told by single tokens. The planner first turns them into SameId, BitRows and Ancestry.
+// These three and Tree are not told by single tokens. The planner first turns them into SameId, BitRows, ListedBlocks
+// and Ancestry.
 
 struct PositionRuns {
   View positions;
@@ -253,7 +271,22 @@ struct Function {
   int batch, heads;
 };
 
+/// Indices [B, H, rows, entries]. Each row lists the blocks of keys that a block of queries sees. Attention follows the
+/// lists themselves where it can (plan/lists.h).
+struct Lists {
+  View chosen;
+  int batch, heads, rows, entries;
+  int q_size, kv_size;
+
+  /// The keys of the entry at an offset in `chosen`, among the first `kv_len`.
+  ANYMASK_HD Range keys(int64_t offset, int kv_len) const {
+    const int64_t block = chosen.dtype == DType::kInt32 ? chosen.as<int32_t>()[offset] : chosen.as<int64_t>()[offset];
+    const int64_t first = block < 0 || block >= kv_len ? kv_len : min<int64_t>(block * kv_size, kv_len);
+    return {static_cast<int>(first), static_cast<int>(min<int64_t>(first + kv_size, kv_len))};
+  }
+};
+
 using Kind = std::variant<Window, Chunks, Limits, ValidKeys, SameId, Segments, Interval, GridAxis, Blocks, BitRows,
-                          Packed, PositionRuns, Function, Tree>;
+                          Packed, PositionRuns, Function, Lists, Tree>;
 
 }  // namespace anymask::mask

@@ -18,6 +18,11 @@ Node::Node(Value given) : value(std::move(given)) {
   require(nesting <= kMaxNesting, "the mask nests select more than ", kMaxNesting,
           " deep; compose the indices instead");
   size = static_cast<int>(total);
+  if (const auto* call = std::get_if<Call>(&value)) {
+    joins_lists = std::get_if<Lists>(root_as<Kind>(call->operand)) != nullptr;
+  } else if (std::holds_alternative<Join>(value)) {
+    joins_lists = std::ranges::any_of(operands(), mask::joins_lists);
+  }
 }
 
 /// The first node to be destroyed takes over those below it, and destroys them one by one.

@@ -69,12 +69,16 @@ struct Node {
 
   Value value;
   int size = 0, nesting = 0;
+  /// Whether it is a call of `indices`, or has one with only & and | between.
+  bool joins_lists = false;
 };
 
 inline Mask make_mask(Node::Value value) { return Mask(std::make_shared<const Node>(std::move(value))); }
 
 /// The mask, with `reads_outermost`. It still hides the tokens that a selection gives an index out of range.
 Mask read_outermost(const Mask& mask);
+
+inline bool joins_lists(const Mask& mask) { return mask.node() != nullptr && mask.node()->joins_lists; }
 
 /// The mask's root, if that is a `T`.
 template <class T>

@@ -3,7 +3,7 @@
 #include "core/check.h"
 #include "core/for_each.h"
 #include "ops/inspect.h"
-#include "plan/layout.h"
+#include "plan/lists.h"
 
 namespace anymask {
 namespace {
@@ -116,7 +116,8 @@ struct CountSquare {
 }  // namespace
 
 void count_tiles(const Plan& plan, int64_t block, const Tensor& counts, const Context& context) {
-  const PlanView view = plan.layout().divide(plan.storage()).view;
+  Executor executor(plan.device(), context);
+  const PlanView view = planning::tiles_of(executor, plan.layout(), plan.storage());
   require(0 < block && block <= kMaxLength && block % kMaskTile == 0, "block is ", block,
           ", but must be a multiple of 64");
   const auto side = static_cast<int>(block / kMaskTile);
@@ -126,7 +127,7 @@ void count_tiles(const Plan& plan, int64_t block, const Tensor& counts, const Co
       .has_shape({view.batch, rows, columns})
       .is_on(plan.device())
       .is_writable();
-  const Executor executor(plan.device(), context);
+
   for_each(executor, counts.elements(), CountSquare{view, side, rows, columns, View(counts)});
 }
 
@@ -138,8 +139,8 @@ TileCounts count_pairs(Executor& executor, const PlanView& plan, int skips_toget
 }
 
 PlanStats stats(const Plan& plan, const Context& context) {
-  const PlanView view = plan.layout().divide(plan.storage()).view;
   Executor executor(plan.device(), context);
+  const PlanView view = planning::tiles_of(executor, plan.layout(), plan.storage());
   const TileCounts counts = count_pairs(executor, view);
   const auto partial = static_cast<int64_t>(counts.partial), full = static_cast<int64_t>(counts.full);
   return {int64_t{view.batch} * view.heads * view.rows * view.columns - partial - full,
@@ -151,13 +152,14 @@ PlanStats stats(const Plan& plan, const Context& context) {
 }
 
 void density(const Plan& plan, int batch, int head, const Tensor& image, const Context& context) {
-  const PlanView view = plan.layout().divide(plan.storage()).view;
+  Executor executor(plan.device(), context);
+  const PlanView view = planning::tiles_of(executor, plan.layout(), plan.storage());
   Argument{"image", image}.has_type(DType::kFloat32).has_rank(2, "[rows, columns]").is_on(plan.device()).is_writable();
   require(image.shape[0] <= view.bands.q_len && image.shape[1] <= view.bands.kv_len, "image has shape ", image.sizes(),
           ", which is finer than the mask's ", view.bands.q_len, " x ", view.bands.kv_len);
   require(batch >= 0 && (view.batch == 1 || batch < view.batch), "batch is ", batch, ", but the mask has ", view.batch);
   require(head >= 0 && (view.heads == 1 || head < view.heads), "head is ", head, ", but the mask has ", view.heads);
-  const Executor executor(plan.device(), context);
+
   for_each(executor, image.elements(),
            ShadePixel{view, view.mask_head(batch, head, view.heads), static_cast<int>(image.shape[0]),
                       static_cast<int>(image.shape[1]), View(image)});

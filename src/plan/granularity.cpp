@@ -34,10 +34,12 @@ int64_t reach(const mask::GridAxis& axis, int64_t side) {
 }  // namespace
 
 bool has_fine_blocks(const LoweredMask& lowered) {
-  return std::any_of(lowered.terms.begin(), lowered.terms.end(), [](const LoweredTerm& leaf) {
-    const auto* blocks = std::get_if<mask::Blocks>(&leaf.kind);
-    return blocks != nullptr && kMaskTile / 2 <= blocks->q_size && blocks->q_size < kMaskTilesPerTile * kMaskTile;
-  });
+  const auto is_fine = [](const auto& kind) {
+    if constexpr (requires { kind.q_size; })
+      return kMaskTile / 2 <= kind.q_size && kind.q_size < kMaskTilesPerTile * kMaskTile;
+    return false;
+  };
+  return std::ranges::any_of(lowered.terms, [&](const LoweredTerm& leaf) { return std::visit(is_fine, leaf.kind); });
 }
 
 mask::TokenPermutation choose_permutation(const LoweredMask& lowered) {

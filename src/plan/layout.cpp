@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "plan/granularity.h"
+#include "plan/lists.h"
 
 namespace anymask::planning {
 namespace {
@@ -103,7 +104,10 @@ Layout::Parts Layout::divide(void* storage, TokenOrder order) const {
   return parts;
 }
 
-int64_t copied_table_bytes(const mask::Kind& kind) {
+int64_t copied_table_bytes(const LoweredTerm& term) {
+  const mask::Kind& kind = term.kind;
+  if (const auto* lists = std::get_if<mask::Lists>(&kind))
+    return int64_t{lists->batch} * lists->heads * lists->rows * ceil_div(term.lengths.keys, lists->kv_size);
   if (const auto* blocks = std::get_if<mask::Blocks>(&kind)) {
     return int64_t{blocks->shape[0]} * blocks->shape[1] * blocks->shape[2] * blocks->shape[3];
   }
@@ -130,7 +134,7 @@ Layout make_layout(const LoweredMask& lowered) {
   const int64_t all_tiles = layout.terms > 0 ? mask_heads * rows * columns : 0;
   int64_t capacity = std::max(kMinPoolTiles, kPoolTilesPerRow * mask_heads * std::max(rows, columns));
   for (const LoweredTerm& leaf : lowered.terms) {
-    const int64_t bytes = copied_table_bytes(leaf.kind);
+    const int64_t bytes = copied_table_bytes(leaf);
     layout.table_bytes += bytes < 0 ? all_tiles * kMaskTileBytes : bytes;
   }
   if (capacity + layout.table_bytes / kMaskTileBytes >= all_tiles) {
@@ -143,6 +147,10 @@ Layout make_layout(const LoweredMask& lowered) {
   layout.skip_per_warpgroup = has_fine_blocks(lowered);
   layout.permutation = choose_permutation(lowered);
   layout.bytes = layout.divide(nullptr).bytes * (layout.permutation ? 2 : 1);
+  if (lowered.lists) {
+    layout.lists = std::make_shared<const ListsLayout>(*lowered.lists);
+    layout.bytes = layout.lists->bytes();
+  }
   return layout;
 }
 

@@ -18,6 +18,8 @@ struct SavedLengths {
   int seqlen_k, keys, queries;
 };
 
+struct ListsLayout;
+
 struct Layout {
   /// With no tensors in it.
   Bands bands;
@@ -30,6 +32,8 @@ struct Layout {
   size_t bytes;
   /// If there are any, the second half of the storage is the plan of the tokens in this order.
   mask::TokenPermutation permutation;
+  /// If there are any, all the storage is theirs, and the rest of this describes a mask that hides nothing.
+  std::shared_ptr<const ListsLayout> lists;
 
   struct Parts {
     PlanView view;
@@ -43,7 +47,7 @@ struct Layout {
 
 Layout make_layout(const LoweredMask& lowered);
 
-/// The bytes that a copy of this kind's table takes, or -1 if it has a table that is never copied.
-int64_t copied_table_bytes(const mask::Kind& kind);
+/// The bytes that a copy of this term's table takes, or -1 if it has a table that is never copied.
+int64_t copied_table_bytes(const LoweredTerm& term);
 
 }  // namespace anymask::planning

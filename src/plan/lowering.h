@@ -28,6 +28,8 @@ struct LoweredTerm {
   Instruction instruction;
 };
 
+struct LoweredLists;
+
 struct LoweredMask {
   /// These refer to the user's tensors.
   Bands bands;
@@ -38,6 +40,8 @@ struct LoweredMask {
   /// In postfix order.
   std::vector<LoweredTerm> terms = {};
   std::vector<mask::Operand> operands = {};
+  /// If the mask follows lists (plan/lists.h), it is all there. Only `batch`, `heads` and `operands` then count here.
+  std::shared_ptr<const LoweredLists> lists = {};
 };
 
 /// Checks the mask against the shape. The result's form depends on the tensors' shapes and types only.

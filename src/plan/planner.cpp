@@ -2,6 +2,7 @@
 
 #include "core/for_each.h"
 #include "plan/granularity.h"
+#include "plan/lists.h"
 
 namespace anymask::planning {
 namespace {
@@ -60,6 +61,7 @@ PlanView build_in(TokenOrder order, Executor& executor, const LoweredMask& lower
 }  // namespace
 
 void build(Executor& executor, const LoweredMask& lowered, const Layout& layout, void* storage) {
+  if (layout.lists) return layout.lists->build(executor, *lowered.lists, storage);
   if (layout.bytes > 0) build_in(TokenOrder::kGiven, executor, lowered, layout, storage);
   if (layout.permutation) build_in(TokenOrder::kAny, executor, lowered, layout, storage);
 }

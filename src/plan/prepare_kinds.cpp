@@ -87,6 +87,42 @@ struct TraceNode {
   }
 };
 
+struct FlagEntries {
+  using Workers = Team<kWarp>;
+  mask::Lists lists;
+  int kv_len, columns;
+  bool as_bytes;
+  std::byte* flags;
+
+  ANYMASK_HD void operator()(int64_t list) const {
+    const Index4 at(list, lists.heads, lists.rows);
+    for (int entry = Workers::rank(); entry < lists.entries; entry += Workers::size()) {
+      const Range keys = lists.keys(lists.chosen.offset(at.a, at.b, at.c, entry), kv_len);
+      if (keys.empty()) continue;
+      const int64_t place = list * columns + keys.begin / lists.kv_size;
+      if (as_bytes) {
+        flags[place] = std::byte{1};
+      } else {
+        atomic_or(reinterpret_cast<uint32_t*>(flags) + place / kWordBits, 1U << place % kWordBits);
+      }
+    }
+  }
+};
+
+struct CopyList {
+  using Workers = Team<kWarp>;
+  mask::Lists lists;
+  int32_t* to;
+
+  ANYMASK_HD void operator()(int64_t list) const {
+    const Index4 at(list, lists.heads, lists.rows);
+    for (int entry = Workers::rank(); entry < lists.entries; entry += Workers::size()) {
+      const int64_t block = lists.chosen.index(at.a, at.b, at.c, entry);
+      to[list * lists.entries + entry] = static_cast<int32_t>(clamp<int64_t>(block, -1, INT32_MAX));
+    }
+  }
+};
+
 struct CopyFlag {
   using Workers = Team<1>;
   mask::Blocks blocks;
@@ -135,6 +171,26 @@ const mask::PackedEntry* locate_entries(Executor& executor, const mask::PackedLa
 mask::Ancestry trace_ancestry(const Executor& executor, const mask::Tree& tree, std::byte* to) {
   for_each(executor, tree.batch * (tree.nodes + 1L), TraceNode{tree, to});
   return {tree, to};
+}
+
+mask::ListedBlocks flag_entries(Executor& executor, const mask::Lists& lists, int kv_len, std::byte* to) {
+  const auto columns = static_cast<int>(ceil_div(int64_t{kv_len}, lists.kv_size));
+  const int64_t count = int64_t{lists.batch} * lists.heads * lists.rows;
+  const bool as_bytes = to != nullptr;
+  const int64_t bytes = as_bytes ? count * columns : round_up(count * columns, kWordBits) / 8;
+  if (!as_bytes) to = executor.scratch<std::byte>(bytes);
+  executor.zero(to, bytes);
+  for_each(executor, count, FlagEntries{lists, kv_len, columns, as_bytes, to});
+  return {to, as_bytes ? 8 : 1, lists.batch, lists.heads, lists.rows, columns, lists.q_size, lists.kv_size};
+}
+
+void copy_lists(const Executor& executor, const mask::Lists& lists, int32_t* to) {
+  const Tensor copy(to, DType::kInt32, executor.device(), {lists.batch, lists.heads, lists.rows, lists.entries});
+  View alike = View(copy);
+  alike.data = lists.chosen.data;
+  if (copy.elements() == 0) return;
+  if (alike == lists.chosen) return executor.copy_bytes(to, alike.data, copy.elements() * sizeof(int32_t));
+  for_each(executor, copy.elements() / lists.entries, CopyList{lists, to});
 }
 
 mask::Blocks copy_table(const Executor& executor, const mask::Blocks& blocks, std::byte* to) {

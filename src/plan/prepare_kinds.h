@@ -21,6 +21,12 @@ const mask::PackedEntry* locate_entries(Executor& executor, const mask::PackedLa
 /// Writes down each node's ancestors.
 mask::Ancestry trace_ancestry(const Executor& executor, const mask::Tree& tree, std::byte* to);
 
+/// Sets a flag for each entry: a byte at `to`, or if that is null, a bit in scratch memory.
+mask::ListedBlocks flag_entries(Executor& executor, const mask::Lists& lists, int kv_len, std::byte* to);
+
+/// Copies the lists to contiguous int32.
+void copy_lists(const Executor& executor, const mask::Lists& lists, int32_t* to);
+
 /// Copies the flags to contiguous bytes.
 mask::Blocks copy_table(const Executor& executor, const mask::Blocks& blocks, std::byte* to);
 

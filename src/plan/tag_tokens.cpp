@@ -170,10 +170,15 @@ class Tagger {
   }
 
   void tag(const mask::Tree& kind, const LoweredTerm& leaf, int n) {
-    const int64_t bytes = copied_table_bytes(kind);
+    const int64_t bytes = copied_table_bytes(leaf);
     tag(trace_ancestry(executor_, kind,
                        next_table_ != nullptr ? take_table(bytes) : executor_.scratch<std::byte>(bytes)),
         leaf, n);
+  }
+
+  void tag(const mask::Lists& kind, const LoweredTerm& leaf, int n) {
+    std::byte* to = next_table_ != nullptr ? take_table(copied_table_bytes(leaf)) : nullptr;
+    tag(flag_entries(executor_, kind, static_cast<int>(leaf.lengths.keys), to), leaf, n);
   }
 
   std::byte* take_table(int64_t bytes) { return std::exchange(next_table_, next_table_ + bytes); }
@@ -183,7 +188,7 @@ class Tagger {
     Term term{.owned = mask::TableKind<Kind> && next_table_ != nullptr, .instruction = leaf.instruction};
     if constexpr (std::is_same_v<Kind, mask::Packed>) kind.entries = locate_entries(executor_, kind.layout, kind.bits);
     if constexpr (std::is_same_v<Kind, mask::Blocks>) {
-      if (term.owned) kind = copy_table(executor_, kind, take_table(copied_table_bytes(kind)));
+      if (term.owned) kind = copy_table(executor_, kind, take_table(copied_table_bytes(leaf)));
     }
     if constexpr (mask::TableKind<Kind>) {
       const mask::Table table = kind.table();

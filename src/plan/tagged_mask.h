@@ -100,6 +100,18 @@ struct TaggedMask {
     });
   }
 
+  /// One pair, once planning is over.
+  ANYMASK_HD bool shows(int mask_head, int query, int key) const {
+    const auto of_term = [&](const Term& own, int n) {
+      const QueryTag tag = query_tags[row_index(mask_head, n, 0) * kMaskTile + query];
+      const uint32_t coordinate = key_tags[column_index(mask_head, n, 0) * kMaskTile + key];
+      const bool visible =
+          own.element_bits == 0 ? tag.span.contains(coordinate) : entry<Tables::kOwned>(own, tag.row, coordinate);
+      return visible ? kFull : kEmpty;
+    };
+    return run_program(term, terms, of_term) == kFull;
+  }
+
  private:
   template <Major kMajor, Tables kTables>
   ANYMASK_HD uint32_t term_word(const Term& own, int64_t row, int64_t column, int thread) const {

@@ -75,11 +75,61 @@ bool runs(const Kernel& kernel) {
   return std::holds_alternative<Launch<Problem>>(kernel.launch);
 }
 
+bool gathers(const Kernel& kernel) {
+  return runs<gather::ForwardProblem>(kernel) || runs<gather::BackwardProblem>(kernel) ||
+         runs<gather::WeightsProblem>(kernel) || runs<gather::RenormaliseProblem>(kernel);
+}
+
+/// Lists of keys and then of mask tiles, of which each has a repeat and an entry past the keys.
+std::vector<std::vector<float>> run_gather_case(const Kernel& kernel, Device device) {
+  constexpr int64_t kQueries = 70, kEntries = 6;
+  const Signature& takes = kernel.takes;
+  const int widest = kernel.arch == 75 ? 128 : kMaxDim;
+  const int64_t dim = min(takes.dim, widest), value_dim = min(takes.value_dim, widest);
+  Tensors tensors(device);
+  const Tensor q = tensors.input(*takes.dtype, {kBatch, kHeads, kQueries, dim});
+  const Tensor k = tensors.input(q.dtype, {kBatch, kKvHeads, kKeys, dim});
+  const Tensor d_out = tensors.input(q.dtype, {kBatch, kHeads, kQueries, value_dim});
+  const auto first_columns = [&](Tensor x) { return x.shape[3] = value_dim, x; };
+  const Tensor v = (takes.traits & kVAliasesK) != 0 ? first_columns(k)
+                                                    : tensors.input(q.dtype, {kBatch, kKvHeads, kKeys, value_dim});
+  const auto like = [&](const Tensor& input) { return tensors.output(input.dtype, input.sizes()); };
+
+  AttentionOptions options{.kv_lengths = tensors.ints({kKeys, kKeys - 75}, {kBatch})};
+  if (!device.is_cpu()) options.backend = kernel.arch == 90 ? Backend::kHopper : Backend::kPortable;
+  if (runs<gather::RenormaliseProblem>(kernel)) {
+    options.scale = 4096;
+  } else if (takes.score_mod == ScoreModKind::kRuntime) {
+    options.softcap = 5;
+    options.bias = tensors.input(DType::kFloat32, {kHeads, kQueries, kKeys});
+    options.alibi_slopes = tensors.input(DType::kFloat32, {kHeads});
+  }
+  for (const int size : {1, 64}) {
+    std::vector<int32_t> entries(kBatch * kQueries * kEntries);
+    for (size_t n = 0; n < entries.size(); ++n)
+      entries[n] = n % kEntries == 0 ? kKeys : (n / kEntries * 7 + n % kEntries / 2 * 131) % (kKeys / size);
+    const Tensor chosen = tensors.ints(entries, {kBatch, kQueries, kEntries});
+    options.mask = masks::causal() & (masks::indices(chosen, 1, size) | masks::sliding_window(9));
+    const AttentionOutputs outputs{like(d_out), tensors.output(DType::kFloat32, q.sizes().first(3))};
+    attention({q, k, v}, outputs, options);
+    if (runs<gather::WeightsProblem>(kernel) || runs<gather::RenormaliseProblem>(kernel))
+      index_weights(q, k, *outputs.lse, tensors.output(DType::kFloat32, chosen.sizes()), options);
+    if (!runs<gather::BackwardProblem>(kernel)) continue;
+    for (const bool deterministic : {false, true}) {
+      options.deterministic = deterministic;
+      const Tensor dq = like(q), dk = like(k), dv = (takes.traits & kAddsDvToDk) != 0 ? first_columns(dk) : like(v);
+      attention_backward({q, k, v}, outputs, {d_out}, {dq, dk, dv}, options);
+    }
+  }
+  return tensors.results();
+}
+
 /// Runs a call that needs all that `kernel` takes, so that no earlier row of its table fits.
 std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
+  if (gathers(kernel)) return run_gather_case(kernel, device);
   const Signature& takes = kernel.takes;
   const bool is_decode = runs<decode::Problem>(kernel), is_fast = (takes.traits & kFastDecode) != 0;
-  const int widest = kernel.arch == 75 ? 128 : decode::kMlaDim;
+  const int widest = kernel.arch == 75 ? 128 : kMaxDim;
   const int64_t queries = is_decode ? 3 : 200, dim = min(takes.dim, widest), value_dim = min(takes.value_dim, widest);
   Tensors tensors(device);
   AttentionOptions options{.mask = masks::causal()};
@@ -106,7 +156,7 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
   const int64_t pages = is_decode ? kBatch * kKeys / kPageSize : kBatch, page_size = is_decode ? kPageSize : kKeys;
   const Tensor k = tensors.input(*takes.dtype, {pages, kKvHeads, page_size, dim});
   Tensor v = tensors.input(*takes.dtype, {pages, kKvHeads, page_size, value_dim});
-  if (dim == decode::kMlaDim) v = k, v.shape[3] = value_dim;
+  if (dim == kMaxDim) v = k, v.shape[3] = value_dim;
 
   if (is_decode) {
     std::vector<int32_t> table(pages);

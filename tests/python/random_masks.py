@@ -7,6 +7,15 @@ import torch
 from anymask import masks
 
 
+def listed(chosen, size, heads, q_len, kv_len):
+    """What `masks.indices` shows, as [batch, heads, q_len, kv_len]."""
+    columns = -(-kv_len // size[1])
+    places = chosen.long().where((chosen >= 0) & (chosen < columns), columns)
+    grid = chosen.new_zeros(*chosen.shape[:3], columns + 1, dtype=torch.bool).scatter_(3, places, True)
+    i, j = (torch.arange(n, device=chosen.device) for n in (q_len, kv_len))
+    return grid[:, :, i[:, None] // size[0], j // size[1]].repeat_interleave(heads // chosen.shape[1], 1)
+
+
 class RandomMasks:
     def __init__(self, seed, device, batch=2, heads=4, kv_heads=2):
         self.rng, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
@@ -35,6 +44,7 @@ class RandomMasks:
             return mask.select(self.put(rows), length, self.put(columns)), picked
         i, j = torch.arange(q_len)[:, None], torch.arange(kv_len)
         kinds = [self.limits, self.documents, self.positions, self.ragged, self.intervals, self.table, self.function]
+        kinds += [self.lists] * 2
         if not tensors or self.rng.random() < 0.25:
             mask, rule = self.constant()
             return mask, rule(i, j, q_len, kv_len)
@@ -121,6 +131,13 @@ class RandomMasks:
         grid = self.ints(0, 2, *self.axes(), -(-q_len // rows), -(-kv_len // columns))
         mask = masks.dense(self.flags(grid)) if rows == 1 else masks.blocks(self.flags(grid), (rows, columns))
         return mask, self.all_heads(grid[:, :, i // rows, j // columns].bool())
+
+    def lists(self, i, j, q_len, kv_len):
+        rows, columns = self.rng.choice([(1, 1), (1, 1), (1, 4), (1, 64), (1, 128), (64, 64), (7, 50)])
+        count = -(-kv_len // columns)
+        chosen = self.ints(-1, count + 2, *self.axes(), -(-q_len // rows), self.rng.randint(0, count // 3 + 2))
+        visible = listed(chosen, (rows, columns), self.heads, q_len, kv_len)
+        return masks.indices(self.put(chosen), (rows, columns)), visible
 
     def function(self, i, j, q_len, kv_len):
         def rule(b, h, i, j):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from . import serving as _serving  # noqa: F401  (it defines the operators)
+from . import serving, weights  # noqa: F401  (they define the operators)
 
 Shape = Sequence[int]
 
@@ -30,11 +30,11 @@ def _paged(q: Shape, k: Shape, v: Shape, page_table: Shape, *rest: Any, **more: 
     return _gemms(q, page_table[1] * k[2], k[3], v[3])
 
 
-def _key_weights(q: Shape, k: Shape, *rest: Any, **more: Any) -> int:
+def _weights(q: Shape, k: Shape, *rest: Any, **more: Any) -> int:
     return _gemms(q, k[2], k[3])
 
 
 register_flop_formula(torch.ops.anymask.attention)(_forward)
 register_flop_formula(torch.ops.anymask.attention_backward)(_backward)
 register_flop_formula(torch.ops.anymask.paged_attention)(_paged)
-register_flop_formula(torch.ops.anymask.key_weights)(_key_weights)
+register_flop_formula([torch.ops.anymask.key_weights, torch.ops.anymask.index_weights])(_weights)

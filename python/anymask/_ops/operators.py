@@ -51,13 +51,14 @@ def _forward(
 def _empty_gradients(
     d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, wanted: Sequence[bool], *call: Any
 ) -> tuple[Tensor, ...]:
-    """`wanted` is for `bias` and `sinks`, whose gradients are empty otherwise."""
-    options = Options(*call[6:])
+    """`wanted` is for `bias` and `sinks`, whose gradients are empty otherwise. If it has a third flag, `dk` takes in
+    `dv`, which is then empty."""
+    options, (q, k, v) = Options(*call[6:]), call[:3]
     extras = [
         lse.new_empty(x.shape if want and x is not None else 0, dtype=torch.float32)
-        for want, x in zip(wanted, (options.bias, options.sinks), strict=True)
+        for want, x in zip(wanted, (options.bias, options.sinks), strict=False)
     ]
-    return *(torch.empty_like(x) for x in call[:3]), *extras
+    return torch.empty_like(q), torch.empty_like(k), v.new_empty(0) if any(wanted[2:]) else torch.empty_like(v), *extras
 
 
 def _backward(
@@ -65,6 +66,8 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     q, k, v, storage, expression, integers, *rest = call
     dq, dk, dv, d_bias, d_sinks = gradients = _empty_gradients(d_out, d_lse, out, lse, wanted, *call)
+    if any(wanted[2:]):
+        dv = dk[..., : v.shape[3]]
     options = Options(*rest)
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
@@ -81,6 +84,24 @@ def _backward(
     return gradients
 
 
+def _is_latent(k: Tensor, v: Tensor) -> bool:
+    """Whether `v` is the first columns of a wide `k`, to autograd too. Their gradients then end in the same place, so
+    the backward pass need only find their sum, which halves its atomic adds."""
+    if k.dim() != 4 or v.dim() != 4 or k.shape[3] <= _C.max_tiled_dim or not k.requires_grad:
+        return False
+    if v is k:
+        return True
+    if v.grad_fn is None or v._base is None or v.retains_grad or v._backward_hooks:
+        return False
+    is_slice = v.grad_fn.next_functions[0][0] is torch.autograd.graph.get_gradient_edge(k).node
+    is_sibling = v._base is k._base and v._base.requires_grad and k.grad_fn is not None
+    return (is_slice or is_sibling) and _aliases(v, k)
+
+
+def _aliases(v: Tensor, k: Tensor) -> bool:
+    return (v.data_ptr(), v.stride()) == (k.data_ptr(), k.stride()) and v.shape[3] <= k.shape[3]
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, storage, ctx.expression, ctx.integers, *options = inputs
     ctx.save_for_backward(*output, q, k, v, storage, *options[:OPTION_TENSORS])
@@ -88,17 +109,24 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, is_latent: bool = False
+) -> tuple[Tensor | None, ...]:
     out, lse, q, k, v, storage, *tensors = ctx.saved_tensors
     options, needs = Options(*tensors, *ctx.constants), Options(*ctx.needs_input_grad[6:])
     wanted = [bool(needs.bias), bool(needs.sinks)]
+    # Saved tensors that were offloaded or recomputed may come back apart.
+    if is_latent and _aliases(v, k):
+        wanted.append(True)
     d_out = torch.zeros_like(out) if d_out is None else d_out
     dq, dk, dv, d_bias, d_sinks = attend_backward(
         d_out, d_lse, out, lse, wanted, q, k, v, storage, ctx.expression, ctx.integers, *options
     )
+    if is_latent and len(wanted) == 2:
+        dk[..., : v.shape[3]] += dv
     d_bias = d_bias.to(options.bias) if wanted[0] else None
     d_sinks = d_sinks.to(options.sinks) if wanted[1] else None
-    return dq, dk, dv, None, None, None, d_bias, None, d_sinks, *[None] * (len(options) - 3)
+    return dq, dk, None if is_latent else dv, None, None, None, d_bias, None, d_sinks, *[None] * (len(options) - 3)
 
 
 class _EagerAttention(torch.autograd.Function):
@@ -111,11 +139,20 @@ class _EagerAttention(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
 
+class _LatentAttention(_EagerAttention):
+    """It is given `v` detached, and sends all of the gradient through `k`."""
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Any) -> Any:
+        return _differentiate(ctx, d_results[0], d_results[1], is_latent=True)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     """The operator, with gradients. Its autograd wrapper takes the host longer than a short kernel takes the GPU, so a
     call that nothing traces goes around it."""
-    must_be_seen = is_traced(q) or is_traced(k) or is_traced(v)
-    call: Any = _operator if must_be_seen else _EagerAttention.apply
+    call: Any = _operator if is_traced(q) or is_traced(k) or is_traced(v) else _EagerAttention.apply
+    if call is not _operator and _is_latent(k, v):
+        call, v = _LatentAttention.apply, v.detach()
     out, lse = call(q, k, v, *rest)
     return out, lse
 

@@ -1,6 +1,5 @@
 """The calls for inference. They have no gradients, and are operators only while PyTorch traces them."""
 
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -12,7 +11,7 @@ from .._expression import as_expression
 from .._mask import Mask
 from .._native import context, is_traced, optional_tensor, optional_view, tensor, view
 from .._operator import define_operator
-from .._plan import PLAN_SCHEMA, AnyMask, Plan, plan_arguments
+from .._plan import Plan
 from .attention import autocast
 from .operators import copy_into, empty_lse, empty_out
 from .options import OPTIONS_SCHEMA, Options, make_options, with_scale_folded
@@ -76,8 +75,8 @@ def paged_attention(  # type: ignore[misc]
             `k_cache[..., :512]`.
         page_table: `[B, most pages]`.
         kv_lengths: `[B]`: each request's keys, its new tokens included.
-        mask: `causal`, the windows, `chunked`, `prefix`, `tree`, or a combination. It holds for each request with
-            its own `Lq` and `Lk`.
+        mask: `causal`, the windows, `chunked`, `prefix`, `tree`, `indices`, or a combination. It holds for each
+            request with its own `Lq` and `Lk`. The rows of `chosen` are those of `q`.
         q_offsets: `[B + 1]`: where each request's tokens are in `q`. Rows outside them give 0.
         batch_invariant: Makes the bits of a request's result independent of the rest of its batch.
 
@@ -152,34 +151,6 @@ def append_to_cache(
     append(k, v, *scales, k_cache, v_cache, *cache[2:])
 
 
-def key_weights(
-    q: Tensor,
-    k: Tensor,
-    lse: Tensor,
-    mask: AnyMask = None,
-    *,
-    kv_lengths: Tensor | None = None,
-    scale: float | Tensor | None = None,
-    bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    backend: str | None = None,
-) -> Tensor:
-    """Each key's sum of attention weights over all queries, float32 `[B, H, Lk]`. It has no gradient.
-
-    `lse`, the mask and the options are those of the `attention` call. The weights are never held in memory.
-    """
-    q, k, lse = autocast(tensor("q", q).detach()), autocast(tensor("k", k).detach()), tensor("lse", lse).detach()
-    if isinstance(scale, Tensor):
-        q, scale = with_scale_folded(q, scale.detach())
-    options = make_options(q, bias, alibi_slopes, sinks, scale, softcap, backend)
-    add_up = torch.ops.anymask.key_weights if is_traced(q) else _key_weights
-    with torch.no_grad():
-        totals: Tensor = add_up(q, k, lse, *plan_arguments(mask, q, k, kv_lengths), *options)
-    return totals
-
-
 def _refuse_gradients(call: str, *given: Tensor | None) -> None:
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in given):
         raise ValueError(f"an input requires a gradient, which {call} does not give; use torch.no_grad()")
@@ -212,18 +183,6 @@ def _append(
     torch.autograd.graph.increment_version(cache[:2])
 
 
-def _empty_totals(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
-    return q.new_empty((*q.shape[:2], *k.shape[2:3]), dtype=torch.float32)
-
-
-def _key_weights(
-    q: Tensor, k: Tensor, lse: Tensor, storage: Tensor, expression: str, integers: Sequence[int], *rest: Any
-) -> Tensor:
-    totals, options = _empty_totals(q, k), Options(*rest).to_core(Plan(storage, expression, tuple(integers))._to_core())
-    _C.key_weights(view(q), view(k), view(lse), view(totals), options, context(q))
-    return totals
-
-
 _REQUESTS = "Tensor page_table, Tensor kv_lengths, Tensor? q_offsets"
 define_operator(
     f"paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, {_REQUESTS}, str expression, SymInt[] integers, "
@@ -236,9 +195,4 @@ define_operator(
     f"{_REQUESTS}) -> ()",
     _append,
     lambda *arguments: None,
-)
-define_operator(
-    f"key_weights(Tensor q, Tensor k, Tensor lse, {PLAN_SCHEMA}, {OPTIONS_SCHEMA}) -> Tensor",
-    _key_weights,
-    _empty_totals,
 )

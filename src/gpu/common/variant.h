@@ -42,6 +42,12 @@ constexpr int skips_together(const Shape& shape) {
   return 1;
 }
 
+template <class Shape>
+constexpr int q_mask_tiles(const Shape& shape) {
+  if constexpr (requires { shape.q_mask_tiles; }) return shape.q_mask_tiles;
+  return 1;
+}
+
 /// Builds a table's variants of a kernel, which has a static function `launch`, for one type and architecture.
 template <template <class> class Code, const auto& kTable, class Element, int kArch>
 void instantiate(std::vector<Kernel>& kernels, std::string_view family, DType dtype) {
@@ -51,7 +57,7 @@ void instantiate(std::vector<Kernel>& kernels, std::string_view family, DType dt
       using Row = Built<Element, kArch, kOwn.shape, kOwn.score_mod, kOwn.traits, kOwn.shared_bytes>;
       const Signature takes{dtype, kOwn.shape.dim, kOwn.shape.value_dim, kOwn.score_mod, kOwn.traits};
       kernels.push_back({text(family, "_", kOwn.name, "_", dtype), &Code<Row>::launch, takes, kArch, kOwn.shared_bytes,
-                         skips_together(kOwn.shape)});
+                         skips_together(kOwn.shape), q_mask_tiles(kOwn.shape)});
     }
   };
   [&]<size_t... kRows>(std::index_sequence<kRows...>) {

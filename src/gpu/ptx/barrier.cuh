@@ -30,6 +30,12 @@ class Mbarrier {
                                          bytes);
   }
 
+  /// The same, but it is not an arrival.
+  ANYMASK_DEVICE void expect_tx(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&state_)), "r"(bytes)
+                 : "memory");
+  }
+
   /// Keeps the phase open until this thread's cp.async copies so far have landed. It is not an arrival.
   ANYMASK_DEVICE void track_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&state_)) : "memory");

@@ -135,6 +135,11 @@ ANYMASK_DEVICE void store_if(float* to, uint32_t wanted, float value) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.f32 [%0], %2;}" ::"l"(to), "r"(wanted), "f"(value));
 }
 
+ANYMASK_DEVICE void store_if(float2* to, uint32_t wanted, float2 value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.v2.f32 [%0], {%2, %3};}" ::"l"(to), "r"(wanted),
+               "f"(value.x), "f"(value.y));
+}
+
 /// For data that the kernel will not read again.
 ANYMASK_DEVICE void store_if(uint4* to, uint32_t wanted, uint4 value) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.cs.v4.b32 [%0], {%2, %3, %4, %5};}" ::"l"(to),
@@ -151,6 +156,13 @@ ANYMASK_DEVICE void prefetch_if(const void* global, uint32_t wanted) {
 ANYMASK_DEVICE void red_add(float4* to, float a, float b, float c, float d) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c), "f"(d)
                : "memory");
+}
+
+ANYMASK_DEVICE void red_add_if(float4* to, uint32_t wanted, float4 four) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %1, 0; @p red.relaxed.gpu.global.add.v4.f32 [%0], {%2, %3, %4, %5};}" ::"l"(to),
+      "r"(wanted), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w)
+      : "memory");
 }
 
 ANYMASK_DEVICE void zero_shared_chunk(uint32_t address) {

@@ -57,13 +57,16 @@ inline constexpr Variant<DecodeShape> kDecodeVariants[] = {
     {"d64", {64, 64, 64, 64, 1, 3}},
     {"d128", {128, 128, 64, 64, 1, 2}},
     {"d256", {256, 256, 64, 32, 1, 2}, kRuntime, 0, kMiddleGpu},
-    {"mla", {decode::kMlaDim, decode::kMlaValueDim, 16, 32, 2, 2}, kRuntime, 0, kMiddleGpu},
+    {"mla", {kMaxDim, kMaxValueDim, 16, 32, 2, 2}, kRuntime, 0, kMiddleGpu},
 };
 
-struct ScoresOnlyShape {
+struct HeadDims {
   int dim, value_dim;
 };
 
-inline constexpr Variant<ScoresOnlyShape> kScoresOnlyVariants[] = {{"d256", {kMaxHeadDim, kMaxHeadDim}}};
+inline constexpr Variant<HeadDims> kScoresOnlyVariants[] = {{"d256", {kMaxTiledDim, kMaxTiledDim}}};
+
+/// They stream their operands 64 columns at a time, so one variant takes every head dim.
+inline constexpr Variant<HeadDims> kGatherVariants[] = {{"any", {kMaxDim, kMaxValueDim}}};
 
 }  // namespace anymask::sm80

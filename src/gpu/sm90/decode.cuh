@@ -84,7 +84,7 @@ class DecodeConsumer {
       factor[0] = factor[1] = 1;
       P p = {};
       const bool needs_rescale = has_rows && softmax.step(scores, p, factor, args_.scale());
-      if constexpr (kMla) hand_over(count_ + n_work, factor, p);
+      if constexpr (kMla) handover().give(count_ + n_work, factor, p);
       pv_gemm(work, end, p, needs_rescale, factor);
     });
     if constexpr (!kHoldsQueries) shared_.queries.release(n_work);
@@ -97,7 +97,7 @@ class DecodeConsumer {
                                                                            own, ptx::lane() % 4 == 0)
                                                 : 0;
     }
-    if constexpr (kMla) hand_over(count_ + n_work, factor, nullptr);
+    if constexpr (kMla) handover().give(count_ + n_work, factor, nullptr);
   }
 
   ANYMASK_DEVICE void follow(const decode::WorkTile& work, uint32_t n_work, uint32_t end, float (&factor)[2]) {
@@ -106,11 +106,11 @@ class DecodeConsumer {
       mainloop(work, end, [&] {
         wait_for_kv();
         P p;
-        take_over(count_ + n_work, factor, p);
+        handover().take(count_ + n_work, factor, p);
         pv_gemm(work, end, p, __any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1), factor);
       });
 
-      take_over(count_ + n_work, factor, nullptr);
+      handover().take(count_ + n_work, factor, nullptr);
     }
   }
 
@@ -179,29 +179,7 @@ class DecodeConsumer {
     ptx::wgmma_wait<0>(out_);
   }
 
-  /// There is a handover for each iteration, and one more for each work tile.
-  ANYMASK_DEVICE void hand_over(uint32_t handover, const float (&factor)[2], const uint32_t* p) {
-    Handover& box = shared_.more[warp_ % 4];
-    const int lane = ptx::lane();
-    box.pipeline.acquire(handover);
-    if (lane % 4 == 0) box.factors[lane / 4] = {factor[0], factor[1]};
-#pragma unroll
-    for (int n = 0; p != nullptr && n < 16; n += 4) box.p[n / 4][lane] = {p[n], p[n + 1], p[n + 2], p[n + 3]};
-    box.pipeline.publish(handover);
-  }
-
-  ANYMASK_DEVICE void take_over(uint32_t handover, float (&factor)[2], uint32_t* p) {
-    Handover& box = shared_.more[warp_ % 4];
-    const int lane = ptx::lane();
-    box.pipeline.wait(handover);
-    factor[0] = box.factors[lane / 4].x, factor[1] = box.factors[lane / 4].y;
-#pragma unroll
-    for (int n = 0; p != nullptr && n < 16; n += 4) {
-      const uint4 four = box.p[n / 4][lane];
-      p[n] = four.x, p[n + 1] = four.y, p[n + 2] = four.z, p[n + 3] = four.w;
-    }
-    box.pipeline.release(handover);
-  }
+  ANYMASK_DEVICE Handover& handover() const { return shared_.more[warp_ % 4]; }
 
   ANYMASK_DEVICE int row_index(const decode::WorkTile& work, int half) const {
     return work.tile.rows.begin + warp_row() + fragment_row(ptx::lane(), 2 * half);
@@ -274,7 +252,7 @@ struct DecodeKernel {
     shared.queries.init(kConsumerWarps);
     shared.kv_tiles.init(kConsumerWarps, kLoaders + 1);
     if constexpr (Config::kMla) {
-      for (Handover& box : shared.more) box.pipeline.init(1);
+      for (Handover& box : shared.more) box.init();
     }
   }
 

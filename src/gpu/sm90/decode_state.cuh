@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "gpu/sm90/cta.cuh"
+#include "gpu/sm90/handover.cuh"
 
 namespace anymask::sm90 {
 
@@ -18,14 +19,6 @@ struct DecodeKernelParams {
   ptx::Reuse reuse;
 };
 
-/// In MLA, what a warp that has computed P tells the one that has the same rows of O's other columns.
-struct Handover {
-  uint4 p[kMaskTile / 16][32];
-  /// For each lane's two rows, O's rescale factor. At the end of a work tile, its normaliser.
-  float2 factors[8];
-  tile::Pipeline<1> pipeline;
-};
-
 template <class Variant>
 struct DecodeConfig {
   using Element = typename Variant::Element;
@@ -34,7 +27,7 @@ struct DecodeConfig {
   static constexpr decode::Path kPath = kFast ? decode::Path::kFast : decode::Path::kGeneral;
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kStages = kShape.stages;
   /// V aliases K's first columns, and the warpgroups share their rows.
-  static constexpr bool kMla = kDim == decode::kMlaDim;
+  static constexpr bool kMla = kDim == kMaxDim;
   /// Whether there are registers for Q, which frees its buffer for the next work tile's.
   static constexpr bool kHoldsQueries = kDim <= 128;
   static constexpr int kRows = kMla ? kMaskTile : 2 * kMaskTile;

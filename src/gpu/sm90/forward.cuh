@@ -56,18 +56,23 @@ class SoftmaxPingPong {
 template <class Config>
 class ForwardConsumer {
  public:
-  ANYMASK_DEVICE ForwardConsumer(const ForwardParams& params, typename Config::Shared& shared, int warp)
-      : params_(params), attn_(params.attn), shared_(shared), warp_(warp), ping_pong_(warp), softmax_(params.zero) {}
+  ANYMASK_DEVICE ForwardConsumer(const typename Config::Params& params, typename Config::Shared& shared, int warp)
+      : params_(params),
+        attn_(Config::attn(params)),
+        shared_(shared),
+        warp_(warp),
+        ping_pong_(warp),
+        softmax_(params.zero) {}
 
   ANYMASK_DEVICE void run() {
     typename LongSum::Totals totals;
     LongSum long_sum(totals);
     shared_.queries.wait(0);
-    if constexpr (Config::kSkipPerWarpgroup) next_flags_ = own(count_).flags;
+    if constexpr (kReadsFlagsEarly) next_flags_ = own(count_).flags;
     for (int flags = 0; !(flags & ForwardIteration::kEnd);) {
       shared_.keys.wait(count_);
       if constexpr (Config::kSkipPerWarpgroup) {
-        skipping_iteration(flags = next_flags_);
+        skipping_iteration(flags = kReadsFlagsEarly ? next_flags_ : own(count_).flags);
       } else {
         flags = fast_iterations();
       }
@@ -102,6 +107,10 @@ class ForwardConsumer {
 
   /// Whether fast iterations come in runs that are long enough to pay for a loop of their own.
   static constexpr bool kLoops = Config::kWarpgroups == 2;
+
+  /// Where mask tiles are skipped, the flags decide how an iteration begins, so they are read in the one before; if the
+  /// producer has a scheduler that runs so far ahead.
+  static constexpr bool kReadsFlagsEarly = Config::kSkipPerWarpgroup && !Config::kGathers;
 
   /// What must be done to O before the next P V.
   enum class Pending { kNothing, kRescale, kRestart };
@@ -158,7 +167,9 @@ class ForwardConsumer {
 
     ptx::wgmma_wait<1>(scores);
     release_keys(flags);
-    if (Config::kHasScoreMod && !(flags & ForwardIteration::kEnd)) modify_scores(scores, visible);
+    if constexpr (Config::kHasScoreMod) {
+      if (!(flags & ForwardIteration::kEnd)) modify_scores(scores, visible);
+    }
     if constexpr (Config::kFloat8) {
       const bool odd = flags & ForwardIteration::kOddScale;
       if (odd) tile::scale_rows(scores, {warpgroup.scale, warpgroup.scale});
@@ -191,7 +202,7 @@ class ForwardConsumer {
     } else {
       tile::Accumulator<kMaskTile> front;
       issue_qk_gemm(front, skips & 1);
-      visible[0] = visible[1] = fragment(skips & 1).visible(warpgroup.refs[0]);
+      visible[0] = visible[1] = bits_of(skips & 1, warpgroup.refs[0]);
       issue_pending_pv_gemm(flags);
       ptx::wgmma_wait<1>(front);
       release_keys(flags);
@@ -226,6 +237,7 @@ class ForwardConsumer {
 
   template <int kCount>
   ANYMASK_DEVICE void issue_qk_gemm(float (&scores)[kCount], int first) {
+    if constexpr (Config::kGathers) ptx::fence_proxy_async();
     tile::issue_gemm<Config::kDim>(scores,
                                    tile::k_major(shared_.q[shared_.queries.stage(q_count_)], warpgroup() * kMaskTile),
                                    tile::k_major(shared_.k[shared_.keys.stage(count_)], first * kMaskTile), false);
@@ -233,6 +245,7 @@ class ForwardConsumer {
 
   template <int kCount>
   ANYMASK_DEVICE void issue_pv_gemm(int first) {
+    if constexpr (Config::kGathers) ptx::fence_proxy_async();
     const auto values = tile::mn_major(shared_.v[shared_.values.stage(count_)], 0, first * kMaskTile);
     tile::issue_gemm<kCount * kMaskTile>(out_, p_, values, pending_ != Pending::kRestart);
   }
@@ -254,7 +267,7 @@ class ForwardConsumer {
   ANYMASK_DEVICE void release_keys(int flags) {
     shared_.keys.release(count_);
     if (flags & ForwardIteration::kLast) shared_.queries.release(q_count_++);
-    if constexpr (Config::kSkipPerWarpgroup) next_flags_ = own(count_ + 1).flags;
+    if constexpr (kReadsFlagsEarly) next_flags_ = own(count_ + 1).flags;
   }
 
   ANYMASK_DEVICE void release_values() {
@@ -269,10 +282,19 @@ class ForwardConsumer {
 
   // From S to P.
 
+  ANYMASK_DEVICE uint32_t bits_of(int n, MaskRef ref) const {
+    if constexpr (Config::kGathers) {
+      return iteration().bits[n].word(warp_ * kWarpRows);
+    } else {
+      return fragment(n).visible(ref);
+    }
+  }
+
   /// Both mask tiles' loads start together, and one branch passes over the bits that must be computed.
   ANYMASK_DEVICE void fetch_bits(Visible& visible, const ForwardIteration::ForWarpgroup& warpgroup) const {
-    if constexpr (kMaskTiles == 1) {
-      visible[0] = fragment(0).visible(warpgroup.refs[0]);
+    if constexpr (kMaskTiles == 1 || Config::kGathers) {
+#pragma unroll
+      for (int n = 0; n < kMaskTiles; ++n) visible[n] = bits_of(n, warpgroup.refs[n]);
     } else {
       visible[0] = fragment(0).stored(warpgroup.refs[0]), visible[1] = fragment(1).stored(warpgroup.refs[1]);
       if (min(warpgroup.refs[0], warpgroup.refs[1]) > kUnstoredRef) return;
@@ -318,6 +340,16 @@ class ForwardConsumer {
     softmax_.restart();
   }
 
+  ANYMASK_DEVICE void finish_rows(const gather::WorkTile& ended) {
+    params_.args.finish_rows(rescale_, softmax_, scale(), ended, ended.rows.begin + warp_ * kWarpRows);
+    softmax_.restart();
+  }
+
+  ANYMASK_DEVICE void epilogue(const gather::WorkTile& ended) const {
+    params_.args.template store<typename Config::Element>(ended, ended.rows.begin + warp_ * kWarpRows, 0, out_,
+                                                          rescale_);
+  }
+
   ANYMASK_DEVICE void epilogue(const QTile& ended) const {
     const int row = warp_ * kWarpRows;
 #pragma unroll
@@ -332,7 +364,7 @@ class ForwardConsumer {
   }
 
   ANYMASK_DEVICE int warpgroup() const { return Config::kWarpgroups == 1 ? 0 : warp_ / kWarpgroupWarps; }
-  ANYMASK_DEVICE const ForwardIteration& iteration() const { return shared_.iteration(count_); }
+  ANYMASK_DEVICE const auto& iteration() const { return shared_.iteration(count_); }
   ANYMASK_DEVICE const ForwardIteration::ForWarpgroup& own(uint32_t n) const {
     return shared_.iteration(n).warpgroups[warpgroup()];
   }
@@ -348,12 +380,11 @@ class ForwardConsumer {
     return Config::kFloat8 || Config::kHasScoreMod ? scale() * kLog2E : params_.scale_log2;
   }
 
-  const ForwardParams& params_;
+  const typename Config::Params& params_;
   const AttentionParams& attn_;
   typename Config::Shared& shared_;
   int warp_;
   uint32_t q_count_ = 0, count_ = 0;
-  /// Where mask tiles are skipped, the flags decide how an iteration begins, so they are read in the one before.
   int next_flags_;
   tile::Accumulator<Config::kValueDim> out_;
   tile::Packed<kKeys> p_ = {};

@@ -98,18 +98,7 @@ class ForwardScheduler {
   }
 
   ANYMASK_DEVICE ForwardIteration::ForWarpgroup for_warpgroup(int first, int last, int flags, float scale) {
-    int skips = 0;
-    if constexpr (Config::kSkipPerWarpgroup) {
-      skips = (first == kEmptyRef ? 1 : 0) | (last == kEmptyRef ? 2 : 0);
-      // A Q tile's first iteration keeps one mask tile, since its PV GEMM is what overwrites the old O.
-      if (skips == 3 && (flags & ForwardIteration::kFirst)) skips = 2;
-      if (skips == 1) first = last;
-      flags |= skips << ForwardIteration::kSkips | skipped_ << ForwardIteration::kSkipped;
-      skipped_ = skips;
-    }
-    if (first != kFullRef) flags |= ForwardIteration::kPartial;
-    if (Config::kKvMaskTiles > 1 && last != kFullRef) flags |= ForwardIteration::kPartial << 1;
-    return {{first, last}, flags, scale};
+    return ForwardIteration::for_warpgroup<Config>(first, last, flags, scale, skipped_);
   }
 
   /// A Q tile that sees nothing never reaches the consumers.

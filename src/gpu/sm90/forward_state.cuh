@@ -62,11 +62,30 @@ struct ForwardIteration {
   QTile queries;
   /// With kEndsTile: the Q tile whose last iteration came before this one.
   QTile ended;
+
+  /// A warpgroup's part of the descriptor. `skipped` is what it skipped in the iteration before, and is updated.
+  template <class Config>
+  ANYMASK_DEVICE static ForWarpgroup for_warpgroup(MaskRef first, MaskRef last, int flags, float scale, int& skipped) {
+    if constexpr (Config::kSkipPerWarpgroup) {
+      int skips = (first == kEmptyRef ? 1 : 0) | (last == kEmptyRef ? 2 : 0);
+      // A Q tile's first iteration keeps one mask tile, since its PV GEMM is what overwrites the old O.
+      if (skips == 3 && (flags & kFirst)) skips = 2;
+      if (skips == 1) first = last;
+      flags |= skips << kSkips | skipped << kSkipped;
+      skipped = skips;
+    }
+    if (first != kFullRef) flags |= kPartial;
+    if (Config::kKvMaskTiles > 1 && last != kFullRef) flags |= kPartial << 1;
+    return {{first, last}, flags, scale};
+  }
 };
 
 template <class Variant>
 struct ForwardConfig {
+  using Params = ForwardParams;
   static constexpr ForwardShape kShape = Variant::kShape;
+  /// Whether the rows are GQA-packed and the keys gathered (gather_forward.cuh).
+  static constexpr bool kGathers = false;
   /// The type of Q and K. If it is FP8, that of P, V and O is bfloat16, which keeps long rows accurate.
   using QkElement = typename Variant::Element;
   static constexpr bool kFloat8 = sizeof(QkElement) == 1;
@@ -92,6 +111,8 @@ struct ForwardConfig {
   using LongSum = tile::LongSum<Element, kValueDim / 2>;
   using KeySource = DenseSource<Keys>;
   using ValueSource = DenseSource<Values>;
+
+  ANYMASK_DEVICE static const AttentionParams& attn(const Params& params) { return params.attn; }
 
   struct Shared {
     Queries q[kQueryStages];

@@ -71,7 +71,7 @@ struct DecodeShape {
 };
 
 inline constexpr DecodeShape kDecode64{64, 64, 8, 120}, kDecode128{128, 128, 4, 120}, kDecode256{256, 256, 2, 88};
-inline constexpr DecodeShape kMla{decode::kMlaDim, decode::kMlaValueDim, 2, 88};
+inline constexpr DecodeShape kMla{kMaxDim, kMaxValueDim, 2, 88};
 
 /// MLA's keys leave no room for values of their own. Such a call, like one with an FP8 cache, runs on mma.sync.
 inline constexpr Variant<DecodeShape> kDecodeVariants[] = {
@@ -79,6 +79,46 @@ inline constexpr Variant<DecodeShape> kDecodeVariants[] = {
     {"d128_fast", kDecode128, kIdentity, kFastDecode},       {"d128", kDecode128},
     {"d256_fast", kDecode256, kIdentity, kFastDecode},       {"d256", kDecode256},
     {"mla_fast", kMla, kIdentity, kFastDecode | kVAliasesK}, {"mla", kMla, kRuntime, kVAliasesK},
+};
+
+// The gather kernels. A call that fits none of them, such as one with a score modifier, runs on mma.sync.
+
+inline constexpr Variant<ForwardShape> kGatherForwardVariants[] = {
+    {"d64", {64, 64, 2, 2, 4}, kIdentity, kPlainGather},
+    {"d128", {128, 128, 2, 2, 2, 0, 2, true}, kIdentity, kPlainGather},
+    {"d192", {192, 128, 2, 1, 2}, kIdentity, kPlainGather},
+    {"d256", {256, 256, 1, 1, 2}, kIdentity, kPlainGather},
+};
+
+struct GatherShape {
+  int dim, value_dim;
+  /// Pipeline stages, each for 64 keys.
+  int stages;
+  /// With 2, each consumer warpgroup has rows of its own. With 1, they share them.
+  int q_mask_tiles;
+};
+
+inline constexpr uint32_t kGatherMla = kPlainGather | kVAliasesK;
+
+inline constexpr Variant<GatherShape> kGatherMlaVariants[] = {
+    {"d512", {512, 512, 2, 1}, kIdentity, kGatherMla},
+    {"d576", {576, 512, 2, 1}, kIdentity, kGatherMla},
+};
+
+inline constexpr Variant<GatherShape> kGatherBackwardVariants[] = {
+    {"d64", {64, 64, 2, 2}, kIdentity, kPlainGather},
+    {"d128", {128, 128, 2, 2}, kIdentity, kPlainGather},
+    {"d192", {192, 128, 2, 2}, kIdentity, kPlainGather},
+    {"d256", {256, 256, 1, 2}, kIdentity, kPlainGather},
+    {"mla_d512", {512, 512, 1, 1}, kIdentity, kGatherMla | kAddsDvToDk},
+    {"mla_d576", {576, 512, 1, 1}, kIdentity, kGatherMla | kAddsDvToDk},
+    {"mla_apart", {576, 512, 1, 1}, kIdentity, kGatherMla},
+};
+
+inline constexpr Variant<GatherShape> kGatherWeightsVariants[] = {
+    {"d128", {128, 128, 6, 1}, kIdentity, kPlainGather},
+    {"d256", {256, 256, 4, 1}, kIdentity, kPlainGather},
+    {"d576", {576, 512, 2, 1}, kIdentity, kPlainGather},
 };
 
 }  // namespace anymask::sm90
