@@ -25,6 +25,8 @@ enum Trait : uint32_t {
   kAddsDvToDk = 16,
   /// The inputs have 16 bits, and no row sees so many keys as to need a long sum (gpu/tile/long_sum.cuh).
   kPlainGather = 32,
+  /// The lists name whole mask tiles, and the sums need not be repeatable (plan/inverted_lists.h).
+  kInvertible = 64,
 };
 
 /// What a problem has, or the most that a kernel takes. A kernel for kRuntime takes any score modifier, and one with no

@@ -1,5 +1,7 @@
 #include "attention/gather.h"
 
+#include "attention/invert_lists.h"
+
 namespace anymask::gather {
 namespace {
 
@@ -9,15 +11,24 @@ constexpr int64_t kPartBytes = int64_t{1} << 29, kFewestUnions = 256;
 /// The type of the GEMMs.
 DType compute_type(const Tensor& q) { return q.dtype == DType::kFloat8E4M3 ? DType::kBFloat16 : q.dtype; }
 
+UnionBounds bounds_of_token(const Call& call) { return {call.mask, 1, call.attn.shape.kv_len}; }
+
 template <class Problem>
 const Kernel& choose_kernel(const Target& target, const Call& call, uint32_t traits = 0) {
   const int64_t longest_sum = call.q.dtype == DType::kFloat16 ? 1 << 15 : 1 << 17;
-  if (size_of(call.k.dtype) == 2 && UnionBounds(call.mask, 1, call.attn.shape.kv_len).visible_keys <= longest_sum)
-    traits |= kPlainGather;
+  if (size_of(call.k.dtype) == 2 && bounds_of_token(call).visible_keys <= longest_sum) traits |= kPlainGather;
   if (aliases(call.v, call.k)) traits |= kVAliasesK;
   const auto dim = static_cast<int>(call.k.shape[3]), value_dim = static_cast<int>(call.v.shape[3]);
   return choose_variant<Problem>(target, {compute_type(call.q), dim, value_dim, call.attn.score_mod(), traits});
 }
+
+const Kernel& choose_backward(const Target& target, const Call& call, bool one_sum, bool deterministic) {
+  const bool is_invertible = bounds_of_token(call).lists_tiles && !deterministic;
+  return choose_kernel<BackwardProblem>(target, call,
+                                        (one_sum ? kAddsDvToDk : 0U) | (is_invertible ? kInvertible : 0U));
+}
+
+bool inverts_lists(const Kernel& kernel) { return (kernel.takes.traits & kInvertible) != 0; }
 
 class Parts {
  public:
@@ -33,10 +44,13 @@ class Parts {
             " tiles, which is too many for one call");
     const int64_t of_sums =
         int64_t{bounds_.lists} * bounds_.steps * (bounds_.lists_tiles ? 1 : kMaskTile) * int{sizeof(float)};
-    const int64_t most = max(kPartBytes / (union_bytes(bounds_, grouping_.tokens) + (sums ? of_sums : 0)),
-                             kFewestUnions / (sums ? 8 : 1));
+    const int64_t of_inverse = int64_t{grouping_.tokens} * bounds_of_token(call).steps * int{sizeof(ListingToken)};
+    const int64_t more = sums ? of_sums : inverts_lists(kernel) ? of_inverse : 0;
+    const int64_t most =
+        max(kPartBytes / (union_bytes(bounds_, grouping_.tokens) + more), kFewestUnions / (sums ? 8 : 1));
     const auto each = static_cast<int>(ceil_div(grouping_.count(), ceil_div(grouping_.count(), most)));
     unions_ = allocate_unions(executor, bounds_, grouping_.tokens, each);
+    if (inverts_lists(kernel)) inverter_.emplace(executor, grouping_, unions_, heads_, bounds_of_token(call).steps);
   }
 
   const UnionBounds& bounds() const { return bounds_; }
@@ -57,6 +71,11 @@ class Parts {
     }
   }
 
+  /// The inverse of the part that is being visited, if the kernel follows one.
+  InvertedLists invert(const Inputs& part) const {
+    return inverter_ ? inverter_->invert(part.call.unions, united_) : InvertedLists{};
+  }
+
  private:
   const Executor& executor_;
   const Call& call_;
@@ -65,6 +84,7 @@ class Parts {
   UnionBounds bounds_;
   Unions unions_{};
   int united_ = -1;
+  std::optional<Inverter> inverter_;
 };
 
 /// Where there are too few work tiles for the GPU, each is split along its keys.
@@ -80,24 +100,25 @@ void renormalise(Executor& executor, const Target& target, const Call& call, con
   run(executor, target, choose_kernel<RenormaliseProblem>(target, call), RenormaliseProblem{inputs, statistics});
 }
 
-KeySums make_sums(Executor& executor, const Kernel& kernel, const Call& call, const Gradients& gradients) {
-  using Order = KeySums::Order;
-  const planning::Shape& shape = call.attn.shape;
-  const bool on_cpu = executor.device().is_cpu(), in_integers = gradients.deterministic && !on_cpu;
+/// The sums of a gradient; and beside them, those of another that has the same rows.
+GradientSums make_sums(Executor& executor, const Kernel& kernel, bool deterministic, const Tensor& gradient,
+                       const OptionalTensor& other = {}) {
+  using Order = GradientSums::Order;
+  const bool on_cpu = executor.device().is_cpu(), in_integers = deterministic && !on_cpu;
   const auto width_of = [](const Tensor& x) { return static_cast<int>(round_up(x.shape[3], kMaskTile)); };
-  const int64_t heads = int64_t{shape.batch} * shape.kv_heads;
-  KeySums sums{.mode = in_integers ? KeySums::Mode::kLargest : KeySums::Mode::kFloats,
-               .order = on_cpu                              ? Order::kByColumns
-                        : kernel.arch == 90 && !in_integers ? Order::kByFours
-                                                            : Order::kByLanes,
-               .width = width_of(call.k) + (gradients.dv ? width_of(call.v) : 0),
-               .value_column = gradients.dv ? width_of(call.k) : 0,
-               .kv_heads = shape.kv_heads,
-               .kv_len = shape.kv_len,
-               .copies = on_cpu ? static_cast<int>(ceil_div(int64_t{executor.threads()}, heads)) : 1,
-               .keys = heads * shape.kv_len};
-  sums.data = executor.zeroed_scratch<float>(sums.keys * sums.width * (in_integers ? 2 : sums.copies));
-  if (in_integers) sums.largest = executor.zeroed_scratch<uint32_t>(sums.keys);
+  const int64_t heads = gradient.shape[0] * gradient.shape[1];
+  GradientSums sums{.mode = in_integers ? GradientSums::Mode::kLargest : GradientSums::Mode::kFloats,
+                    .order = on_cpu                              ? Order::kByColumns
+                             : kernel.arch == 90 && !in_integers ? Order::kByFours
+                                                                 : Order::kByLanes,
+                    .width = width_of(gradient) + (other ? width_of(*other) : 0),
+                    .value_column = other ? width_of(gradient) : 0,
+                    .heads = static_cast<int>(gradient.shape[1]),
+                    .length = static_cast<int>(gradient.shape[2]),
+                    .copies = on_cpu ? static_cast<int>(ceil_div(int64_t{executor.threads()}, heads)) : 1,
+                    .rows = heads * gradient.shape[2]};
+  sums.data = executor.zeroed_scratch<float>(sums.rows * sums.width * (in_integers ? 2 : sums.copies));
+  if (in_integers) sums.largest = executor.zeroed_scratch<uint32_t>(sums.rows);
   return sums;
 }
 
@@ -120,19 +141,24 @@ void attend(Executor& executor, const Target& target, const Call& call, const Te
 
 void attend_backward(Executor& executor, const Target& target, const Call& call, RowStatistics* statistics,
                      const Gradients& gradients) {
-  const Kernel& kernel = choose_kernel<BackwardProblem>(target, call, gradients.dv ? 0U : uint32_t{kAddsDvToDk});
+  const Kernel& kernel = choose_backward(target, call, !gradients.dv, gradients.deterministic);
   Parts parts(executor, call, kernel);
-  KeySums sums = make_sums(executor, kernel, call, gradients);
+  GradientSums sums = make_sums(executor, kernel, gradients.deterministic, gradients.dk, gradients.dv);
+  const GradientSums dq_sums =
+      inverts_lists(kernel) ? make_sums(executor, kernel, false, gradients.dq) : GradientSums{};
   const auto pass = [&](const Inputs& inputs, const View& d_bias) {
-    run(executor, target, kernel, BackwardProblem{inputs, gradients.d_out, gradients.dq, statistics, sums, d_bias});
+    run(executor, target, kernel,
+        BackwardProblem{inputs, gradients.d_out, gradients.dq, statistics, sums, d_bias, parts.invert(inputs),
+                        dq_sums});
   };
   parts.for_each([&](const Inputs& inputs) {
     renormalise(executor, target, call, inputs, statistics), pass(inputs, gradients.d_bias);
   });
-  if (sums.mode == KeySums::Mode::kLargest) {
-    sums.mode = KeySums::Mode::kIntegers;
+  if (sums.mode == GradientSums::Mode::kLargest) {
+    sums.mode = GradientSums::Mode::kIntegers;
     parts.for_each([&](const Inputs& inputs) { pass(inputs, {}); });
   }
+  if (inverts_lists(kernel)) write_sums(executor, dq_sums, 0, gradients.dq);
   write_sums(executor, sums, 0, gradients.dk);
   if (gradients.dv) write_sums(executor, sums, sums.value_column, *gradients.dv);
 }
@@ -161,8 +187,7 @@ Forecast forecast(Executor& executor, const Target& target, const Call& call) {
   });
   executor.download(&counts, on_device, sizeof(counts));
   counts.steps *= parts.head_sets(), counts.visible_pairs *= parts.head_sets();
-  return {kernel, choose_kernel<BackwardProblem>(target, call, aliases(call.v, call.k) ? uint32_t{kAddsDvToDk} : 0U),
-          counts};
+  return {kernel, choose_backward(target, call, aliases(call.v, call.k), false), counts};
 }
 
 }  // namespace anymask::gather

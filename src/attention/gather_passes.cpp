@@ -33,12 +33,12 @@ struct CombineRow {
 struct WriteSums {
   using Workers = Team<8>;
   static constexpr int kChunk = 8;
-  KeySums sums;
+  GradientSums sums;
   int first_column, dim;
   View gradient;
 
   ANYMASK_HD void operator()(int64_t row) const {
-    const Index4 at(row, sums.kv_heads, sums.kv_len);
+    const Index4 at(row, sums.heads, sums.length);
     for (int column = Workers::rank() * kChunk; column < dim; column += Workers::size() * kChunk) {
 #ifdef __CUDA_ARCH__
       struct alignas(16) {
@@ -124,8 +124,8 @@ void combine_splits(const Executor& executor, const AttentionParams& attn, const
   for_each(executor, rows, CombineRow{results, attn.score_options, attn.shape.heads, attn.shape.q_len});
 }
 
-void write_sums(const Executor& executor, const KeySums& sums, int first_column, const Tensor& gradient) {
-  for_each(executor, sums.keys, WriteSums{sums, first_column, static_cast<int>(gradient.shape[3]), View(gradient)});
+void write_sums(const Executor& executor, const GradientSums& sums, int first_column, const Tensor& gradient) {
+  for_each(executor, sums.rows, WriteSums{sums, first_column, static_cast<int>(gradient.shape[3]), View(gradient)});
 }
 
 void add_to_entries(const Executor& executor, const Params& call, const mask::Lists& lists, const ListSums& sums,

@@ -9,8 +9,8 @@ namespace anymask::gather {
 /// Merges the partial results of the `rows` rows of q.
 void combine_splits(const Executor& executor, const AttentionParams& attn, const Results& results, int64_t rows);
 
-/// Converts the sums from a column on into dK or dV.
-void write_sums(const Executor& executor, const KeySums& sums, int first_column, const Tensor& gradient);
+/// Converts the sums from a column on into a gradient.
+void write_sums(const Executor& executor, const GradientSums& sums, int first_column, const Tensor& gradient);
 
 /// Adds the sums of each entry's keys to `weights`, which has the shape of the lists. Of equal entries, the first gets
 /// them.

@@ -1,12 +1,12 @@
 // What a back end's gather kernels are asked to do. They follow unions of lists (plan/unions.h), with GQA packing: the
 // G heads that share keys and a mask are rows of one Q tile, so that row r is head r % G of token r / G. Every pass is
-// Q-major, the backward pass too.
+// Q-major, but for one backward kernel, which follows inverted lists (plan/inverted_lists.h).
 #pragma once
 
-#include "attention/key_sums.h"
+#include "attention/gradient_sums.h"
 #include "attention/paged_kv.h"
 #include "attention/problem.h"
-#include "plan/unions.h"
+#include "plan/inverted_lists.h"
 
 namespace anymask::gather {
 
@@ -162,8 +162,11 @@ struct ForwardProblem : Inputs {
 struct BackwardProblem : Inputs {
   Tensor d_out, dq;
   const RowStatistics* statistics;
-  KeySums sums;
+  GradientSums sums;
   View d_bias;
+  /// For a kernel that takes kInvertible. It adds dQ to these sums, and does not write `dq`.
+  InvertedLists inverted;
+  GradientSums dq_sums;
 };
 
 struct WeightsProblem : Inputs {

@@ -145,7 +145,7 @@ void run_gather(Executor& executor, const Problem& problem, const Target& /*targ
 /// A task owns one copy of the sums of one KV head, and takes its work tiles in order. So the sums need no atomics.
 void gather_backward(Executor& executor, const gather::BackwardProblem& problem, const Target& /*target*/) {
   const gather::Schedule schedule(problem.call, kMaskTile);
-  const int copies = problem.sums.copies, kv_heads = problem.sums.kv_heads;
+  const int copies = problem.sums.copies, kv_heads = problem.sums.heads;
   std::vector<std::vector<int>> of_head(static_cast<size_t>(problem.call.attn.shape.batch) * kv_heads);
   for (int index = 0; index < schedule.count(); ++index) {
     const gather::WorkTile work = schedule.at(problem.call, index);

@@ -64,7 +64,7 @@ inline GatherWorkspace& start(const gather::Inputs& inputs, const gather::WorkTi
   GatherWorkspace& memory = start(problem, work, workspace);
   const GatheredScores& scores = memory.scores;
   const AttentionParams& attn = problem.call.attn;
-  const gather::KeySums& sums = problem.sums;
+  const gather::GradientSums& sums = problem.sums;
   const auto dim = static_cast<int>(problem.k.shape[3]), value_dim = static_cast<int>(problem.v.shape[3]);
   const Matrix queries = memory.queries.whole(), d_outs = memory.d_outs.whole(), values = memory.values.whole();
   const Matrix dq = memory.rows.out.whole(), ds = memory.ds.whole(), terms = memory.terms.whole();
@@ -73,7 +73,7 @@ inline GatherWorkspace& start(const gather::Inputs& inputs, const gather::WorkTi
   const auto add_to_keys = [&](Matrix weights, Matrix of_rows, int first_column, int columns) {
     gemm(terms, weights, of_rows, {scores.keys(), columns, scores.rows()}, Into::kOverwrite);
     for (int key = 0; key < scores.keys(); ++key) {
-      const int64_t row = copy * sums.keys + sums.row(work.batch, work.kv_head, scores.key(key));
+      const int64_t row = copy * sums.rows + sums.row(work.batch, work.kv_head, scores.key(key));
       float* to = static_cast<float*>(sums.data) + row * sums.width + first_column;
       for (int d = 0; d < columns; ++d) to[d] += terms[key][d];
     }

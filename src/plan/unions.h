@@ -45,6 +45,14 @@ struct alignas(16) Union {
   planning::Band within, beside;
   /// No token sees a key outside these, which may hold NaN.
   Range valid;
+
+  /// Which keys of a mask tile a token sees, given whether it lists that.
+  ANYMASK_HD KeyBits cut_bits(int column, int token, bool is_listed) const {
+    const auto of = [&](const planning::Band& band) {
+      return decode::bits_of(band.seen_by({token, token + 1}), column);
+    };
+    return (is_listed ? of(within) : 0) | of(beside);
+  }
 };
 
 struct alignas(16) UnitedTile {
@@ -93,15 +101,8 @@ struct Unions {
       return own.tokens.size() == 1 ? present : present & words_of(index, token)[step];
     }
     const UnitedTile& united = tile(index, step);
-    const KeyBits listed = united.listed.contains(token) ? ~KeyBits{0} : 0;
-    return ANYMASK_RARELY(united.is_cut) ? cut_bits(own, united.column, token, listed) : listed;
-  }
-
-  ANYMASK_HD static KeyBits cut_bits(const Union& own, int column, int token, KeyBits listed) {
-    const auto of = [&](const planning::Band& band) {
-      return decode::bits_of(band.seen_by({token, token + 1}), column);
-    };
-    return (listed & of(own.within)) | of(own.beside);
+    const bool is_listed = united.listed.contains(token);
+    return ANYMASK_RARELY(united.is_cut) ? own.cut_bits(united.column, token, is_listed) : is_listed ? ~KeyBits{0} : 0;
   }
 };
 

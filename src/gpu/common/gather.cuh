@@ -117,10 +117,32 @@ struct ForwardArgs : Args {
   }
 };
 
+/// Adds a thread's terms to the sums of its two rows, which count from `first_row` or are kNoKey, from `column` on.
+template <GradientSums::Order kOrder, int kCount>
+ANYMASK_DEVICE void add_to_sums(const GradientSums& sums, int64_t first_row, const int (&rows)[2], int column,
+                                const float (&terms)[kCount]) {
+  const int lane = ptx::lane() % 4;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float* to = static_cast<float*>(sums.data) + (first_row + rows[half]) * sums.width + column;
+#pragma unroll
+    for (int base = 0; base < kCount; base += 8) {
+      const auto term = [&](int n) { return terms[base + 2 * half + n / 2 * 4 + n % 2]; };
+      if constexpr (kOrder == GradientSums::Order::kByFours) {
+        ptx::red_add_if(reinterpret_cast<float4*>(to + 2 * base) + lane, rows[half] != kNoKey,
+                        {term(0), term(1), term(2), term(3)});
+      } else if (rows[half] != kNoKey) {
+#pragma unroll
+        for (int n = 0; n < 4; ++n) atomicAdd(to + 2 * base + 4 * n + lane, term(n));
+      }
+    }
+  }
+}
+
 struct BackwardArgs : Args {
   gpu::AsyncTensor d_out, dq;
   const RowStatistics* statistics;
-  KeySums sums;
+  GradientSums sums;
   View d_bias;
 
   BackwardArgs(const BackwardProblem& problem, int rows)
@@ -131,27 +153,11 @@ struct BackwardArgs : Args {
         sums(problem.sums),
         d_bias(problem.d_bias) {}
 
-  /// Adds a thread's terms of dK or dV to the sums of its two keys, from `column` on. `first_key` is the row of sums of
-  /// the KV head's key 0.
-  template <KeySums::Order kOrderOfFloats, int kCount>
+  /// `add_to_sums` for dK or dV, in any mode.
+  template <GradientSums::Order kOrderOfFloats, int kCount>
   ANYMASK_DEVICE void add(int64_t first_key, const int (&keys)[2], int column, const float (&terms)[kCount]) const {
-    const int lane = ptx::lane() % 4;
-    if (ANYMASK_RARELY(sums.mode != KeySums::Mode::kFloats)) return add_repeatably(first_key, keys, column, terms);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float* to = static_cast<float*>(sums.data) + (first_key + keys[half]) * sums.width + column;
-#pragma unroll
-      for (int base = 0; base < kCount; base += 8) {
-        const float* own = terms + base + 2 * half;
-        if constexpr (kOrderOfFloats == KeySums::Order::kByFours) {
-          ptx::red_add_if(reinterpret_cast<float4*>(to + 2 * base) + lane, keys[half] != kNoKey,
-                          {own[0], own[1], own[4], own[5]});
-        } else if (keys[half] != kNoKey) {
-#pragma unroll
-          for (int n = 0; n < 4; ++n) atomicAdd(to + 2 * base + 4 * n + lane, own[n / 2 * 4 + n % 2]);
-        }
-      }
-    }
+    if (ANYMASK_RARELY(sums.mode != GradientSums::Mode::kFloats)) return add_repeatably(first_key, keys, column, terms);
+    add_to_sums<kOrderOfFloats>(sums, first_key, keys, column, terms);
   }
 
  private:
@@ -163,7 +169,7 @@ struct BackwardArgs : Args {
       if (keys[half] == kNoKey) continue;
       const int64_t row = first_key + keys[half];
       const auto term = [&](int n) { return terms[n / 2 * 4 + 2 * half + n % 2]; };
-      if (sums.mode == KeySums::Mode::kLargest) {
+      if (sums.mode == GradientSums::Mode::kLargest) {
         uint32_t largest = 0;  // as bits, so that NaN wins
 #pragma unroll
         for (int n = 0; n < kCount / 2; ++n) largest = anymask::max(largest, bits_as<uint32_t>(term(n)) & 0x7fffffff);

@@ -68,7 +68,8 @@ struct GatherBackwardKernel {
       const auto add_terms = [&](const Slab& weights, const Slab& of_rows, int column) {
         tile::Accumulator<kMaskTile> terms[1] = {};
         tile::warp_gemm<kMaskTile>(terms, tile::operand_a<true>(weights, warp_row), tile::operand_b<true>(of_rows));
-        args.add<gather::KeySums::Order::kByLanes>(args.sums.row(work.batch, work.kv_head, 0), keys, column, terms[0]);
+        args.add<gather::GradientSums::Order::kByLanes>(args.sums.row(work.batch, work.kv_head, 0), keys, column,
+                                                        terms[0]);
       };
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {

@@ -24,6 +24,7 @@
 // half of the queries, they exchange P as well, within the iteration, and each keeps half of dK's and dV's columns.
 #pragma once
 
+#include "gpu/common/gather.cuh"
 #include "gpu/common/softmax_backward.cuh"
 #include "gpu/sm90/backward_producer.cuh"
 #include "gpu/sm90/backward_state.cuh"
@@ -34,25 +35,32 @@ namespace anymask::sm90 {
 template <class Config>
 class BackwardConsumer {
  public:
-  ANYMASK_DEVICE BackwardConsumer(const BackwardParams& params, typename Config::Shared& shared, int warp,
+  ANYMASK_DEVICE BackwardConsumer(const typename Config::Params& params, typename Config::Shared& shared, int warp,
                                   typename Config::LongSum::Totals& totals)
-      : params_(params), attn_(params.attn), shared_(shared), totals_(totals), warp_(warp), warpgroup_(warp / 4) {}
+      : params_(params),
+        attn_(Config::attn(params)),
+        shared_(shared),
+        totals_(totals),
+        warp_(warp),
+        warpgroup_(warp / 4) {}
 
   ANYMASK_DEVICE void run() {
     for (;; ++kv_count_) {
       shared_.keys.wait(kv_count_);
-      const BackwardWork& kv = shared_.kv_work[shared_.keys.stage(kv_count_)];
-      if (!kv.work.exists()) break;
+      const auto& kv = shared_.kv_work[shared_.keys.stage(kv_count_)];
+      if (!kv.exists()) break;
       shared_.values.wait(kv_count_);
       tile::clear(dk_);
       tile::clear(dv_);
-      if (kv.has_iterations) {
+      if constexpr (Config::kGathers) {
+        mainloop(kv);
+      } else if (kv.has_iterations) {
         mainloop(kv);
       } else {
         finish_stores();
         shared_.values.release(kv_count_);
         LongSum(totals_, kv.parts_before).finish(dk_, dv_);
-        epilogue(kv.work, combine_splits(kv.work));
+        epilogue(kv, combine_splits(kv.work));
       }
     }
     wait_for_stores();
@@ -86,10 +94,10 @@ class BackwardConsumer {
   /// A bit for each warpgroup that has no dS in the exchange.
   static constexpr int kBothSkipped = 3;
 
-  ANYMASK_DEVICE void mainloop(const BackwardWork& kv) {
+  ANYMASK_DEVICE void mainloop(const auto& kv) {
     if constexpr (kSharesKeys) {
       mainloop_with_shared_keys();
-      epilogue(kv.work, end_sums(kv));
+      epilogue(kv, end_sums(kv));
     } else {
       if constexpr (kHoldsKeys) {
         tile::read_rows(held_k_, k(), warp_row()), tile::read_rows(held_v_, v(), warp_row());
@@ -105,7 +113,7 @@ class BackwardConsumer {
       issue_previous_dq_gemm(dq);
       ptx::wgmma_wait<0>(dq);
       // The last dQ is staged after dK and dV, by when the dQ writer has sent the one before it.
-      epilogue(kv.work, is_whole);
+      epilogue(kv, is_whole);
       if (owes_dq()) stage_dq(dq, count_ - 1);
     }
   }
@@ -211,6 +219,9 @@ class BackwardConsumer {
     } else {
       if constexpr (kSharesKeys) lse_ = {rows.lse_log2 + query_};
       ptx::wgmma_wait<1>(scores_);
+      if constexpr (Config::kGathers) {
+        if (ANYMASK_RARELY(ref_ == iteration().kHugeRef)) iteration().offset_huge_rows(scores_, scale);
+      }
       if (ref_ != kFullRef) tile::apply_mask<kQueries / 2>(scores_, visible_, -kInfinity);
       if constexpr (kPresets) {
         gpu::recompute_p<Element>(p, scores_, scale);
@@ -230,7 +241,7 @@ class BackwardConsumer {
   /// Waits for an iteration's Q and dO, if there is one, and reads its descriptor.
   ANYMASK_DEVICE void wait_for_iteration(uint32_t n, bool exists) {
     if (exists) shared_.queries.wait(n);
-    const BackwardIteration& next = shared_.iterations[shared_.queries.stage(n)];
+    const auto& next = shared_.iterations[shared_.queries.stage(n)];
     ref_ = exists ? next.refs[warpgroup_] : kFullRef;
     skips_ = next.skips;
   }
@@ -241,7 +252,12 @@ class BackwardConsumer {
     if constexpr (kPresets) gpu::preset_scores(scores_, {rows.lse_log2 + query_}, attn_.score_options.scale);
     if constexpr (kHoldsKeys && !kHasScoreMod) lse_ = {rows.lse_log2 + query_}, delta_ = {rows.delta + query_};
     visible_ = kAllVisible;
-    if (ANYMASK_RARELY(ref_ != kFullRef)) visible_ = fragment().visible(ref_) >> first_accumulator();
+    if (!ANYMASK_RARELY(ref_ != kFullRef)) return;
+    if constexpr (Config::kGathers) {
+      visible_ = iteration().visible(warpgroup_);
+    } else {
+      visible_ = fragment().visible(ref_) >> first_accumulator();
+    }
   }
 
   // The five GEMMs.
@@ -257,6 +273,7 @@ class BackwardConsumer {
   }
 
   ANYMASK_DEVICE void issue_qk_gemm() {
+    if constexpr (Config::kGathers) ptx::fence_proxy_async();
     tile::issue_gemm<Config::kDim>(scores_, owned(held_k_, k()), tile::k_major(q(), share() * kQueries), kPresets);
   }
 
@@ -303,7 +320,7 @@ class BackwardConsumer {
   ANYMASK_DEVICE auto& v() const { return shared_.v[shared_.values.stage(kv_count_)]; }
   ANYMASK_DEVICE auto& q() const { return shared_.q[stage()]; }
   ANYMASK_DEVICE auto& d_out() const { return shared_.d_out[stage()]; }
-  ANYMASK_DEVICE const BackwardIteration& iteration() const { return shared_.iterations[stage()]; }
+  ANYMASK_DEVICE const auto& iteration() const { return shared_.iterations[stage()]; }
 
   ANYMASK_DEVICE gpu::TileFragment<Major::kKey> fragment() const {
     return {attn_, iteration().head, iteration().row, iteration().column + first_key() / kMaskTile,
@@ -325,11 +342,30 @@ class BackwardConsumer {
     ptx::fence_proxy_async();
   }
 
-  ANYMASK_DEVICE void stage_dq(const Dq& dq, uint32_t n) {
-    shared_.dq_handoff.wait(n);
-    gpu::scatter_dq<Config::kDim>(shared_.dq, warp_ % 4, first_dq_column(), dq,
-                                  [](float4* to, auto... four) { *to = {four...}; });
-    shared_.dq_handoff.release(n);
+  ANYMASK_DEVICE void stage_dq(Dq& dq, uint32_t n) {
+    if constexpr (Config::kGathers) {
+      const int* rows = shared_.dq_rows[n % std::size(shared_.dq_rows)] + fragment_row(ptx::thread_in_warpgroup(), 0);
+      add_to_sums(params_.dq_sums, 0, {rows[0], rows[8]}, first_dq_column(), params_.dq_sums.width, dq, true);
+    } else {
+      shared_.dq_handoff.wait(n);
+      gpu::scatter_dq<Config::kDim>(shared_.dq, warp_ % 4, first_dq_column(), dq,
+                                    [](float4* to, auto... four) { *to = {four...}; });
+      shared_.dq_handoff.release(n);
+    }
+  }
+
+  /// The tensor may be narrower than the kernel, and its sums then end at `end_column`.
+  template <int kCount>
+  ANYMASK_DEVICE void add_to_sums(const gather::GradientSums& sums, int64_t first_row, const int (&rows)[2], int column,
+                                  int end_column, float (&terms)[kCount], bool scales) const {
+    if (scales) tile::scale_rows(terms, {attn_.score_options.scale, attn_.score_options.scale});
+#pragma unroll
+    for (int slab = 0; slab < 2 * kCount; slab += kSlabColumns) {
+      const int absent = column + slab < end_column ? 0 : gather::kNoKey;
+      gather::add_to_sums<gather::GradientSums::Order::kByFours>(
+          sums, first_row, {rows[0] | absent, rows[1] | absent}, column + slab,
+          reinterpret_cast<const tile::Accumulator<kSlabColumns>&>(terms[slab / 2]));
+    }
   }
 
   template <int kHalf>
@@ -343,6 +379,8 @@ class BackwardConsumer {
   }
 
   /// Returns whether dK and dV are now whole.
+  ANYMASK_DEVICE static bool end_sums(const auto& /*list*/) { return true; }
+
   ANYMASK_DEVICE bool end_sums(const BackwardWork& kv) {
     if (kv.work.splits == 1 && !kv.may_be_long) return true;
     if (kv.may_be_long) return LongSum(totals_, kv.parts_before).end_part(dk_, dv_), false;
@@ -353,8 +391,22 @@ class BackwardConsumer {
     return gpu::combine_splits<2 * kWarpgroupWarps>(params_.schedule, work, warp_, dk_, dv_);
   }
 
+  /// That of an inverted list.
+  ANYMASK_DEVICE void epilogue(const auto& work, bool /*is_whole*/) {
+    const gather::GradientSums& sums = params_.args.sums;
+    const int64_t first_row = sums.row(work.batch, work.kv_head, 0);
+    const int top = work.list.column * kMaskTile + warp_row() + ptx::lane() / 4;
+    const auto if_valid = [&](int key) { return work.list.valid.contains(key) ? key : gather::kNoKey; };
+    const int keys[2] = {if_valid(top), if_valid(top + 8)};
+    __syncwarp();
+    shared_.keys.release(kv_count_);
+    add_to_sums(sums, first_row, keys, 0, sums.value_column > 0 ? sums.value_column : sums.width, dk_, true);
+    add_to_sums(sums, first_row, keys, sums.value_column, sums.width, dv_, false);
+  }
+
   /// dK is staged where K was, and dV in the exchange.
-  ANYMASK_DEVICE void epilogue(const gpu::KvWorkTile& work, bool is_whole) {
+  ANYMASK_DEVICE void epilogue(const BackwardWork& kv, bool is_whole) {
+    const gpu::KvWorkTile& work = kv.work;
     sync_consumers();
     if (is_whole) {
       const int token = work.column * kMaskTile + warp_row();
@@ -377,13 +429,13 @@ class BackwardConsumer {
   /// With two stages of K, the last work tile's TMA stores are not waited for until this one is about to start. With
   /// one, the arrival of the new K shows that every warp's stores are over.
   ANYMASK_DEVICE void finish_stores() {
-    if (Config::kKeyStages > 1 && kv_count_ > 0) {
+    if (!Config::kGathers && Config::kKeyStages > 1 && kv_count_ > 0) {
       wait_for_stores();
       shared_.keys.release(kv_count_ - 1);
     }
   }
 
-  const BackwardParams& params_;
+  const typename Config::Params& params_;
   const AttentionParams& attn_;
   typename Config::Shared& shared_;
   typename Config::LongSum::Totals& totals_;

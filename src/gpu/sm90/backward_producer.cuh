@@ -109,7 +109,7 @@ class BackwardLoader {
         continue;
       }
       shared_.keys.publish(kv_count_);
-      if (!kv.work.exists()) return;
+      if (!kv.exists()) return;
       shared_.values.acquire(kv_count_);
       shared_.values.publish(kv_count_);
     }

@@ -32,6 +32,8 @@ struct BackwardWork {
   /// more, with no iterations.
   bool may_be_long;
   int parts_before;
+
+  ANYMASK_DEVICE bool exists() const { return work.exists(); }
 };
 
 /// An iteration's descriptor: 64 queries of one head.
@@ -64,7 +66,10 @@ struct Unconverted {
 template <class Variant>
 struct BackwardConfig : Variant {
   using Element = typename Variant::Element;
+  using Params = BackwardParams;
   static constexpr BackwardShape kShape = Variant::kShape;
+  /// Whether the queries are gathered, and all three gradients are added to sums (gather_by_keys.cuh).
+  static constexpr bool kGathers = false;
   static constexpr CtaShape kCta{.producer_registers = 40};
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kKvMaskTiles = kShape.kv_mask_tiles;
   static constexpr int kKeyStages = kShape.key_stages, kValueStages = kShape.value_stages;
@@ -83,6 +88,8 @@ struct BackwardConfig : Variant {
   using LongSum = tile::LongSum<Element, kKvMaskTiles * kDim / 2>;
   using Queries = tile::SharedTile<Element, kMaskTile, kDim>;
   static_assert(kValueDim == kDim);
+
+  ANYMASK_DEVICE static const AttentionParams& attn(const Params& params) { return params.attn; }
 
   struct Shared {
     tile::SharedTile<Element, kKeys, kDim> k[kKeyStages];

@@ -176,7 +176,7 @@ class GatherBackwardConsumer {
     const auto add = [&] {
       const bool exists = 2 * column<Own>() < (Own::kOfKeys ? args_.kv.k : args_.kv.v).row_bytes;
       const int first = (Own::kOfKeys ? 0 : args_.sums.value_column) + column<Own>();
-      if (exists) args_.add<gather::KeySums::Order::kByFours>(first_key_, keys_, first, terms);
+      if (exists) args_.add<gather::GradientSums::Order::kByFours>(first_key_, keys_, first, terms);
       __syncwarp();
     };
     if constexpr (kNumber + 1 == kPieces) {

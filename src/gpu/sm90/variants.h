@@ -28,8 +28,7 @@ inline constexpr ForwardShape kForward192{192, 128, 2, 1, 2, 64}, kForward256{25
 
 inline constexpr Variant<ForwardShape> kForwardVariants[] = {
     // Where rows are short, prologues and epilogues outweigh the GEMMs. Three CTAs of one warpgroup then share an SM
-    // and
-    // fill each other's gaps, at the price of loading every key twice as often.
+    // and fill each other's gaps, at the price of loading every key twice as often.
     {"d64_small", {64, 64, 1, 2, 3, 64, 1}, kIdentity, kShortRuns},
     {"d128_fine", {128, 128, 2, 2, 2, 128, 2, true}, kIdentity, kFineMask},
     {"d64", kForward64, kIdentity},
@@ -103,6 +102,11 @@ inline constexpr uint32_t kGatherMla = kPlainGather | kVAliasesK;
 inline constexpr Variant<GatherShape> kGatherMlaVariants[] = {
     {"d512", {512, 512, 2, 1}, kIdentity, kGatherMla},
     {"d576", {576, 512, 2, 1}, kIdentity, kGatherMla},
+};
+
+inline constexpr Variant<BackwardShape> kGatherByKeysVariants[] = {
+    {"d64", {64, 64, 2, 2, 2, 6}, kIdentity, kPlainGather | kInvertible},
+    {"d128", {128, 128, 2, 1, 1, 3}, kIdentity, kPlainGather | kInvertible},
 };
 
 inline constexpr Variant<GatherShape> kGatherBackwardVariants[] = {

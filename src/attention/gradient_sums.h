@@ -1,4 +1,5 @@
-// Where the Q-major backward pass adds up dK and dV: a row of sums for each key, which many work tiles add to.
+// Where the gather kernels add up dK and dV, and the KV-major one dQ too: a row of sums for each token and head, which
+// many work tiles add to.
 //
 // Float addition depends on its order. So a deterministic pass on a GPU runs twice: first to find the largest term of
 // each key's sums, and then to add the terms as 64-bit integers, in units of 2^-30 of that.
@@ -8,7 +9,7 @@
 
 namespace anymask::gather {
 
-struct KeySums {
+struct GradientSums {
   enum class Mode { kFloats, kLargest, kIntegers };
 
   /// Within each 16 columns, sums lie so that what a warp adds at once is contiguous. With kByFours, a thread's four
@@ -22,13 +23,13 @@ struct KeySums {
   uint32_t* largest;
   /// The columns of a row, and that at which dV begins. That is 0 if only dK + dV is wanted.
   int width, value_column;
-  int kv_heads, kv_len;
-  /// CPU threads that share a KV head each have a copy of their own, this many keys apart.
+  int heads, length;
+  /// CPU threads that share a KV head each have a copy of their own, this many rows apart.
   int copies;
-  int64_t keys;
+  int64_t rows;
 
-  ANYMASK_HD int64_t row(int batch, int kv_head, int key) const {
-    return (int64_t{batch} * kv_heads + kv_head) * kv_len + key;
+  ANYMASK_HD int64_t row(int batch, int head, int token) const {
+    return (int64_t{batch} * heads + head) * length + token;
   }
 
   ANYMASK_HD int place(int column) const {
@@ -47,7 +48,7 @@ struct KeySums {
     const int64_t at = key_row * width + place(column);
     if (mode == Mode::kFloats) {
       float sum = 0;
-      for (int copy = 0; copy < copies; ++copy) sum += static_cast<const float*>(data)[at + copy * keys * width];
+      for (int copy = 0; copy < copies; ++copy) sum += static_cast<const float*>(data)[at + copy * rows * width];
       return sum;
     }
     const auto term = bits_as<float>(largest[key_row]);

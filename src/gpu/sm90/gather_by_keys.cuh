@@ -1,0 +1,257 @@
+// The KV-major backward pass over inverted lists (plan/inverted_lists.h). Its consumers are those of backward.cuh: they
+// own 128 keys, and see 64 rows of Q and dO at a time. Here the producers gather those rows, with GQA packing:
+//
+//   warp 3        claims a list, and loads its K and V
+//   warps 0, 1    load 32 rows each of Q and dO
+//   warp 2        writes the rows' statistics and mask bits, and where their dQ goes
+//
+// Many work tiles have the same keys, so dK and dV are added to sums in memory, as dQ is.
+#pragma once
+
+#include "gpu/common/gather.cuh"
+#include "gpu/sm90/backward.cuh"
+
+namespace anymask::sm90 {
+
+struct GatherByKeysParams {
+  gather::BackwardArgs args;
+  gather::InvertedLists inverted;
+  gather::GradientSums dq_sums;
+  /// As in BackwardParams.
+  uint32_t zero = 0;
+};
+
+template <class Variant>
+struct GatherByKeysConfig : BackwardConfig<Variant> {
+  using Dense = BackwardConfig<Variant>;
+  using Params = GatherByKeysParams;
+  static constexpr bool kGathers = true;
+
+  struct Work {
+    gather::InvertedList list;
+    int batch, first_head, kv_head;
+
+    ANYMASK_DEVICE bool exists() const { return !list.tokens.empty(); }
+  };
+
+  struct alignas(16) Iteration {
+    /// A partial mask tile's ref says only whether any row has a huge LSE.
+    static constexpr MaskRef kPartialRef = 0, kHugeRef = 1;
+    int refs[2], skips, last;
+    gather::KeyBits bits[2][kMaskTile];
+    /// Those of RowStatistics, for the rows with a huge LSE, whose ordinary LSE is 0.
+    float max[kMaskTile], lse_log2[kMaskTile];
+
+    /// A consumer thread's word of a mask tile, whose rows are keys.
+    ANYMASK_DEVICE uint32_t visible(int half) const {
+      return tile::transposed_word(ptx::thread_in_warpgroup(), [&](int thread, int byte) {
+        const auto* top = reinterpret_cast<const uint16_t*>(bits[half] + fragment_row(thread, 0)) + byte;
+        return fragment_byte(top[0] | top[8 * sizeof(gather::KeyBits) / 2] << 16, thread);
+      });
+    }
+
+    /// Takes the row max and the LSE away from the q·k of those rows.
+    ANYMASK_DEVICE void offset_huge_rows(tile::Accumulator<kMaskTile>& scores, float scale) const {
+#pragma unroll
+      for (int n = 0; n < 32; ++n) {
+        const int query = fragment_column(ptx::lane(), n);
+        const float log2_p = RowStatistics::log2_p(__fmul_rn(scores[n], scale), max[query], lse_log2[query]);
+        if (max[query] != 0) scores[n] = log2_p / (scale * kLog2E);
+        if (n % 4 == 3) __syncwarp();  // or all the loads would be hoisted, and spill
+      }
+    }
+  };
+
+  struct Shared {
+    tile::SharedTile<typename Dense::Element, Dense::kKeys, Dense::kDim> k[Dense::kKeyStages], v[Dense::kValueStages];
+    typename Dense::Queries q[Dense::kQueryStages], d_out[Dense::kQueryStages];
+    tile::SharedTile<typename Dense::Element, Dense::kKeys, 2 * kMaskTile> exchange;
+    OrdinaryStatistics statistics[Dense::kQueryStages];
+    Iteration iterations[Dense::kQueryStages];
+    /// Rows of the sums of dQ. An iteration's dQ is added during the next, so they outlast its stage.
+    int dq_rows[8][kMaskTile];
+    static_assert(Dense::kQueryStages + 2 <= 8);
+    Work kv_work[Dense::kKeyStages], claimed;
+    tile::Pipeline<1> claims;
+    tile::Pipeline<Dense::kKeyStages> keys;
+    tile::Pipeline<Dense::kValueStages> values;
+    tile::Pipeline<Dense::kQueryStages> queries;
+    ptx::Mbarrier exchanged;
+  };
+
+  ANYMASK_DEVICE static const AttentionParams& attn(const Params& params) { return params.args.call.attn; }
+};
+
+template <class Config>
+class GatherByKeysProducer {
+ public:
+  ANYMASK_DEVICE GatherByKeysProducer(const GatherByKeysParams& params, typename Config::Shared& shared)
+      : params_(params), args_(params.args), call_(params.args.call), shared_(shared) {}
+
+  ANYMASK_DEVICE void load_keys() {
+    for (uint32_t count = 0;; ++count) {
+      shared_.claims.acquire(count);
+      const Work work = shared_.claimed = claim();  // every lane writes the same
+      shared_.claims.publish(count);
+      shared_.keys.acquire(count);
+      shared_.kv_work[shared_.keys.stage(count)] = work;
+      if (!work.exists()) return shared_.keys.publish(count);
+      load_owned(shared_.k, shared_.keys, count, args_.kv.k, work);
+      shared_.values.acquire(count);
+      load_owned(shared_.v, shared_.values, count, args_.kv.v, work);
+    }
+  }
+
+  ANYMASK_DEVICE void load_queries(int first_row) {
+    for_each_iteration([&](const Work& work, int first, bool /*is_last*/) {
+      const Row row = row_of(work, first + first_row + ptx::lane());
+      const auto load = [&](auto& tiles, const gpu::AsyncTensor& tensor) {
+        const std::byte* from = row.exists ? tensor.at(work.batch, row.head, row.token.query) : nullptr;
+        tensor.gather<32>(tiles[shared_.queries.stage(count_)], first_row, from);
+      };
+      shared_.queries.acquire(count_);
+      load(shared_.q, args_.q), load(shared_.d_out, args_.d_out);
+      shared_.queries.full(count_).track_cp_async();
+    });
+  }
+
+  ANYMASK_DEVICE void describe_queries() {
+    for_each_iteration([&](const Work& work, int first, bool is_last) {
+      Iteration& iteration = shared_.iterations[shared_.queries.stage(count_)];
+      shared_.queries.acquire(count_);
+      const uint32_t of_lane = describe_row(work, first, ptx::lane()) | describe_row(work, first, 32 + ptx::lane());
+      const uint32_t found = __reduce_or_sync(ptx::kAllLanes, of_lane), half = ptx::lane() % 2;
+      iteration.refs[half] = (found & kSomeVisible << half) == 0  ? kEmptyRef
+                             : (found & kSomeHuge) != 0           ? Iteration::kHugeRef
+                             : (found & kSomeHidden << half) != 0 ? Iteration::kPartialRef
+                                                                  : kFullRef;
+      iteration.skips = ~found / kSomeVisible % 4, iteration.last = is_last;
+    });
+  }
+
+ private:
+  using Work = typename Config::Work;
+  using Iteration = typename Config::Iteration;
+  /// What some rows have. The first two are for the first mask tile, and twice them for the second.
+  static constexpr uint32_t kSomeVisible = 1, kSomeHidden = 4, kSomeHuge = 16;
+
+  struct Row {
+    bool exists;
+    gather::ListingToken token;
+    int head;
+  };
+
+  ANYMASK_DEVICE Work claim() const {
+    const int index = ptx::claim(params_.inverted.next_work), lists = *params_.inverted.count;
+    if (index >= int64_t{lists} * call_.head_sets) return {};
+    const gather::InvertedList list = params_.inverted.lists[index % lists];
+    const gather::Union& first = call_.unions.unions[list.first_union];
+    const int head = (first.mask_head * call_.head_sets + index / lists) * call_.heads;
+    return {list, first.batch, head, call_.attn.kv_head(head)};
+  }
+
+  template <class Tile, int kStages>
+  ANYMASK_DEVICE static void load_owned(Tile (&tiles)[kStages], tile::Pipeline<kStages>& stages, uint32_t count,
+                                        const gpu::AsyncTensor& tensor, const Work& work) {
+#pragma unroll 1
+    for (int first = 0; first < Tile::kRows; first += kWarpRows) {
+      const int key = work.list.column * kMaskTile + first + ptx::lane();
+      tensor.gather<kWarpRows>(tiles[stages.stage(count)], first,
+                               work.list.valid.contains(key) ? tensor.at(work.batch, work.kv_head, key) : nullptr);
+    }
+    stages.full(count).track_cp_async();
+    __syncwarp();
+    stages.publish(count);
+  }
+
+  /// Calls `fill(work, first row, is_last)`, which acquires the stage, and then publishes that.
+  template <class Fill>
+  ANYMASK_DEVICE void for_each_iteration(Fill fill) {
+    for (uint32_t claims = 0;; ++claims) {
+      shared_.claims.wait(claims);
+      const Work work = shared_.claimed;
+      __syncwarp();
+      if (!work.exists()) return;
+      const int rows = work.list.tokens.size() * call_.heads;
+#pragma unroll 1
+      for (int first = 0; first < rows; first += kMaskTile, ++count_) {
+        // The next list is claimed late, which keeps the CTAs in balance.
+        if (first + kMaskTile >= rows) shared_.claims.release(claims);
+        fill(work, first, first + kMaskTile >= rows);
+        __syncwarp();
+        shared_.queries.publish(count_);
+      }
+    }
+  }
+
+  ANYMASK_DEVICE Row row_of(const Work& work, int row) const {
+    const int place = work.list.tokens.begin + row / call_.heads;
+    return {place < work.list.tokens.end, params_.inverted.tokens[min(place, work.list.tokens.end - 1)],
+            work.first_head + row % call_.heads};
+  }
+
+  /// A row that does not exist has zeros for Q and dO, and so adds nothing whatever it sees.
+  ANYMASK_DEVICE uint32_t describe_row(const Work& work, int first, int index) const {
+    const uint32_t stage = shared_.queries.stage(count_);
+    Iteration& iteration = shared_.iterations[stage];
+    const Row row = row_of(work, first + index);
+    const int query = row.token.query, place = query % kMaskTile;
+    const RowStatistics& rows = args_.statistics[call_.attn.q_tile_index(work.batch, row.head, query / kMaskTile)];
+    const float lse_log2 = rows.lse_log2[place], delta = rows.delta[place], max = row.exists ? rows.max[place] : 0;
+    const gather::Union& own = call_.unions.unions[work.list.first_union];
+    uint32_t found = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const gather::KeyBits bits = iteration.bits[half][index] =
+          own.cut_bits(work.list.column + half, query - own.tokens.begin, row.token.listed >> half & 1);
+      found |= ((bits != 0 ? kSomeVisible : 0) | (~bits != 0 ? kSomeHidden : 0)) << half;
+    }
+    shared_.statistics[stage].lse_log2[index] = !row.exists ? kInfinity : max != 0 ? 0 : lse_log2;
+    shared_.statistics[stage].delta[index] = row.exists ? delta : 0;
+    iteration.max[index] = max, iteration.lse_log2[index] = lse_log2;
+    shared_.dq_rows[count_ % std::size(shared_.dq_rows)][index] =
+        row.exists ? params_.dq_sums.row(work.batch, row.head, query) : gather::kNoKey;
+    return found | (max != 0 ? kSomeHuge : 0);
+  }
+
+  const GatherByKeysParams& params_;
+  const gather::BackwardArgs& args_;
+  const gather::Params& call_;
+  typename Config::Shared& shared_;
+  uint32_t count_ = 0;
+};
+
+template <class Variant>
+struct GatherByKeysKernel {
+  using Config = GatherByKeysConfig<Variant>;
+  using Params = GatherByKeysParams;
+  using Shared = typename Config::Shared;
+  static constexpr CtaShape kCta = Config::kCta;
+  static constexpr int kQueryWarps = 3;
+
+  static void launch(Executor& executor, const gather::BackwardProblem& problem, const Target& target) {
+    launch_ctas<GatherByKeysKernel>(executor, target.sm_count,
+                                    {{problem, kMaskTile}, problem.inverted, problem.dq_sums});
+  }
+
+  ANYMASK_DEVICE static void init(const Params& /*params*/, Shared& shared) {
+    shared.claims.init(kQueryWarps);
+    shared.keys.init(kCta.consumer_warps());
+    shared.values.init(kCta.consumer_warps());
+    shared.queries.init(kCta.consumer_warps(), kQueryWarps);
+    shared.exchanged.init(kCta.consumer_warps());
+  }
+
+  ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
+    GatherByKeysProducer<Config> producer(params, shared);
+    warp == 3 ? producer.load_keys() : warp == 2 ? producer.describe_queries() : producer.load_queries(32 * warp);
+    ptx::cp_async_commit(), ptx::cp_async_wait<0>();
+  }
+
+  ANYMASK_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
+    typename Config::LongSum::Totals unused;
+    BackwardConsumer<Config>(params, shared, warp, unused).run();
+  }
+};
+
+}  // namespace anymask::sm90
