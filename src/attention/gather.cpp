@@ -96,8 +96,9 @@ int splits_for(const Target& target, const Kernel& kernel, const Parts& parts) {
 }
 
 void renormalise(Executor& executor, const Target& target, const Call& call, const Inputs& inputs,
-                 RowStatistics* statistics) {
-  run(executor, target, choose_kernel<RenormaliseProblem>(target, call), RenormaliseProblem{inputs, statistics});
+                 RowStatistics* statistics, int* any_huge = nullptr) {
+  run(executor, target, choose_kernel<RenormaliseProblem>(target, call),
+      RenormaliseProblem{inputs, statistics, any_huge});
 }
 
 /// The sums of a gradient; and beside them, those of another that has the same rows.
@@ -146,13 +147,14 @@ void attend_backward(Executor& executor, const Target& target, const Call& call,
   GradientSums sums = make_sums(executor, kernel, gradients.deterministic, gradients.dk, gradients.dv);
   const GradientSums dq_sums =
       inverts_lists(kernel) ? make_sums(executor, kernel, false, gradients.dq) : GradientSums{};
+  int* any_huge = inverts_lists(kernel) ? executor.zeroed_scratch<int>(1) : nullptr;
   const auto pass = [&](const Inputs& inputs, const View& d_bias) {
     run(executor, target, kernel,
-        BackwardProblem{inputs, gradients.d_out, gradients.dq, statistics, sums, d_bias, parts.invert(inputs),
-                        dq_sums});
+        BackwardProblem{inputs, gradients.d_out, gradients.dq, statistics, sums, d_bias, parts.invert(inputs), dq_sums,
+                        any_huge});
   };
   parts.for_each([&](const Inputs& inputs) {
-    renormalise(executor, target, call, inputs, statistics), pass(inputs, gradients.d_bias);
+    renormalise(executor, target, call, inputs, statistics, any_huge), pass(inputs, gradients.d_bias);
   });
   if (sums.mode == GradientSums::Mode::kLargest) {
     sums.mode = GradientSums::Mode::kIntegers;

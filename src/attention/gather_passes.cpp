@@ -32,61 +32,106 @@ struct CombineRow {
 /// On a GPU, a gradient's rows are whole, aligned chunks of 16 bytes.
 struct WriteSums {
   using Workers = Team<8>;
-  static constexpr int kChunk = 8;
+  static constexpr int kRun = GradientSums::kRun, kChunk = 8;
   GradientSums sums;
   int first_column, dim;
   View gradient;
 
   ANYMASK_HD void operator()(int64_t row) const {
     const Index4 at(row, sums.heads, sums.length);
-    for (int column = Workers::rank() * kChunk; column < dim; column += Workers::size() * kChunk) {
+    for (int column = Workers::rank() * kRun; column < dim; column += Workers::size() * kRun) {
+      float totals[kRun];
+      sums.read_totals(totals, row, first_column + column);
 #ifdef __CUDA_ARCH__
-      struct alignas(16) {
+      struct alignas(16) Chunk {
         uint16_t at[kChunk];
-      } chunk;
+      } chunks[2];
 #pragma unroll
-      for (int n = 0; n < kChunk; ++n)
-        chunk.at[n] = nearest_bits(sums.total(row, first_column + column + n), gradient.dtype);
-      *reinterpret_cast<decltype(chunk)*>(gradient.as<uint16_t>() + gradient.offset(at.a, at.b, at.c, column)) = chunk;
+      for (int n = 0; n < kRun; ++n) chunks[n / kChunk].at[n % kChunk] = nearest_bits(totals[n], gradient.dtype);
+      auto* to = reinterpret_cast<Chunk*>(gradient.as<uint16_t>() + gradient.offset(at.a, at.b, at.c, column));
+      to[0] = chunks[0];
+      if (column + kChunk < dim) to[1] = chunks[1];
 #else
-      for (int n = column; n < min(column + kChunk, dim); ++n)
-        gradient.store(gradient.offset(at.a, at.b, at.c, n), sums.total(row, first_column + n));
+      for (int n = 0; n < min(kRun, dim - column); ++n)
+        gradient.store(gradient.offset(at.a, at.b, at.c, column + n), totals[n]);
 #endif
     }
   }
 };
 
+/// A team takes some lists of one union, and searches that for each entry's keys.
 struct AddToEntries {
-  using Workers = Team<kWarp>;
+  using Workers = Team<2 * kPassThreads>;
+  /// So many of the union's keys, evenly spaced, are searched in shared memory first. Most unions have no more.
+  static constexpr int kSamples = 8192, kInFlight = 4;
   Unions unions;
   mask::Lists lists;
   ListSums sums;
   View weights;
   int heads_per_list, kv_len;
+  Divisor entries;
+  int teams_per_union;
 
-  ANYMASK_HD void operator()(int64_t flat) const {
-    const auto index = static_cast<int>(flat / sums.lists), list = static_cast<int>(flat % sums.lists);
+  ANYMASK_HD void operator()(int64_t team) const {
+    ANYMASK_TEAM_SHARED int samples[kSamples];
+    const auto index = static_cast<int>(team / teams_per_union);
     const Union& own = unions.unions[index];
-    if (own.tokens.empty() || list > sums.list(own.tokens.begin, own.tokens.end - 1)) return;
-    const int head = own.mask_head / heads_per_list, row = own.tokens.begin / sums.q_size + list, size = own.size;
-    float* of_list = sums.of(unions, index, list);
+    if (own.tokens.empty() || own.size == 0) return;
+    const int size = own.size, spacing = ceil_div(size, kSamples), sampled = size / spacing;
     const auto key_at = [&](int n) {
       return unions.tiles != nullptr ? unions.tile(index, n).column * kMaskTile : unions.keys_of(index)[n];
     };
+    Workers::sync();
+    for (int n = Workers::rank(); n < sampled; n += Workers::size()) samples[n] = key_at((n + 1) * spacing - 1);
+    Workers::sync();
+    const auto keys_below = [&](int key) {
+      const int first = count_below(samples, sampled, key) * spacing;
+      return first + first_above(min(spacing - 1, size - first), key - 1, [&](int n) { return key_at(first + n); });
+    };
 
-    // An entry takes its sums away, which leaves nothing for a later one that is equal.
-    for (int first = 0; first < lists.entries; first += Workers::size()) {
-      const int entry = first + Workers::rank();
-      const Range keys = entry < lists.entries ? lists.keys(lists.chosen.offset(own.batch, head, row, entry), kv_len)
-                                               : Range{kv_len, kv_len};
-      float total = 0;
-      if (Workers::is_first_with(keys.begin)) {
-        for (int n = first_above(size, keys.begin - 1, key_at); n < size && key_at(n) < keys.end; ++n)
-          total += of_list[n], of_list[n] = 0;
+    const Range some = Range{0, sums.list(own.tokens.begin, own.tokens.end - 1) + 1}.split(
+        static_cast<int>(team % teams_per_union), teams_per_union);
+    const int head = own.mask_head / heads_per_list, first_row = own.tokens.begin / sums.q_size;
+    const int end = some.end * entries;
+    for (int first = some.begin * entries + Workers::rank(); first < end; first += kInFlight * Workers::size()) {
+      const auto flat = [&](int n) { return min(first + n * Workers::size(), end - 1); };
+      const auto offset = [&](const View& view, int n) {
+        return view.offset(own.batch, head, first_row + flat(n) / entries, flat(n) % entries);
+      };
+      Range places[kInFlight];
+      float totals[kInFlight];
+      ANYMASK_UNROLL
+      for (int n = 0; n < kInFlight; ++n) places[n] = lists.keys(offset(lists.chosen, n), kv_len);
+      ANYMASK_UNROLL
+      for (int n = 0; n < kInFlight; ++n) {
+        const Range keys = places[n];
+        const int place = keys_below(keys.begin);
+        const bool is_there = place < size && (spacing == 1 ? samples[place] : key_at(place)) < keys.end;
+        places[n] = {place, !is_there ? place : lists.kv_size == 1 ? place + 1 : keys_below(keys.end)};
       }
-      if (total != 0) atomic_add(weights.as<float>() + weights.offset(own.batch, head, row, entry), total);
-      Workers::sync();
+      ANYMASK_UNROLL
+      for (int n = 0; n < kInFlight; ++n) totals[n] = take(sums.of(unions, index, flat(n) / entries), places[n]);
+      ANYMASK_UNROLL
+      for (int n = 0; n < kInFlight; ++n) {
+        if (totals[n] != 0) atomic_add(weights.as<float>() + offset(weights, n), totals[n]);
+      }
     }
+  }
+
+  /// A binary search whose steps do not depend on the key, so that a warp stays together.
+  ANYMASK_HD static int count_below(const int* ascending, int count, int key) {
+    int first = 0;
+    for (int left = count; left > 1; left -= left / 2) first += ascending[first + left / 2 - 1] < key ? left / 2 : 0;
+    return first + (ascending[first] < key ? 1 : 0);
+  }
+
+  /// An entry marks its sums as taken, which leaves nothing for another that is equal.
+  ANYMASK_HD static float take(float* of_list, Range places) {
+    constexpr int kTaken = INT32_MIN;  // -0
+    const int first = places.empty() ? kTaken : atomic_exchange(reinterpret_cast<int*>(of_list + places.begin), kTaken);
+    float rest = 0;
+    for (int n = places.begin + 1; n < places.end; ++n) rest += of_list[n];
+    return first == kTaken ? 0 : bits_as<float>(first) + rest;
   }
 };
 
@@ -132,8 +177,11 @@ void add_to_entries(const Executor& executor, const Params& call, const mask::Li
                     const View& weights) {
   const planning::Shape& shape = call.attn.shape;
   const int mask_heads = shape.heads / call.heads / call.head_sets;
-  for_each(executor, int64_t{call.unions.count} * sums.lists,
-           AddToEntries{call.unions, lists, sums, weights, mask_heads / lists.heads, shape.kv_len});
+  const auto teams =
+      static_cast<int>(min<int64_t>(ceil_div(int64_t{sums.lists} * lists.entries, AddToEntries::kSamples), sums.lists));
+  for_each(
+      executor, int64_t{call.unions.count} * teams,
+      AddToEntries{call.unions, lists, sums, weights, mask_heads / lists.heads, shape.kv_len, lists.entries, teams});
 }
 
 void count_steps(const Executor& executor, const Params& call, bool skips_per_warpgroup, StepCounts* counts) {

@@ -167,6 +167,7 @@ struct BackwardProblem : Inputs {
   /// For a kernel that takes kInvertible. It adds dQ to these sums, and does not write `dq`.
   InvertedLists inverted;
   GradientSums dq_sums;
+  const int* any_huge;
 };
 
 struct WeightsProblem : Inputs {
@@ -177,6 +178,8 @@ struct WeightsProblem : Inputs {
 /// Mends the statistics of rows whose LSE is huge (attention/row_statistics.h).
 struct RenormaliseProblem : Inputs {
   RowStatistics* statistics;
+  /// If it is not null, a GPU sets it when there are such rows.
+  int* any_huge;
 };
 
 }  // namespace anymask::gather

@@ -32,10 +32,12 @@ struct GradientSums {
     return (int64_t{batch} * heads + head) * length + token;
   }
 
-  ANYMASK_HD int place(int column) const {
-    const int lane = column % 8 / 2, n = column % 16 / 8 * 2 + column % 2;
-    return order == Order::kByColumns ? column
-                                      : column / 16 * 16 + (order == Order::kByFours ? 4 * lane + n : 4 * n + lane);
+  static constexpr int kRun = 16;
+
+  /// Where a column lies among its 16.
+  ANYMASK_HD static constexpr int place(Order order, int column) {
+    const int lane = column % 8 / 2, n = column / 8 * 2 + column % 2;
+    return order == Order::kByColumns ? column : order == Order::kByFours ? 4 * lane + n : 4 * n + lane;
   }
 
   /// The power of two that turns a key's terms into integers below 2^30.
@@ -44,15 +46,32 @@ struct GradientSums {
     return bits_as<float>((min(30 - exponent, 126) + 127) << 23);
   }
 
-  ANYMASK_HD float total(int64_t key_row, int column) const {
-    const int64_t at = key_row * width + place(column);
+  /// Those of 16 columns from `column` on.
+  ANYMASK_HD void read_totals(float (&totals)[kRun], int64_t key_row, int column) const {
+    struct alignas(16) Run {
+      float at[kRun];
+    } run;
+    const int64_t at = key_row * width + column;
     if (mode == Mode::kFloats) {
-      float sum = 0;
-      for (int copy = 0; copy < copies; ++copy) sum += static_cast<const float*>(data)[at + copy * rows * width];
-      return sum;
+      const auto* first = static_cast<const float*>(data) + at;
+      run = *reinterpret_cast<const Run*>(first);
+      for (int copy = 1; copy < copies; ++copy) {
+        ANYMASK_UNROLL
+        for (int n = 0; n < kRun; ++n) run.at[n] += first[copy * rows * width + n];
+      }
+    } else {
+      const auto term = bits_as<float>(largest[key_row]);
+      const auto* integers = static_cast<const int64_t*>(data) + at;
+      ANYMASK_UNROLL
+      for (int n = 0; n < kRun; ++n)
+        run.at[n] = term < kInfinity ? static_cast<float>(integers[n]) / integer_scale(key_row) : term;
     }
-    const auto term = bits_as<float>(largest[key_row]);
-    return term < kInfinity ? static_cast<float>(static_cast<const int64_t*>(data)[at]) / integer_scale(key_row) : term;
+    ANYMASK_UNROLL
+    for (int n = 0; n < kRun; ++n) {
+      totals[n] = order == Order::kByColumns ? run.at[n]
+                  : order == Order::kByFours ? run.at[place(Order::kByFours, n)]
+                                             : run.at[place(Order::kByLanes, n)];
+    }
   }
 };
 

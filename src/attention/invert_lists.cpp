@@ -8,9 +8,8 @@ namespace {
 
 constexpr int kKvTile = kMaskTilesPerTile * kMaskTile;
 
-/// A range has at most so many rows of q, which need no long sum (gpu/tile/long_sum.cuh), and take 16 MB of L2 at head
-/// dim 128. A small call has shorter ranges, so that no CTA is left with much more than its share.
-constexpr int kMostRows = 16384, kFewestRows = 512, kFewestRanges = 64;
+/// The rows of q in a range, which take 16 MB of L2 at head dim 128; and the most in a list.
+const int kRangeRows = getenv("RR") ? atoi(getenv("RR")) : 16384, kListRows = getenv("LR") ? atoi(getenv("LR")) : 2048;
 
 /// Calls `Visit` with each KV tile of a union.
 template <class Visit>
@@ -69,15 +68,19 @@ struct PlaceLists {
   Inverter::Tally* tallies;
   InvertedLists inverted;
   int* placed_tokens;
-  int unions, kv_tiles;
+  int unions, kv_tiles, longest;
 
   ANYMASK_HD void operator()(int64_t index) const {
     Inverter::Tally& tally = tallies[index];
     if (tally.tokens == 0) return;
     const int kv_tile = static_cast<int>(index % kv_tiles), place = atomic_add(placed_tokens, tally.tokens);
-    inverted.lists[atomic_add(inverted.count, 1)] = {
-        unions - tally.unions_from_first, kv_tile * kMaskTilesPerTile, Range{0, tally.tokens} + place,
-        Range{kKvTile - tally.keys_from_first, tally.keys_end} + kv_tile * kKvTile};
+    const int count = ceil_div(tally.tokens, longest);
+    InvertedList* lists = inverted.lists + atomic_add(inverted.count, count);
+    for (int n = 0; n < count; ++n) {
+      lists[n] = {unions - tally.unions_from_first, kv_tile * kMaskTilesPerTile,
+                  Range{0, tally.tokens}.split(n, count) + place,
+                  Range{kKvTile - tally.keys_from_first, tally.keys_end} + kv_tile * kKvTile};
+    }
     tally.tokens = place;
   }
 };
@@ -95,7 +98,8 @@ struct PlaceTokens {
         const auto listed = [&](const UnitedTile& tile) {
           return uint32_t{tile.listed.contains(token)} << tile.column % 2;
         };
-        *to++ = {static_cast<uint32_t>(own.tokens.begin + token), listed(low) | listed(high)};
+        *to++ = {static_cast<uint32_t>(own.tokens.begin + token), listed(low) | listed(high),
+                 low.is_cut || high.is_cut};
       }
     }
   }
@@ -106,17 +110,16 @@ struct PlaceTokens {
 Inverter::Inverter(Executor& executor, const Grouping& grouping, const Unions& unions, int heads, int columns_per_token)
     : executor_(executor),
       unions_per_head_(grouping.per_head),
-      kv_tiles_(ceil_div(grouping.requests.bands.kv_len, kKvTile)) {
-  const int rows_per_union = unions.tokens * heads;
-  const auto rows =
-      static_cast<int>(clamp<int64_t>(int64_t{unions.count} * rows_per_union / kFewestRanges, kFewestRows, kMostRows));
-  unions_per_range_ = max(rows / rows_per_union, 1);
+      unions_per_range_(max(kRangeRows / (unions.tokens * heads), 1)),
+      kv_tiles_(ceil_div(grouping.requests.bands.kv_len, kKvTile)),
+      longest_(max(kListRows / heads, 1)) {
+  const int64_t tokens = int64_t{unions.count} * unions.tokens * columns_per_token;
   tally_count_ = int64_t{kv_tiles_} * (unions.count / unions_per_range_ + unions.count / unions_per_head_ + 2);
   tallies_ = executor.scratch<Tally>(tally_count_ + 1);  // the last holds the counters
   auto* counters = reinterpret_cast<int*>(tallies_ + tally_count_);
-  inverted_ = {executor.scratch<InvertedList>(min(tally_count_, int64_t{unions.count} * unions.capacity)),
-               executor.scratch<ListingToken>(int64_t{unions.count} * unions.tokens * columns_per_token), counters,
-               counters + 1};
+  inverted_ = {
+      executor.scratch<InvertedList>(min(tally_count_, int64_t{unions.count} * unions.capacity) + tokens / longest_),
+      executor.scratch<ListingToken>(tokens), counters, counters + 1};
 }
 
 InvertedLists Inverter::invert(const Unions& unions, int first) const {
@@ -126,7 +129,8 @@ InvertedLists Inverter::invert(const Unions& unions, int first) const {
   };
   executor_.zero(tallies_, (tally_count_ + 1) * sizeof(Tally));
   for_each_kv_tile(CountTokens{unions.count});
-  for_each(executor_, tally_count_, PlaceLists{tallies_, inverted_, inverted_.count + 2, unions.count, kv_tiles_});
+  for_each(executor_, tally_count_,
+           PlaceLists{tallies_, inverted_, inverted_.count + 2, unions.count, kv_tiles_, longest_});
   for_each_kv_tile(PlaceTokens{inverted_.tokens});
   return inverted_;
 }

@@ -24,6 +24,8 @@ class Inverter {
  private:
   const Executor& executor_;
   int unions_per_head_, unions_per_range_, kv_tiles_;
+  /// The most tokens in a list.
+  int longest_;
   int64_t tally_count_;
   Tally* tallies_;
   InvertedLists inverted_;

@@ -129,8 +129,12 @@ struct UniteKeys : Sources<Part> {
 
   struct Shared {
     Set set;
-    /// The bits of as many tokens as fit.
-    uint32_t rows[kRowWords];
+    union {
+      /// The bits of as many tokens as fit.
+      uint32_t rows[kRowWords];
+      /// A window's first keys, counted from its start. From here they are written coalesced.
+      uint16_t staged[2 * kRowWords];
+    };
     int64_t lists[kMaxTokens];
     Range within[kMaxTokens], beside[kMaxTokens];
     TokenSet seeing;
@@ -158,14 +162,27 @@ struct UniteKeys : Sources<Part> {
       const Range window = Range{first, first + Set::kWindow} & all;
       shared.set.clear(window);
       for_each_run(shared, at, {0, tokens}, window, [&](int /*token*/, Range run) { shared.set.insert(window, run); });
-      const int added = shared.set.rank_members(window, size, [&](int rank, int key) { keys[rank] = key; });
+      const int added = shared.set.rank_members(window, size, [&](int rank, int key) {
+        rank - size < 2 * kRowWords ? shared.staged[rank - size] = key - first : keys[rank] = key;
+      });
+      Workers::sync();
+      for (int n = Workers::rank(); n < min(added, 2 * kRowWords); n += Workers::size())
+        keys[size + n] = first + shared.staged[n];
+      Workers::sync();
       if (tokens > 1 && added > 0) write_bits(shared, at, index, window, {size, size + added});
       size += added;
     }
+    const int steps = ceil_div(size, kMaskTile);
+    for (int n = size + Workers::rank(); n < steps * kMaskTile; n += Workers::size()) keys[n] = kNoKey;
+    for (int step = Workers::rank(); tokens == 1 && step < steps; step += Workers::size())
+      this->unions.words_of(index, 0)[step] = bits_of({0, size}, step);
+    for (int token = Workers::rank(); tokens > 1 && token < tokens && ceil_div(size, kWordBits) % 2 == 1;
+         token += Workers::size())
+      reinterpret_cast<uint32_t*>(this->unions.words_of(index, token))[2 * steps - 1] = 0;
     Workers::sync();
     if (!Workers::leads()) return;
     if (tokens == 1 && size > 0) shared.seeing.words[0] = 1;
-    this->unions.unions[index] = this->described(at, size, ceil_div(size, kMaskTile), shared.seeing);
+    this->unions.unions[index] = this->described(at, size, steps, shared.seeing);
   }
 
   /// Writes each token's bits for the keys of a window, which have these `ranks`.
@@ -368,7 +385,7 @@ UnionBounds::UnionBounds(const ListedMask& mask, int tokens, int kv_len) {
 }
 
 int64_t union_bytes(const UnionBounds& bounds, int tokens) {
-  const size_t of_keys = kMaskTile * sizeof(int) + (tokens > 1 ? tokens * sizeof(KeyBits) : 0);
+  const size_t of_keys = kMaskTile * sizeof(int) + tokens * sizeof(KeyBits);
   return static_cast<int64_t>(sizeof(Union) + bounds.steps * (bounds.lists_tiles ? sizeof(UnitedTile) : of_keys));
 }
 

@@ -65,19 +65,13 @@ struct Team {
     return total - value + Team<kWarp>::sum(lane < warp ? of_warp[lane] : 0);
   }
 
-  /// Whether no thread of lower rank has the same value, in a warp.
-  ANYMASK_HD static bool is_first_with(int value) {
-    static_assert(Size == kWarp);
-    return lowest_bit(__match_any_sync(low_bits(kWarp), value)) == rank();
-  }
-
   /// Each thread then sees what the others have written, in a warp or a whole-CTA team.
   ANYMASK_HD static void sync() { Size == kWarp ? __syncwarp() : __syncthreads(); }
 #else
   ANYMASK_HD static int rank() { return 0; }
   ANYMASK_HD static constexpr int size() { return 1; }
   ANYMASK_HD static int sum_before(int /*value*/) { return 0; }
-  ANYMASK_HD static bool is_first_with(int /*value*/) { return true; }
+
   ANYMASK_HD static void sync() {}
 
   template <class T, class Join>

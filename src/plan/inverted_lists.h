@@ -5,8 +5,8 @@
 //   token 1 lists blocks 0 1          block 1 has token  1
 //   token 2 lists blocks 0 3          block 3 has tokens 0 2
 //
-// Tokens are inverted a range at a time. That splits the blocks that everyone chooses, and the rows of Q, dO and dQ
-// that CTAs visit together then stay in L2.
+// Tokens are inverted a range at a time, so that the rows of Q, dO and dQ that CTAs visit together stay in L2. A block
+// that many choose has several lists, or its CTA would still be at it long after the others had left the range.
 #pragma once
 
 #include "plan/unions.h"
@@ -15,10 +15,12 @@ namespace anymask::gather {
 
 /// A token, and which of the two mask tiles of a KV tile it lists.
 struct ListingToken {
-  uint32_t query : 30, listed : 2;
+  uint32_t query : 29, listed : 2;
+  /// As in UnitedTile.
+  uint32_t is_cut : 1;
 };
 
-/// The tokens of one range that see a KV tile.
+/// Tokens of one range that see a KV tile.
 struct alignas(16) InvertedList {
   /// The union of the first of them, which tells the batch entry, the head and the bands.
   int first_union;

@@ -73,7 +73,7 @@ struct Unions {
   Union* unions;
   /// [union, step]. It is null for lists of keys.
   UnitedTile* tiles;
-  /// [union, step, 64], ascending; and [union, token, step], which a union of one token does not need.
+  /// [union, step, 64], ascending, with kNoKey to fill the last step; and [union, token, step].
   int* keys;
   KeyBits* words;
 
@@ -86,8 +86,7 @@ struct Unions {
   /// The nth key of a step, or kNoKey.
   ANYMASK_HD int key(int index, int step, int n) const {
     if (step == kNoStep) return kNoKey;
-    if (tiles == nullptr)
-      return step * kMaskTile + n < unions[index].size ? keys_of(index)[step * kMaskTile + n] : kNoKey;
+    if (tiles == nullptr) return keys_of(index)[step * kMaskTile + n];
     const int own = tile(index, step).column * kMaskTile + n;
     return unions[index].valid.contains(own) ? own : kNoKey;
   }
@@ -95,14 +94,12 @@ struct Unions {
   /// Which keys of a step a token sees.
   ANYMASK_HD KeyBits bits(int index, int step, int token) const {
     if (step == kNoStep) return 0;
-    const Union& own = unions[index];
-    if (tiles == nullptr) {
-      const KeyBits present = decode::bits_of({0, own.size}, step);
-      return own.tokens.size() == 1 ? present : present & words_of(index, token)[step];
-    }
+    if (tiles == nullptr) return words_of(index, token)[step];
     const UnitedTile& united = tile(index, step);
     const bool is_listed = united.listed.contains(token);
-    return ANYMASK_RARELY(united.is_cut) ? own.cut_bits(united.column, token, is_listed) : is_listed ? ~KeyBits{0} : 0;
+    return ANYMASK_RARELY(united.is_cut) ? unions[index].cut_bits(united.column, token, is_listed)
+           : is_listed                   ? ~KeyBits{0}
+                                         : 0;
   }
 };
 

@@ -44,10 +44,21 @@ struct AsyncTensor {
 
   /// A warp starts loading `kRows` rows of a tile from row `first` on. Lane n gives the nth, or null for zeros.
   template <int kRows, class Tile>
-  ANYMASK_DEVICE void gather(Tile& tile, int first, const std::byte* own) const {
-    copy_rows<32, kRows>(tile, first, threadIdx.x % 32, [&](int row, int down, int byte) {
+  ANYMASK_DEVICE void gather(Tile& tile, int first, const std::byte* own, int lane = threadIdx.x % 32) const {
+    copy_rows<32, kRows>(tile, first, lane, [&](int row, int down, int byte) {
       const std::byte* from = ptx::shuffle(own, row + down);
       return Source{from + byte, from != nullptr};
+    });
+  }
+
+  /// The same, with a second copy of the code that has no predicates, for when all rows exist and fill the tile.
+  template <int kRows, class Tile>
+  ANYMASK_DEVICE void gather_tuned(Tile& tile, int first, const std::byte* own, bool exists, bool all_exist) const {
+    constexpr int kBytes = Tile::kSlabs * Tile::kRowBytes;
+    if (ANYMASK_RARELY(!all_exist || row_bytes < kBytes))
+      return gather<kRows>(tile, first, exists ? own : nullptr, ptx::lane());
+    copy_rows<32, kRows, true>(tile, first, threadIdx.x % 32, [&](int row, int down, int byte) {
+      return Source{ptx::shuffle(own, row + down) + byte, true};
     });
   }
 
@@ -84,7 +95,7 @@ struct AsyncTensor {
   };
 
   /// A thread copies one chunk of each slab in the rows `row + down`, where `down` is known at compile time.
-  template <int kThreads, int kRows, class Tile, class SourceOf>
+  template <int kThreads, int kRows, bool kFillsTile = false, class Tile, class SourceOf>
   ANYMASK_DEVICE void copy_rows(Tile& tile, int first, int thread, SourceOf source_of) const {
     constexpr int kWidth = Tile::kRowBytes, kChunks = kWidth / 16;
     const int row = thread / kChunks, byte = thread % kChunks * 16;
@@ -96,7 +107,7 @@ struct AsyncTensor {
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab)
         ptx::cp_async(to + slab * Tile::kSlabBytes, from.chunk + slab * kWidth,
-                      from.exists && byte + slab * kWidth < row_bytes);
+                      from.exists && (kFillsTile || byte + slab * kWidth < row_bytes));
     }
   }
 };

@@ -32,6 +32,8 @@ struct Args {
 /// The statistics of a thread's two rows. One that is not live gets a P of 0.
 struct RowValues {
   float lse_log2[2], delta[2], max[2];
+  /// Whether any of the warp's has a huge LSE.
+  bool has_huge;
 
   ANYMASK_DEVICE RowValues(const Params& call, const RowStatistics* statistics, const WorkTile& work, int first_row) {
 #pragma unroll
@@ -44,11 +46,25 @@ struct RowValues {
       delta[half] = is_live ? own.delta[row.query % kMaskTile] : 0;
       max[half] = own.max[row.query % kMaskTile];
     }
+    has_huge = __any_sync(ptx::kAllLanes, max[0] != 0 || max[1] != 0);
   }
 
   /// P, from the score of accumulator n.
   ANYMASK_DEVICE float p(float score, int n) const {
     return ptx::exp2(RowStatistics::log2_p(score, max[half_of(n)], lse_log2[half_of(n)]));
+  }
+
+  /// q·k becomes P, where there is no score modifier.
+  template <int kCount>
+  ANYMASK_DEVICE void recompute_p(float (&scores)[kCount], uint32_t visible, float scale) const {
+    if (__any_sync(ptx::kAllLanes, visible != kAllVisible)) tile::apply_mask<kCount>(scores, visible, -kInfinity);
+    if (ANYMASK_RARELY(has_huge)) {
+#pragma unroll
+      for (int n = 0; n < kCount; ++n) scores[n] = p(__fmul_rn(scores[n], scale), n);
+    } else {
+#pragma unroll
+      for (int n = 0; n < kCount; ++n) scores[n] = ptx::exp2(fmaf(scores[n], scale * kLog2E, -lse_log2[half_of(n)]));
+    }
   }
 };
 
@@ -121,20 +137,35 @@ struct ForwardArgs : Args {
 template <GradientSums::Order kOrder, int kCount>
 ANYMASK_DEVICE void add_to_sums(const GradientSums& sums, int64_t first_row, const int (&rows)[2], int column,
                                 const float (&terms)[kCount]) {
-  const int lane = ptx::lane() % 4;
+  const int lane = ptx::lane();
+  const auto place = [&](int row) { return static_cast<float*>(sums.data) + (first_row + row) * sums.width + column; };
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float* to = static_cast<float*>(sums.data) + (first_row + rows[half]) * sums.width + column;
+    const auto term = [&](int n) { return terms[n / 2 * 4 + 2 * half + n % 2]; };
+    if constexpr (kOrder == GradientSums::Order::kByFours) {
+      // L2 adds a quarter faster in whole lines of 128 bytes, and a row's four lanes have only 64. So the lanes of two
+      // rows trade, and all eight add to one row and then to the other.
+      const bool is_odd = (lane & 4) != 0;
+      const int other = __shfl_xor_sync(ptx::kAllLanes, rows[half], 4);
+      const int even = is_odd ? other : rows[half], odd = is_odd ? rows[half] : other;
 #pragma unroll
-    for (int base = 0; base < kCount; base += 8) {
-      const auto term = [&](int n) { return terms[base + 2 * half + n / 2 * 4 + n % 2]; };
-      if constexpr (kOrder == GradientSums::Order::kByFours) {
-        ptx::red_add_if(reinterpret_cast<float4*>(to + 2 * base) + lane, rows[half] != kNoKey,
-                        {term(0), term(1), term(2), term(3)});
-      } else if (rows[half] != kNoKey) {
+      for (int base = 0; base < kCount / 2; base += 8) {
+        float first[4], second[4];
 #pragma unroll
-        for (int n = 0; n < 4; ++n) atomicAdd(to + 2 * base + 4 * n + lane, term(n));
+        for (int n = 0; n < 4; ++n) {
+          const float low = term(base + n), high = term(base + 4 + n);
+          const float got = __shfl_xor_sync(ptx::kAllLanes, is_odd ? low : high, 4);
+          first[n] = is_odd ? got : low, second[n] = is_odd ? high : got;
+        }
+        const auto add = [&](int row, const float* four) {
+          ptx::red_add_if(reinterpret_cast<float4*>(place(row)) + base + lane % 8, row != kNoKey,
+                          {four[0], four[1], four[2], four[3]});
+        };
+        add(even, first), add(odd, second);
       }
+    } else if (rows[half] != kNoKey) {
+#pragma unroll
+      for (int n = 0; n < kCount / 2; ++n) atomicAdd(place(rows[half]) + 4 * n + lane % 4, term(n));
     }
   }
 }
@@ -183,84 +214,6 @@ struct BackwardArgs : Args {
       }
     }
   }
-};
-
-struct WeightsArgs : Args {
-  const RowStatistics* statistics;
-  ListSums sums;
-
-  explicit WeightsArgs(const WeightsProblem& problem)
-      : Args(problem, kMaskTile), statistics(problem.statistics), sums(problem.sums) {}
-};
-
-/// A warp that adds up P over the rows that share a list, which are neighbours, and then adds that to the list's sums.
-class ListAdder {
- public:
-  ANYMASK_DEVICE ListAdder(const WeightsArgs& args, const WorkTile& work, int first_row)
-      : by_tiles_(args.call.unions.tiles != nullptr) {
-    const int lane = ptx::lane();
-    int lists[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int list = lists[half] =
-          args.sums.list(work.first_token, args.call.pair(work, first_row + fragment_row(lane, 2 * half)).query);
-      joins_[half] = 0;
-#pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2)
-        joins_[half] |= __shfl_down_sync(ptx::kAllLanes, list, distance) == list && lane + distance < 32 ? distance : 0;
-      const bool leads = __shfl_up_sync(ptx::kAllLanes, list, 4) != list || lane < 4;
-      sums_[half] = leads ? args.sums.of(args.call.unions, work.index, list) : nullptr;
-    }
-    has_one_list_ = __all_sync(ptx::kAllLanes, lists[0] == lists[1]);
-    shares_lists_ = __any_sync(ptx::kAllLanes, (joins_[0] | joins_[1]) != 0);
-  }
-
-  ANYMASK_DEVICE void add(int step, const tile::Accumulator<kMaskTile>& p) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (half == 1 && has_one_list_) break;
-      float own[16];
-#pragma unroll
-      for (int n = 0; n < 16; ++n)
-        own[n] = p[n / 2 * 4 + 2 * half + n % 2] + (half == 0 && has_one_list_ ? p[n / 2 * 4 + 2 + n % 2] : 0);
-      if (by_tiles_) {
-        float total[1] = {};
-#pragma unroll
-        for (int n = 0; n < 16; ++n) total[0] += own[n];
-        total[0] = tile::row_sum(total[0]);
-        join(total, half);
-        if (sums_[half] != nullptr && ptx::lane() % 4 == 0 && total[0] != 0) atomicAdd(sums_[half] + step, total[0]);
-        continue;
-      }
-      join(own, half);
-      if (sums_[half] == nullptr) continue;
-      float* to = sums_[half] + step * kMaskTile + fragment_column(ptx::lane(), 0);
-#pragma unroll
-      for (int n = 0; n < 16; ++n) {
-        if (own[n] != 0) atomicAdd(to + n / 2 * 8 + n % 2, own[n]);
-      }
-    }
-  }
-
- private:
-  template <int kCount>
-  ANYMASK_DEVICE void join(float (&values)[kCount], int half) const {
-    if (!shares_lists_) return;
-#pragma unroll
-    for (int distance = 4; distance < 32; distance *= 2) {
-#pragma unroll
-      for (int n = 0; n < kCount; ++n) {
-        const float below = __shfl_down_sync(ptx::kAllLanes, values[n], distance);
-        if ((joins_[half] & distance) != 0) values[n] += below;
-      }
-    }
-  }
-
-  bool by_tiles_, has_one_list_, shares_lists_;
-  /// The distances, in lanes, to the rows that have the same list.
-  int joins_[2];
-  /// Null but for a list's first row.
-  float* sums_[2];
 };
 
 }  // namespace anymask::gather

@@ -20,6 +20,13 @@ ANYMASK_DEVICE void cp_async(uint32_t shared, const void* global, bool wanted) {
 #endif
 }
 
+/// The same for one float, on sm_80 and later.
+ANYMASK_DEVICE void cp_async_float(float& shared, const float* global, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&shared)), "l"(global),
+               "r"(wanted ? 4 : 0)
+               : "memory");
+}
+
 /// Makes a group of this thread's copies so far.
 ANYMASK_DEVICE void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800

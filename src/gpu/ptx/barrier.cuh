@@ -36,7 +36,8 @@ class Mbarrier {
                  : "memory");
   }
 
-  /// Keeps the phase open until this thread's cp.async copies so far have landed. It is not an arrival.
+  /// Keeps the phase open until this thread's cp.async copies so far have landed, when wgmma may read them too. It is
+  /// not an arrival.
   ANYMASK_DEVICE void track_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&state_)) : "memory");
   }

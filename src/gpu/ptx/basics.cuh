@@ -117,6 +117,11 @@ ANYMASK_DEVICE T load_if(const T* from, uint32_t wanted, T otherwise) {
         : "+h"(otherwise)
         : "l"(from), "r"(wanted));
     return otherwise;
+  } else if constexpr (sizeof(T) == 8) {
+    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b64 %0, [%1];}"
+        : "+l"(otherwise)
+        : "l"(from), "r"(wanted));
+    return otherwise;
   } else {
     auto bits = bits_as<uint32_t>(otherwise);
     asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1];}" : "+r"(bits) : "l"(from), "r"(wanted));
@@ -163,6 +168,22 @@ ANYMASK_DEVICE void red_add_if(float4* to, uint32_t wanted, float4 four) {
       "{.reg .pred p; setp.ne.b32 p, %1, 0; @p red.relaxed.gpu.global.add.v4.f32 [%0], {%2, %3, %4, %5};}" ::"l"(to),
       "r"(wanted), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w)
       : "memory");
+}
+
+ANYMASK_DEVICE void red_add_if(float* to, uint32_t wanted, float value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p red.relaxed.gpu.global.add.f32 [%0], %2;}" ::"l"(to),
+               "r"(wanted), "f"(value)
+               : "memory");
+}
+
+ANYMASK_DEVICE void red_add_if(float2* to, uint32_t wanted, float2 pair) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p red.relaxed.gpu.global.add.v2.f32 [%0], {%2, %3};}" ::"l"(to),
+               "r"(wanted), "f"(pair.x), "f"(pair.y)
+               : "memory");
+#else
+  red_add_if(&to->x, wanted, pair.x), red_add_if(&to->y, wanted, pair.y);
+#endif
 }
 
 ANYMASK_DEVICE void zero_shared_chunk(uint32_t address) {

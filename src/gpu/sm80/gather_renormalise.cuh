@@ -10,6 +10,7 @@ struct GatherRenormaliseParams {
   gather::Args args;
   Float8Inputs float8;
   RowStatistics* statistics;
+  int* any_huge;
 };
 
 template <class Variant>
@@ -20,7 +21,7 @@ struct GatherRenormaliseKernel {
   static constexpr int kThreads = kGatherThreads, kTilesPerCta = 16, kThreadsPerTile = kThreads / kTilesPerCta;
 
   static void launch(Executor& executor, const gather::RenormaliseProblem& problem, const Target& /*target*/) {
-    const Params params{{problem, kMaskTile}, Float8Inputs(problem), problem.statistics};
+    const Params params{{problem, kMaskTile}, Float8Inputs(problem), problem.statistics, problem.any_huge};
     gpu::launch<run_cta<GatherRenormaliseKernel>>(executor, ceil_div(params.args.schedule.count(), kTilesPerCta),
                                                   kThreads, sizeof(Shared), params);
   }
@@ -37,6 +38,7 @@ struct GatherRenormaliseKernel {
       }
     }
     if (!__syncthreads_or(is_huge)) return;
+    if (params.any_huge != nullptr) *params.any_huge = 1;
     for (int index = blockIdx.x; index < schedule.count(); index += gridDim.x) {
       if (__syncthreads_or(is_huge && own == index)) renormalise(schedule.at(call, index));
     }

@@ -1,6 +1,7 @@
 // `index_weights`: it recomputes P over a union of lists (gather_slabs.cuh), and adds it up for each list.
 #pragma once
 
+#include "gpu/common/list_adder.cuh"
 #include "gpu/sm80/gather_slabs.cuh"
 
 namespace anymask::sm80 {
@@ -18,7 +19,7 @@ struct GatherWeightsKernel {
   static constexpr int kThreads = kGatherThreads;
 
   static void launch(Executor& executor, const gather::WeightsProblem& problem, const Target& /*target*/) {
-    const Params params{gather::WeightsArgs(problem), Float8Inputs(problem)};
+    const Params params{{problem, kMaskTile}, Float8Inputs(problem)};
     gpu::launch<run_cta<GatherWeightsKernel>>(executor, params.args.schedule.count(), kThreads, sizeof(Shared), params);
   }
 

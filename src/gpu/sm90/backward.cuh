@@ -273,7 +273,6 @@ class BackwardConsumer {
   }
 
   ANYMASK_DEVICE void issue_qk_gemm() {
-    if constexpr (Config::kGathers) ptx::fence_proxy_async();
     tile::issue_gemm<Config::kDim>(scores_, owned(held_k_, k()), tile::k_major(q(), share() * kQueries), kPresets);
   }
 

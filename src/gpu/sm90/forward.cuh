@@ -237,7 +237,6 @@ class ForwardConsumer {
 
   template <int kCount>
   ANYMASK_DEVICE void issue_qk_gemm(float (&scores)[kCount], int first) {
-    if constexpr (Config::kGathers) ptx::fence_proxy_async();
     tile::issue_gemm<Config::kDim>(scores,
                                    tile::k_major(shared_.q[shared_.queries.stage(q_count_)], warpgroup() * kMaskTile),
                                    tile::k_major(shared_.k[shared_.keys.stage(count_)], first * kMaskTile), false);
@@ -245,7 +244,6 @@ class ForwardConsumer {
 
   template <int kCount>
   ANYMASK_DEVICE void issue_pv_gemm(int first) {
-    if constexpr (Config::kGathers) ptx::fence_proxy_async();
     const auto values = tile::mn_major(shared_.v[shared_.values.stage(count_)], 0, first * kMaskTile);
     tile::issue_gemm<kCount * kMaskTile>(out_, p_, values, pending_ != Pending::kRestart);
   }
@@ -284,6 +282,7 @@ class ForwardConsumer {
 
   ANYMASK_DEVICE uint32_t bits_of(int n, MaskRef ref) const {
     if constexpr (Config::kGathers) {
+      if (!ANYMASK_RARELY(ref != kFullRef)) return kAllVisible;
       return iteration().bits[n].word(warp_ * kWarpRows);
     } else {
       return fragment(n).visible(ref);

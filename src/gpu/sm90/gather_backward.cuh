@@ -103,7 +103,7 @@ class GatherBackwardConsumer {
     const auto& kv = operands().kv[shared_.kv_tiles.stage(count_)];
     const int first_row = kMla ? 0 : warpgroup_ * kMaskTile, first_key = kMla ? warpgroup_ * kKeys : 0;
     tile::Accumulator<kKeys> scores, dp;
-    shared_.kv_tiles.wait(count_), ptx::fence_proxy_async();
+    shared_.kv_tiles.wait(count_);
     const auto issue = [&]<int kDepth>(tile::Accumulator<kKeys>& product, const auto& of_rows, int column,
                                        int kv_column) {
       tile::issue_gemm<kDepth>(product, tile::k_major(of_rows, first_row, column),
@@ -130,9 +130,7 @@ class GatherBackwardConsumer {
     const float scale = args_.call.attn.score_options.scale;
     tile::Packed<kKeys> p, ds;
     ptx::wgmma_wait<kMla ? 0 : 1>(scores);
-#pragma unroll
-    for (int n = 0; n < kKeys / 2; ++n)
-      scores[n] = (visible >> n & 1) != 0 ? rows.p(__fmul_rn(scores[n], scale), n) : 0;
+    rows.recompute_p(scores, visible | ~low_bits(kKeys / 2), scale);
 #pragma unroll
     for (int n = 0; n < kKeys / 2; n += 2) p[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
     shared_.exchange.acquire(count_);
@@ -242,32 +240,35 @@ struct GatherBackwardKernel {
     using Values = tile::SharedTile<typename Config::Element, kMaskTile, Config::kValueDim>;
     const KvMaps& maps = params.maps;
     const gather::BackwardArgs& args = params.args;
-    uint32_t count = 0, q_count = 0;
-    for_each_work_tile(args, [&](int index, const gather::WorkTile& work) {
+    with_steps<Config::kRows, 1>(args.call, [&]<class Cursor> {
+      uint32_t count = 0, q_count = 0;
+      for_each_work_tile(args, [&](int index, const gather::WorkTile& work) {
+        Cursor cursor(args.call, work, warp);
 #pragma unroll 1
-      for (int n = 0; n < work.iterations(); ++n, ++count) {
-        const GatheredSource<1> source(args, work, n, warp);
-        const gather::KeyBits bits = RowBits<Config::kRows>::find(args.call, work, work.step(n));
-        const uint32_t stage = shared.kv_tiles.stage(count);
-        shared.kv_tiles.acquire(count);
-        shared.bits[stage].write(bits);
-        if (ptx::lane() < kWarpRows) shared.keys[stage][warp * kWarpRows + ptx::lane()] = source.key();
-        auto* keys = reinterpret_cast<Keys*>(&shared.kv[stage]);
-        source.load(*keys, args.kv.k, maps.exist, maps.k, warp, shared.kv_tiles.full(count));
-        if constexpr (!Config::kMla)
-          source.load(*reinterpret_cast<Values*>(keys + 1), args.kv.v, maps.exist, maps.v, warp,
-                      shared.kv_tiles.full(count));
-        __syncwarp();
-        shared.kv_tiles.publish(count);
-        if (n > 0) continue;
-        shared.queries.acquire(q_count);
-        load_rows(shared.q, args, args.q, work, warp, shared.queries.full(q_count));
-        load_rows(shared.d_out, args, args.d_out, work, warp, shared.queries.full(q_count));
-        shared.queries.publish(q_count++);
-      }
-      prefetch_next_work_tile(args, index, args.q, args.d_out);
+        for (int n = 0; n < work.iterations(); ++n, ++count) {
+          const GatheredSteps<1> step = cursor.next();
+          const GatheredSource<Cursor> source(args, work, step.key);
+          const uint32_t stage = shared.kv_tiles.stage(count);
+          shared.kv_tiles.acquire(count);
+          shared.bits[stage].write(step.bits[0]);
+          shared.keys[stage][step.key_row(warp)] = step.key;
+          auto* keys = reinterpret_cast<Keys*>(&shared.kv[stage]);
+          source.load(*keys, args.kv.k, maps.exist, maps.k, warp, shared.kv_tiles.full(count));
+          if constexpr (!Config::kMla)
+            source.load(*reinterpret_cast<Values*>(keys + 1), args.kv.v, maps.exist, maps.v, warp,
+                        shared.kv_tiles.full(count));
+          __syncwarp();
+          shared.kv_tiles.publish(count);
+          if (n > 0) continue;
+          const RowSource<Config::kRows> rows(args, work, warp);
+          shared.queries.acquire(q_count);
+          rows.load(shared.q, args.q, shared.queries.full(q_count));
+          rows.load(shared.d_out, args.d_out, shared.queries.full(q_count));
+          shared.queries.publish(q_count++);
+        }
+        prefetch_next_work_tile(args, index, args.q, args.d_out);
+      });
     });
-    ptx::cp_async_commit(), ptx::cp_async_wait<0>();
   }
 
   ANYMASK_DEVICE static void consume(const Params& params, Shared& shared, int warp) {

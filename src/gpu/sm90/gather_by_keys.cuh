@@ -2,8 +2,8 @@
 // own 128 keys, and see 64 rows of Q and dO at a time. Here the producers gather those rows, with GQA packing:
 //
 //   warp 3        claims a list, and loads its K and V
-//   warps 0, 1    load 32 rows each of Q and dO
-//   warp 2        writes the rows' statistics and mask bits, and where their dQ goes
+//   warps 0, 1    load Q and dO
+//   warp 2        loads the rows' statistics, and writes their mask bits and where their dQ goes
 //
 // Many work tiles have the same keys, so dK and dV are added to sums in memory, as dQ is.
 #pragma once
@@ -17,6 +17,7 @@ struct GatherByKeysParams {
   gather::BackwardArgs args;
   gather::InvertedLists inverted;
   gather::GradientSums dq_sums;
+  const int* any_huge;
   /// As in BackwardParams.
   uint32_t zero = 0;
 };
@@ -35,11 +36,11 @@ struct GatherByKeysConfig : BackwardConfig<Variant> {
   };
 
   struct alignas(16) Iteration {
-    /// A partial mask tile's ref says only whether any row has a huge LSE.
+    /// A partial mask tile's ref says only whether any row of the call has a huge LSE.
     static constexpr MaskRef kPartialRef = 0, kHugeRef = 1;
     int refs[2], skips, last;
     gather::KeyBits bits[2][kMaskTile];
-    /// Those of RowStatistics, for the rows with a huge LSE, whose ordinary LSE is 0.
+    /// With kHugeRef these are the rows' statistics, and their ordinary LSE is 0.
     float max[kMaskTile], lse_log2[kMaskTile];
 
     /// A consumer thread's word of a mask tile, whose rows are keys.
@@ -50,13 +51,13 @@ struct GatherByKeysConfig : BackwardConfig<Variant> {
       });
     }
 
-    /// Takes the row max and the LSE away from the q·k of those rows.
+    /// Takes them away from q·k.
     ANYMASK_DEVICE void offset_huge_rows(tile::Accumulator<kMaskTile>& scores, float scale) const {
 #pragma unroll
       for (int n = 0; n < 32; ++n) {
         const int query = fragment_column(ptx::lane(), n);
         const float log2_p = RowStatistics::log2_p(__fmul_rn(scores[n], scale), max[query], lse_log2[query]);
-        if (max[query] != 0) scores[n] = log2_p / (scale * kLog2E);
+        scores[n] = log2_p / (scale * kLog2E);
         if (n % 4 == 3) __syncwarp();  // or all the loads would be hoisted, and spill
       }
     }
@@ -102,27 +103,33 @@ class GatherByKeysProducer {
     }
   }
 
-  ANYMASK_DEVICE void load_queries(int first_row) {
-    for_each_iteration([&](const Work& work, int first, bool /*is_last*/) {
-      const Row row = row_of(work, first + first_row + ptx::lane());
-      const auto load = [&](auto& tiles, const gpu::AsyncTensor& tensor) {
-        const std::byte* from = row.exists ? tensor.at(work.batch, row.head, row.token.query) : nullptr;
-        tensor.gather<32>(tiles[shared_.queries.stage(count_)], first_row, from);
-      };
+  template <class Tiles>
+  ANYMASK_DEVICE void load_rows(Tiles& tiles, const gpu::AsyncTensor& tensor) {
+    for_each_iteration([&](const Work& work, const Row(&rows)[2], bool /*is_last*/) {
+      const bool all_exist = __all_sync(ptx::kAllLanes, rows[0].exists && rows[1].exists);
       shared_.queries.acquire(count_);
-      load(shared_.q, args_.q), load(shared_.d_out, args_.d_out);
-      shared_.queries.full(count_).track_cp_async();
+#pragma unroll
+      for (int n = 0; n < 2; ++n)
+        tensor.gather_tuned<32>(tiles[shared_.queries.stage(count_)], 32 * n,
+                                tensor.at(work.batch, rows[n].head, rows[n].token.query), rows[n].exists, all_exist);
     });
   }
 
-  ANYMASK_DEVICE void describe_queries() {
-    for_each_iteration([&](const Work& work, int first, bool is_last) {
+  ANYMASK_DEVICE void describe_rows() {
+    const bool any_huge = *params_.any_huge != 0;
+    for_each_iteration([&](const Work& work, const Row(&rows)[2], bool is_last) {
       Iteration& iteration = shared_.iterations[shared_.queries.stage(count_)];
       shared_.queries.acquire(count_);
-      const uint32_t of_lane = describe_row(work, first, ptx::lane()) | describe_row(work, first, 32 + ptx::lane());
-      const uint32_t found = __reduce_or_sync(ptx::kAllLanes, of_lane), half = ptx::lane() % 2;
+      uint32_t found = 0;
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        load_statistics(work, rows[n], 32 * n + ptx::lane(), any_huge);
+        found |= write_bits(work, rows[n], 32 * n + ptx::lane());
+      }
+      found = __reduce_or_sync(ptx::kAllLanes, found);
+      const uint32_t half = ptx::lane() % 2;
       iteration.refs[half] = (found & kSomeVisible << half) == 0  ? kEmptyRef
-                             : (found & kSomeHuge) != 0           ? Iteration::kHugeRef
+                             : any_huge                           ? Iteration::kHugeRef
                              : (found & kSomeHidden << half) != 0 ? Iteration::kPartialRef
                                                                   : kFullRef;
       iteration.skips = ~found / kSomeVisible % 4, iteration.last = is_last;
@@ -132,8 +139,11 @@ class GatherByKeysProducer {
  private:
   using Work = typename Config::Work;
   using Iteration = typename Config::Iteration;
-  /// What some rows have. The first two are for the first mask tile, and twice them for the second.
-  static constexpr uint32_t kSomeVisible = 1, kSomeHidden = 4, kSomeHuge = 16;
+  /// What some rows have in the first mask tile; and twice these for the second.
+  static constexpr uint32_t kSomeVisible = 1, kSomeHidden = 4;
+
+  /// Rows before the end of a list.
+  static constexpr int kClaimedEarly = 2 * kMaskTile;
 
   struct Row {
     bool exists;
@@ -164,7 +174,7 @@ class GatherByKeysProducer {
     stages.publish(count);
   }
 
-  /// Calls `fill(work, first row, is_last)`, which acquires the stage, and then publishes that.
+  /// Calls `fill(work, rows, is_last)` with two rows for each lane. It acquires the stage, which is then published.
   template <class Fill>
   ANYMASK_DEVICE void for_each_iteration(Fill fill) {
     for (uint32_t claims = 0;; ++claims) {
@@ -172,46 +182,58 @@ class GatherByKeysProducer {
       const Work work = shared_.claimed;
       __syncwarp();
       if (!work.exists()) return;
-      const int rows = work.list.tokens.size() * call_.heads;
+      const int count = work.list.tokens.size() * call_.heads;
+      const auto token_of = [&](int row) {
+        return ptx::load_if(params_.inverted.tokens + work.list.tokens.begin + row / call_.heads, row < count,
+                            gather::ListingToken{});
+      };
+      gather::ListingToken next[2] = {token_of(ptx::lane()), token_of(32 + ptx::lane())};
 #pragma unroll 1
-      for (int first = 0; first < rows; first += kMaskTile, ++count_) {
+      for (int first = 0; first < count; first += kMaskTile, ++count_) {
+        Row rows[2];
+#pragma unroll
+        for (int n = 0; n < 2; ++n) {
+          const int row = first + 32 * n + ptx::lane();
+          rows[n] = {row < count, next[n], work.first_head + row % call_.heads};
+          next[n] = token_of(row + kMaskTile);
+        }
         // The next list is claimed late, which keeps the CTAs in balance.
-        if (first + kMaskTile >= rows) shared_.claims.release(claims);
-        fill(work, first, first + kMaskTile >= rows);
+        if (first == max(count - kClaimedEarly, 0) / kMaskTile * kMaskTile) shared_.claims.release(claims);
+        fill(work, rows, first + kMaskTile >= count);
+        shared_.queries.full(count_).track_cp_async();
         __syncwarp();
         shared_.queries.publish(count_);
       }
     }
   }
 
-  ANYMASK_DEVICE Row row_of(const Work& work, int row) const {
-    const int place = work.list.tokens.begin + row / call_.heads;
-    return {place < work.list.tokens.end, params_.inverted.tokens[min(place, work.list.tokens.end - 1)],
-            work.first_head + row % call_.heads};
+  ANYMASK_DEVICE void load_statistics(const Work& work, const Row& row, int index, bool any_huge) const {
+    const uint32_t stage = shared_.queries.stage(count_), query = row.token.query, place = query % kMaskTile;
+    const RowStatistics& rows = args_.statistics[call_.attn.q_tile_index(work.batch, row.head, query / kMaskTile)];
+    ptx::cp_async_float(shared_.statistics[stage].lse_log2[index], rows.lse_log2 + place, row.exists && !any_huge);
+    ptx::cp_async_float(shared_.statistics[stage].delta[index], rows.delta + place, row.exists);
+    shared_.dq_rows[count_ % std::size(shared_.dq_rows)][index] =
+        row.exists ? params_.dq_sums.row(work.batch, row.head, query) : gather::kNoKey;
+    if (!ANYMASK_RARELY(any_huge)) return;
+    ptx::cp_async_float(shared_.iterations[stage].lse_log2[index], rows.lse_log2 + place, row.exists);
+    ptx::cp_async_float(shared_.iterations[stage].max[index], rows.max + place, row.exists);
   }
 
   /// A row that does not exist has zeros for Q and dO, and so adds nothing whatever it sees.
-  ANYMASK_DEVICE uint32_t describe_row(const Work& work, int first, int index) const {
-    const uint32_t stage = shared_.queries.stage(count_);
-    Iteration& iteration = shared_.iterations[stage];
-    const Row row = row_of(work, first + index);
-    const int query = row.token.query, place = query % kMaskTile;
-    const RowStatistics& rows = args_.statistics[call_.attn.q_tile_index(work.batch, row.head, query / kMaskTile)];
-    const float lse_log2 = rows.lse_log2[place], delta = rows.delta[place], max = row.exists ? rows.max[place] : 0;
-    const gather::Union& own = call_.unions.unions[work.list.first_union];
+  ANYMASK_DEVICE uint32_t write_bits(const Work& work, const Row& row, int index) const {
     uint32_t found = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const gather::KeyBits bits = iteration.bits[half][index] =
-          own.cut_bits(work.list.column + half, query - own.tokens.begin, row.token.listed >> half & 1);
+      const bool is_listed = (row.token.listed >> half & 1) != 0;
+      gather::KeyBits bits = is_listed ? ~gather::KeyBits{0} : 0;
+      if (ANYMASK_RARELY(row.token.is_cut)) {
+        const gather::Union& own = call_.unions.unions[work.list.first_union];
+        bits = own.cut_bits(work.list.column + half, static_cast<int>(row.token.query) - own.tokens.begin, is_listed);
+      }
+      shared_.iterations[shared_.queries.stage(count_)].bits[half][index] = bits;
       found |= ((bits != 0 ? kSomeVisible : 0) | (~bits != 0 ? kSomeHidden : 0)) << half;
     }
-    shared_.statistics[stage].lse_log2[index] = !row.exists ? kInfinity : max != 0 ? 0 : lse_log2;
-    shared_.statistics[stage].delta[index] = row.exists ? delta : 0;
-    iteration.max[index] = max, iteration.lse_log2[index] = lse_log2;
-    shared_.dq_rows[count_ % std::size(shared_.dq_rows)][index] =
-        row.exists ? params_.dq_sums.row(work.batch, row.head, query) : gather::kNoKey;
-    return found | (max != 0 ? kSomeHuge : 0);
+    return row.exists ? found : 0;
   }
 
   const GatherByKeysParams& params_;
@@ -231,7 +253,7 @@ struct GatherByKeysKernel {
 
   static void launch(Executor& executor, const gather::BackwardProblem& problem, const Target& target) {
     launch_ctas<GatherByKeysKernel>(executor, target.sm_count,
-                                    {{problem, kMaskTile}, problem.inverted, problem.dq_sums});
+                                    {{problem, kMaskTile}, problem.inverted, problem.dq_sums, problem.any_huge});
   }
 
   ANYMASK_DEVICE static void init(const Params& /*params*/, Shared& shared) {
@@ -244,7 +266,10 @@ struct GatherByKeysKernel {
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
     GatherByKeysProducer<Config> producer(params, shared);
-    warp == 3 ? producer.load_keys() : warp == 2 ? producer.describe_queries() : producer.load_queries(32 * warp);
+    if (warp == 3) producer.load_keys();
+    if (warp == 2) producer.describe_rows();
+    if (warp < 2)
+      producer.load_rows(warp == 0 ? shared.q : shared.d_out, warp == 0 ? params.args.q : params.args.d_out);
     ptx::cp_async_commit(), ptx::cp_async_wait<0>();
   }
 

@@ -23,7 +23,7 @@ struct GatherForwardConfig : ForwardConfig<Variant> {
 
   struct Iteration {
     ForwardIteration::ForWarpgroup warpgroups[2];
-    gather::WorkTile work, ended;
+    gather::WorkTile ended;
     RowBits<Dense::kQTile> bits[Dense::kKvMaskTiles];
   };
 
@@ -33,6 +33,8 @@ struct GatherForwardConfig : ForwardConfig<Variant> {
     typename Dense::Values v[Dense::kKeyStages];
     /// Consumers read a descriptor until they start the iteration after it.
     Iteration ring[Dense::kKeyStages + 1];
+    /// Each producer warp's work tile and the one before, for which it has no registers.
+    gather::WorkTile work[kWarpgroupWarps][2];
     tile::Pipeline<Dense::kQueryStages> queries;
     tile::Pipeline<Dense::kKeyStages> keys, values;
 
@@ -42,7 +44,7 @@ struct GatherForwardConfig : ForwardConfig<Variant> {
   ANYMASK_DEVICE static const AttentionParams& attn(const Params& params) { return params.args.call.attn; }
 };
 
-template <class Config>
+template <class Config, class Cursor>
 class GatherForwardProducer {
  public:
   ANYMASK_DEVICE GatherForwardProducer(const GatherForwardParams& params, typename Config::Shared& shared, int warp)
@@ -51,72 +53,56 @@ class GatherForwardProducer {
   ANYMASK_DEVICE void run() {
     for_each_work_tile(args_, [&](int index, const gather::WorkTile& work) {
       const int iterations = ceil_div(work.iterations(), kSteps);
+      Cursor cursor(args_.call, work, warp_);
+      const gather::WorkTile& kept = shared_.work[warp_][q_count_ % 2] = work;  // every lane writes the same
 #pragma unroll 1
       for (int n = 0; n < iterations; ++n, ++count_) {
-        const Source source(args_, work, n, warp_);
-        load_keys(work, n, source,
+        const Steps steps = cursor.next();
+        const Source source(args_, work, steps.key);
+        load_keys(steps, source,
                   (n == 0 ? ForwardIteration::kFirst : 0) | (n == iterations - 1 ? ForwardIteration::kLast : 0));
-        prefetch_step(args_.call, work, work.step(kSteps * (n + 1))),
-            prefetch_step(args_.call, work, work.step(kSteps * (n + 2) - 1));
         load_values();
         last_source_ = source;
-        if (n > 0) continue;
-        shared_.queries.acquire(q_count_);
-        load_rows(shared_.q[shared_.queries.stage(q_count_)], args_, args_.q, work, warp_,
-                  shared_.queries.full(q_count_));
-        shared_.queries.publish(q_count_++);
-        prefetch_next_work_tile(args_, index, args_.q);
+        if (ANYMASK_RARELY(n == 0)) load_queries(shared_.q, shared_.queries, q_count_++, args_, kept, warp_);
+        if (ANYMASK_RARELY(n == iterations / 2)) prefetch_next_work_tile(args_, index, args_.q);
       }
     });
     shared_.keys.acquire(count_);
-    describe(kFullRef, kEmptyRef, ForwardIteration::kFirst | ForwardIteration::kEnd);
+    if (warp_ == 0) describe(kFullRef, kEmptyRef, ForwardIteration::kFirst | ForwardIteration::kEnd);
     shared_.keys.publish(count_);
     load_values();
     shared_.queries.acquire(q_count_);
     shared_.queries.publish(q_count_);
-    ptx::cp_async_commit(), ptx::cp_async_wait<0>();
   }
 
  private:
   static constexpr int kSteps = Config::kKvMaskTiles;
-  using Source = GatheredSource<kSteps>;
+  using Steps = GatheredSteps<kSteps>;
+  using Source = GatheredSource<Cursor>;
 
-  ANYMASK_DEVICE void load_keys(const gather::WorkTile& work, int n, const Source& source, int flags) {
-    gather::KeyBits bits[kSteps];
-    MaskRef refs[2] = {kEmptyRef, kEmptyRef};
-#pragma unroll
-    for (int half = 0; half < kSteps; ++half) {
-      const int step = work.step(kSteps * n + half);
-      bits[half] = RowBits<Config::kQTile>::find(args_.call, work, step);
-      if (warp_ == 0) refs[half] = ref_of(work, step);
-    }
+  ANYMASK_DEVICE void load_keys(const Steps& steps, const Source& source, int flags) {
     shared_.keys.acquire(count_);
     source.load(shared_.k[shared_.keys.stage(count_)], args_.kv.k, maps_.exist, maps_.k, warp_,
                 shared_.keys.full(count_));
     typename Config::Iteration& iteration = shared_.iteration(count_);
 #pragma unroll
-    for (int half = 0; half < kSteps; ++half) iteration.bits[half].write(bits[half]);
-    describe(refs[0], refs[1], flags);
-    if (warp_ == 0 && (flags & ForwardIteration::kLast)) iteration.work = work;
+    for (int n = 0; n < kSteps; ++n) iteration.bits[n].write(steps.bits[n]);
+    if (warp_ == 0) {
+      // Even lanes speak for the first consumer warpgroup, and odd ones for the second. Only a ref's state counts.
+      const auto ref = [&](int n) {
+        const TileState state = n < kSteps ? steps.state(n, ptx::lane() % 2) : kEmpty;
+        return state == kEmpty ? kEmptyRef : state == kFull ? kFullRef : 0;
+      };
+      describe(ref(0), ref(1), flags);
+    }
     __syncwarp();
     shared_.keys.publish(count_);
   }
 
-  /// Even lanes speak for the first consumer warpgroup, and odd ones for the second. Only the state counts.
-  ANYMASK_DEVICE MaskRef ref_of(const gather::WorkTile& work, int step) const {
-    const int warpgroup = ptx::lane() % 2;
-    if (step == gather::kNoStep || warpgroup * kMaskTile >= work.rows.size()) return kEmptyRef;
-    const gather::Unions& unions = args_.call.unions;
-    const uint32_t state =
-        unions.tiles != nullptr ? unions.tile(work.index, step).states[warpgroup] : uint32_t{kPartial};
-    return state == kEmpty ? kEmptyRef : state == kFull ? kFullRef : 0;
-  }
-
   ANYMASK_DEVICE void describe(MaskRef first, MaskRef last, int flags) {
-    if (warp_ != 0) return;
     typename Config::Iteration& iteration = shared_.iteration(count_);
-    if (count_ > 0 && (flags & ForwardIteration::kFirst)) {
-      iteration.ended = shared_.iteration(count_ - 1).work;
+    if (ANYMASK_RARELY(flags & ForwardIteration::kFirst) && count_ > 0) {
+      iteration.ended = shared_.work[warp_][(q_count_ - 1) % 2];
       flags |= ForwardIteration::kEndsTile;
     }
     iteration.warpgroups[ptx::lane() % 2] = ForwardIteration::for_warpgroup<Config>(first, last, flags, 1, skipped_);
@@ -160,7 +146,8 @@ struct GatherForwardKernel {
   }
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
-    GatherForwardProducer<Config>(params, shared, warp).run();
+    with_steps<Config::kQTile, Config::kKvMaskTiles>(
+        params.args.call, [&]<class Cursor> { GatherForwardProducer<Config, Cursor>(params, shared, warp).run(); });
   }
 
   ANYMASK_DEVICE static void consume(const Params& params, Shared& shared, int warp) {

@@ -46,30 +46,29 @@ struct GatherMlaKernel {
   }
 
   ANYMASK_DEVICE static void produce(const Params& args, Shared& shared, int warp) {
-    uint32_t count = 0, q_count = 0;
-    for_each_work_tile(args, [&](int index, const gather::WorkTile& work) {
+    with_steps<kMaskTile, 1>(args.call, [&]<class Cursor> {
+      uint32_t count = 0, q_count = 0;
+      for_each_work_tile(args, [&](int index, const gather::WorkTile& work) {
+        Cursor cursor(args.call, work, warp);
 #pragma unroll 1
-      for (int n = 0; n < work.iterations(); ++n, ++count) {
-        const GatheredSource<1> source(args, work, n, warp);
-        const gather::KeyBits bits = RowBits<kMaskTile>::find(args.call, work, work.step(n));
-        const uint32_t stage = shared.lefts.stage(count);
-        prefetch_step(args.call, work, work.step(n + 2));
-        shared.lefts.acquire(count);
-        source.load(shared.left[stage], args.kv.k, warp, shared.lefts.full(count));
-        shared.bits[stage].write(bits);
-        __syncwarp();
-        shared.lefts.publish(count);
-        shared.rights.acquire(count);
-        source.template load<kHalf>(shared.right[stage], args.kv.k, warp, shared.rights.full(count));
-        shared.rights.publish(count);
-        if (n == max(work.iterations() - kPrefetchedEarly, 0)) prefetch_next_work_tile(args, index, args.q);
-        if (n > 0) continue;
-        shared.queries.acquire(q_count);
-        load_rows(shared.q, args, args.q, work, warp, shared.queries.full(q_count));
-        shared.queries.publish(q_count++);
-      }
+        for (int n = 0; n < work.iterations(); ++n, ++count) {
+          const GatheredSteps<1> step = cursor.next();
+          const GatheredSource<Cursor> source(args, work, step.key);
+          const uint32_t stage = shared.lefts.stage(count);
+          shared.lefts.acquire(count);
+          source.load(shared.left[stage], args.kv.k, warp, shared.lefts.full(count));
+          shared.bits[stage].write(step.bits[0]);
+          __syncwarp();
+          shared.lefts.publish(count);
+          shared.rights.acquire(count);
+          source.template load<kHalf>(shared.right[stage], args.kv.k, warp, shared.rights.full(count));
+          shared.rights.publish(count);
+          if (ANYMASK_RARELY(n == 0)) load_queries(&shared.q, shared.queries, q_count++, args, work, warp);
+          if (ANYMASK_RARELY(n == max(work.iterations() - kPrefetchedEarly, 0)))
+            prefetch_next_work_tile(args, index, args.q);
+        }
+      });
     });
-    ptx::cp_async_commit(), ptx::cp_async_wait<0>();
   }
 
   ANYMASK_DEVICE static void consume(const Params& args, Shared& shared, int warp) {
@@ -90,11 +89,19 @@ struct GatherMlaKernel {
       const uint32_t end = count + begun.iterations();
       Out out = {};
       tile::Softmax<Element, 12> softmax(ptx::opaque_zero());
-      if constexpr (kLeads) shared.queries.wait(q_count);
-      do {
-        if constexpr (kLeads) lead(args, shared, warp_row, handover, count, q_count, count + 1 == end, softmax, out);
-        if constexpr (!kLeads) follow(shared, handover, count, q_count, out);
-      } while (++count != end);
+      if constexpr (kLeads) {
+        tile::Packed<kMaskTile> p;
+        shared.queries.wait(q_count);
+        lead<true>(args, shared, warp_row, handover, count, q_count, count + 1 == end, softmax, p, out);
+        while (++count != end)
+          lead<false>(args, shared, warp_row, handover, count, q_count, count + 1 == end, softmax, p, out);
+        tile::issue_gemm<kMaskTile>(out, p, tile::mn_major(shared.left[shared.lefts.stage(count - 1)]), true);
+        ptx::wgmma_wait<0>(out);
+        shared.lefts.release(count - 1);
+      } else {
+        do follow(shared, handover, count, q_count, out);
+        while (++count != end);
+      }
 
       const gather::WorkTile work = args.schedule.at(args.call, index);  // again, to spare the mainloop its registers
       float factor[2];
@@ -105,14 +112,21 @@ struct GatherMlaKernel {
     });
   }
 
-  template <class Softmax>
+  /// It issues the PV GEMM of the iteration before, and its own QK GEMM right behind that.
+  template <bool kIsFirst, class Softmax>
   ANYMASK_DEVICE static void lead(const Params& args, Shared& shared, int warp_row, Handover& handover, uint32_t count,
-                                  uint32_t q_count, bool is_last, Softmax& softmax, Out& out) {
+                                  uint32_t q_count, bool is_last, Softmax& softmax, tile::Packed<kMaskTile>& p,
+                                  Out& out) {
     const uint32_t stage = shared.lefts.stage(count);
     tile::Accumulator<kMaskTile> scores;
-    shared.lefts.wait(count), ptx::fence_proxy_async();
-    tile::issue_gemm<kHalf>(scores, tile::k_major(shared.q), tile::k_major(shared.left[stage]), false);
-    shared.rights.wait(count), ptx::fence_proxy_async();
+    if constexpr (!kIsFirst)
+      tile::issue_gemm<kMaskTile>(out, p, tile::mn_major(shared.left[shared.lefts.stage(count - 1)]), true);
+    shared.lefts.wait(count);
+    tile::issue_gemm<kSlabColumns>(scores, tile::k_major(shared.q), tile::k_major(shared.left[stage]), false);
+    if constexpr (!kIsFirst) ptx::wgmma_wait<1>(out), shared.lefts.release(count - 1);
+    tile::issue_gemm<kHalf - kSlabColumns>(scores, tile::k_major(shared.q, 0, kSlabColumns),
+                                           tile::k_major(shared.left[stage], 0, kSlabColumns), true);
+    shared.rights.wait(count);
     tile::issue_gemm<kDim - kHalf>(scores, tile::k_major(shared.q, 0, kHalf), tile::k_major(shared.right[stage]), true);
     const uint32_t visible = shared.bits[stage].word(warp_row);
     const bool is_partial = __any_sync(ptx::kAllLanes, visible != kAllVisible);
@@ -121,30 +135,21 @@ struct GatherMlaKernel {
     if (is_partial) tile::apply_mask<32>(scores, visible, -kInfinity);
 
     float factor[2] = {1, 1};
-    tile::Packed<kMaskTile> p;
     const bool needs_rescale = softmax.template step<0, 32>(scores, true, visible, p, factor,
                                                             args.call.attn.score_options.scale * kLog2E, nullptr);
     handover.give(count + q_count, factor, p);
-    pv_gemm(out, p, shared.left[stage], needs_rescale, factor);
-    shared.lefts.release(count);
+    if (ANYMASK_RARELY(needs_rescale)) tile::scale_rows(out, factor);
   }
 
   ANYMASK_DEVICE static void follow(Shared& shared, Handover& handover, uint32_t count, uint32_t q_count, Out& out) {
     float factor[2];
     tile::Packed<kMaskTile> p;
-    shared.rights.wait(count), ptx::fence_proxy_async();
+    shared.rights.wait(count);
     handover.take(count + q_count, factor, p);
-    pv_gemm(out, p, shared.right[shared.rights.stage(count)],
-            __any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1), factor);
-    shared.rights.release(count);
-  }
-
-  template <class Values>
-  ANYMASK_DEVICE static void pv_gemm(Out& out, const tile::Packed<kMaskTile>& p, const Values& values,
-                                     bool needs_rescale, const float (&factor)[2]) {
-    if (ANYMASK_RARELY(needs_rescale)) tile::scale_rows(out, factor);
-    tile::issue_gemm<kMaskTile>(out, p, tile::mn_major(values), true);
+    if (ANYMASK_RARELY(__any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1))) tile::scale_rows(out, factor);
+    tile::issue_gemm<kMaskTile>(out, p, tile::mn_major(shared.right[shared.rights.stage(count)]), true);
     ptx::wgmma_wait<0>(out);
+    shared.rights.release(count);
   }
 };
 

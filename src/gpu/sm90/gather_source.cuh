@@ -3,8 +3,7 @@
 // the next one, and can look it up early.
 #pragma once
 
-#include "gpu/common/gather.cuh"
-#include "gpu/sm90/cta.cuh"
+#include "gpu/sm90/gather_steps.cuh"
 
 namespace anymask::sm90 {
 
@@ -31,28 +30,25 @@ struct KvMaps {
   }
 };
 
-/// A warp's quarter of the keys of one iteration, which takes `kSteps` steps. Each lane has looked up one.
-template <int kSteps>
+/// A warp's quarter of the keys of one iteration, of which each lane has looked up one.
+template <class Cursor>
 class GatheredSource {
  public:
-  static constexpr int kRows = kSteps * kMaskTile / kWarpgroupWarps;
+  static constexpr int kRows = Cursor::Steps::kWarpKeys;
 
   GatheredSource() = default;
 
-  ANYMASK_DEVICE GatheredSource(const gather::Args& args, const gather::WorkTile& work, int iteration, int warp)
-      : kv_head_(work.kv_head) {
-    const int row = warp * kRows + ptx::lane() % kRows;
-    key_ = args.call.unions.key(work.index, work.step(kSteps * iteration + row / kMaskTile), row % kMaskTile);
-    slot_ = args.call.slot(work, key_);
-  }
-
-  ANYMASK_DEVICE int key() const { return key_; }
+  ANYMASK_DEVICE GatheredSource(const gather::Args& args, const gather::WorkTile& work, int key)
+      : kv_head_(work.kv_head),
+        slot_(args.call.slot(work, key)),
+        all_exist_(__all_sync(ptx::kAllLanes, slot_.exists())) {}
 
   /// Starts loading a tile with the tensor's columns from `kFirstColumn` on.
   template <int kFirstColumn = 0, class Tile>
   ANYMASK_DEVICE void load(Tile& tile, const gpu::AsyncTensor& tensor, int warp, ptx::Mbarrier& full) const {
-    const std::byte* row = slot_.exists() ? tensor.at(slot_.page, kv_head_, slot_.row) + 2 * kFirstColumn : nullptr;
-    tensor.from_byte(2 * kFirstColumn).template gather<kRows>(tile, warp * kRows, row);
+    const gpu::AsyncTensor columns = tensor.from_byte(2 * kFirstColumn);
+    columns.template gather_tuned<kRows>(tile, warp * kRows, columns.at(slot_.page, kv_head_, slot_.row),
+                                         slot_.exists(), all_exist_);
     full.track_cp_async();
   }
 
@@ -60,46 +56,66 @@ class GatheredSource {
   template <class Tile>
   ANYMASK_DEVICE void load(Tile& tile, const gpu::AsyncTensor& tensor, bool has_map, const TmaTensor& map, int warp,
                            ptx::Mbarrier& full) const {
-    if (!has_map || !__all_sync(ptx::kAllLanes, slot_.exists())) return load(tile, tensor, warp, full);
+    if (!Cursor::kAreTiles || ANYMASK_RARELY(!has_map || !all_exist_)) return load(tile, tensor, warp, full);
     if (!ptx::elect_one()) return;
     full.expect_tx(sizeof(Tile) / kWarpgroupWarps);
     map.load(tile, warp * kRows, map.row_box(slot_.page, kv_head_, slot_.row & -kRows), full);
   }
 
  private:
-  int kv_head_, key_;
+  int kv_head_;
   decode::Slot slot_;
+  bool all_exist_;
 };
 
-/// Starts loading a warp's quarter of a work tile's rows of Q or dO. Those that are not live become zeros.
-template <class Tile>
-ANYMASK_DEVICE void load_rows(Tile& tile, const gather::Args& args, const gpu::AsyncTensor& tensor,
-                              const gather::WorkTile& work, int warp, ptx::Mbarrier& full) {
-#pragma unroll 1
-  for (int first = warp * kWarpRows; first < Tile::kRows; first += kWarpgroupWarps * kWarpRows) {
-    const int row = work.rows.begin + first + ptx::lane() % kWarpRows;
-    tensor.gather<kWarpRows>(tile, first, args.row(tensor, work, row, args.call.is_live(work, row)));
+/// A warp's quarter of a work tile's rows of Q or dO. Those that are not live become zeros.
+template <int kTileRows>
+class RowSource {
+ public:
+  static constexpr int kRows = kTileRows / kWarpgroupWarps;
+
+  ANYMASK_DEVICE RowSource(const gather::Args& args, const gather::WorkTile& work, int warp)
+      : first_(warp * kRows),
+        row_(args.call.pair(work, work.rows.begin + first_ + ptx::lane() % kRows)),
+        is_live_(args.call.is_live(work, work.rows.begin + first_ + ptx::lane() % kRows)),
+        all_live_(__all_sync(ptx::kAllLanes, is_live_)) {}
+
+  template <class Tile>
+  ANYMASK_DEVICE void load(Tile& tile, const gpu::AsyncTensor& tensor, ptx::Mbarrier& full) const {
+    tensor.gather_tuned<kRows>(tile, first_, tensor.at(row_.entry, row_.head, row_.query), is_live_, all_live_);
+    full.track_cp_async();
   }
-  full.track_cp_async();
+
+ private:
+  int first_;
+  Pair row_;
+  bool is_live_, all_live_;
+};
+
+/// Fills the next stage of Q.
+template <class Tile, int kStages>
+ANYMASK_DEVICE void load_queries(Tile* tiles, tile::Pipeline<kStages>& stages, uint32_t count, const gather::Args& args,
+                                 const gather::WorkTile& work, int warp) {
+  const RowSource<Tile::kRows> source(args, work, warp);
+  stages.acquire(count);
+  source.load(tiles[stages.stage(count)], args.q, stages.full(count));
+  stages.publish(count);
 }
 
-/// Starts a step's part of a union on its way to L1.
-ANYMASK_DEVICE void prefetch_step(const gather::Params& call, const gather::WorkTile& work, int step) {
-  if (step == gather::kNoStep) return;
-  const gather::Unions& unions = call.unions;
-  if (unions.tiles != nullptr) return ptx::prefetch(&unions.tile(work.index, step));
-  const int thread = ptx::thread_in_warpgroup();
-  ptx::prefetch(unions.keys_of(work.index) + step * kMaskTile + thread % kMaskTile);
-  ptx::prefetch_if(unions.words_of(work.index, call.token(work, work.rows.begin + thread)) + step, unions.tokens > 1);
-}
-
-/// Starts the CTA's work tile after this one on its way: its first step to L1, and its rows of some tensors to L2.
+/// Starts the CTA's work tile after this one on its way to L2: the first steps of its union, and its rows of some
+/// tensors.
 template <class... Tensors>
 ANYMASK_DEVICE void prefetch_next_work_tile(const gather::Args& args, int index, const Tensors&... tensors) {
   if (index + gridDim.x >= args.schedule.count()) return;
   const gather::WorkTile next = args.schedule.at(args.call, index + gridDim.x);
-  const int row = next.rows.begin + ptx::thread_in_warpgroup();
-  prefetch_step(args.call, next, next.step(0));
+  const gather::Unions& unions = args.call.unions;
+  const int thread = ptx::thread_in_warpgroup(), row = next.rows.begin + thread, last = max(next.steps.end - 1, 0);
+  if (unions.tiles != nullptr) {
+    ptx::prefetch(&unions.tile(next.index, max(last - thread % 32, 0)));
+  } else {
+    ptx::prefetch(unions.keys_of(next.index) + max(last - thread / 32, 0) * kMaskTile + thread % 32 * 2);
+    ptx::prefetch(unions.words_of(next.index, args.call.token(next, row)) + last);
+  }
   if (row < next.rows.end) (ptx::bulk_prefetch(args.row(tensors, next, row, true), tensors.row_bytes), ...);
 }
 
@@ -108,11 +124,7 @@ template <int kRows>
 struct RowBits {
   gather::KeyBits rows[kRows];
 
-  /// A producer thread finds its row's before it waits for the stage, and writes them after.
-  ANYMASK_DEVICE static gather::KeyBits find(const gather::Params& call, const gather::WorkTile& work, int step) {
-    return call.bits(work, step, work.rows.begin + ptx::thread_in_warpgroup() % kRows);
-  }
-
+  /// A producer thread's.
   ANYMASK_DEVICE void write(gather::KeyBits bits) {
     if (ptx::thread_in_warpgroup() < kRows) rows[ptx::thread_in_warpgroup()] = bits;
   }

@@ -1,7 +1,8 @@
-// `index_weights`: it recomputes P over a union of lists, and adds it up for each list. The consumer warpgroups have
-// the same 64 rows, and alternate at the steps.
+// `index_weights`: it recomputes P over a union of lists, and adds it up for each list. Up to head dim 256 each
+// consumer warpgroup has 64 rows of its own. In MLA there is room for only 64 rows, and the two alternate at the steps.
 #pragma once
 
+#include "gpu/common/list_adder.cuh"
 #include "gpu/sm90/gather_source.cuh"
 
 namespace anymask::sm90 {
@@ -16,78 +17,99 @@ struct GatherWeightsKernel {
   using Params = GatherWeightsParams;
   static constexpr CtaShape kCta{.producer_registers = 88};
   static constexpr int kDim = Variant::kShape.dim, kStages = Variant::kShape.stages;
-  static_assert(kStages % 2 == 0, "each stage is one warpgroup's");
+  static constexpr int kRows = Variant::kShape.q_mask_tiles * kMaskTile;
+  static constexpr int kSteps = kDim <= 128 ? 2 : 1, kQueryStages = kDim <= 128 ? 2 : 1;
+  static constexpr bool kAlternates = kRows == kMaskTile;
+  static_assert(!kAlternates || kStages % 2 == 0, "each stage is one warpgroup's");
+
+  struct Step {
+    RowBits<kRows> bits;
+    int number;
+    uint32_t states;
+  };
 
   struct Shared {
-    tile::SharedTile<typename Variant::Element, kMaskTile, kDim> q, k[kStages];
-    RowBits<kMaskTile> bits[kStages];
-    tile::Pipeline<1> queries;
+    tile::SharedTile<typename Variant::Element, kRows, kDim> q[kQueryStages];
+    tile::SharedTile<typename Variant::Element, kSteps * kMaskTile, kDim> k[kStages];
+    Step steps[kStages][kSteps];
+    tile::Pipeline<kQueryStages> queries;
     tile::Pipeline<kStages> keys;
   };
 
   static void launch(Executor& executor, const gather::WeightsProblem& problem, const Target& target) {
-    const Params params{{gather::Inputs{problem.call, problem.q, problem.k, problem.k}, kMaskTile},
-                        gather::WeightsArgs(problem)};
+    const Params params{{gather::Inputs{problem.call, problem.q, problem.k, problem.k}, kSteps * kMaskTile},
+                        {problem, kRows}};
     launch_ctas<GatherWeightsKernel>(executor, min(params.args.schedule.count(), target.sm_count), params);
   }
 
   ANYMASK_DEVICE static void init(const Params& /*params*/, Shared& shared) {
     shared.queries.init(kCta.consumer_warps(), kWarpgroupWarps);
-    shared.keys.init(kWarpgroupWarps, kWarpgroupWarps);
+    shared.keys.init(kAlternates ? kWarpgroupWarps : kCta.consumer_warps(), kWarpgroupWarps);
   }
 
   ANYMASK_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
     const gather::Args& args = params.args;
-    uint32_t count = 0, q_count = 0;
-    for_each_work_tile(args, [&](int index, const gather::WorkTile& work) {
+    with_steps<kRows, kSteps>(args.call, [&]<class Cursor> {
+      uint32_t count = 0, q_count = 0;
+      for_each_work_tile(args, [&](int index, const gather::WorkTile& work) {
+        const int iterations = ceil_div(work.steps.size(), kSteps);
+        Cursor cursor(args.call, work, warp);
 #pragma unroll 1
-      for (int n = 0; n < work.steps.size(); ++n, ++count) {
-        const GatheredSource<1> source(args, work, n, warp);
-        const gather::KeyBits bits = RowBits<kMaskTile>::find(args.call, work, work.step(n));
-        const uint32_t stage = shared.keys.stage(count);
-        prefetch_step(args.call, work, work.step(n + 4));
-        shared.keys.acquire(count);
-        source.load(shared.k[stage], args.kv.k, params.maps.exist, params.maps.k, warp, shared.keys.full(count));
-        shared.bits[stage].write(bits);
-        __syncwarp();
-        shared.keys.publish(count);
-        if (n > 0) continue;
-        shared.queries.acquire(q_count);
-        load_rows(shared.q, args, args.q, work, warp, shared.queries.full(q_count));
-        shared.queries.publish(q_count++);
-        prefetch_next_work_tile(args, index, args.q);
-      }
+        for (int n = 0; n < iterations; ++n, ++count) {
+          const GatheredSteps<kSteps> steps = cursor.next();
+          const GatheredSource<Cursor> source(args, work, steps.key);
+          const uint32_t stage = shared.keys.stage(count);
+          shared.keys.acquire(count);
+          source.load(shared.k[stage], args.kv.k, params.maps.exist, params.maps.k, warp, shared.keys.full(count));
+#pragma unroll
+          for (int half = 0; half < kSteps; ++half) {
+            Step& step = shared.steps[stage][half];
+            step.bits.write(steps.bits[half]), step.number = steps.steps[half], step.states = steps.states[half];
+          }
+          __syncwarp();
+          shared.keys.publish(count);
+          if (ANYMASK_RARELY(n == 0)) load_queries(shared.q, shared.queries, q_count++, args, work, warp);
+          if (ANYMASK_RARELY(n == iterations / 2)) prefetch_next_work_tile(args, index, args.q);
+        }
+      });
     });
-    ptx::cp_async_commit(), ptx::cp_async_wait<0>();
   }
 
   ANYMASK_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const gather::WeightsArgs& args = params.args;
-    const int warp_row = warp % kWarpgroupWarps * kWarpRows, warpgroup = warp / kWarpgroupWarps;
+    const int warpgroup = warp / kWarpgroupWarps, warp_row = warp * kWarpRows % kRows;
+    const int own_rows = kAlternates ? 0 : warpgroup;
     uint32_t count = 0, q_count = 0;
     for_each_work_tile(args, [&](int /*index*/, const gather::WorkTile& work) {
-      const int steps = work.steps.size();
-      if (steps == 0) return;
+      const int iterations = ceil_div(work.steps.size(), kSteps);
+      if (iterations == 0) return;
       const gather::RowValues rows(args.call, args.statistics, work, work.rows.begin + warp_row);
       const gather::ListAdder adder(args, work, work.rows.begin + warp_row);
+      const auto q = tile::k_major(shared.q[shared.queries.stage(q_count)], own_rows * kMaskTile);
       shared.queries.wait(q_count);
-      for (int n = (count ^ warpgroup) % 2; n < steps; n += 2) {
+      for (int n = kAlternates ? (count ^ warpgroup) % 2 : 0; n < iterations; n += kAlternates ? 2 : 1) {
         const uint32_t stage = shared.keys.stage(count + n);
-        tile::Accumulator<kMaskTile> scores;
-        shared.keys.wait(count + n), ptx::fence_proxy_async();
-        tile::issue_gemm<kDim>(scores, tile::k_major(shared.q), tile::k_major(shared.k[stage]), false);
-        const uint32_t visible = shared.bits[stage].word(warp_row);
-        ptx::wgmma_wait<0>(scores);
-        shared.keys.release(count + n);
-        if (n + 2 >= steps) shared.queries.release(q_count);
-        const float scale = args.call.attn.score_options.scale;
+        shared.keys.wait(count + n);
 #pragma unroll
-        for (int at = 0; at < 32; ++at)
-          scores[at] = (visible >> at & 1) != 0 ? rows.p(__fmul_rn(scores[at], scale), at) : 0;
-        adder.add(work.step(n), scores);
+        for (int half = 0; half < kSteps; ++half) {
+          const Step& step = shared.steps[stage][half];
+          const int number = step.number, state = ptx::uniform(step.states >> 8 * own_rows & 3);
+          if (state == kEmpty) {
+            if (half == kSteps - 1) shared.keys.release(count + n);
+            continue;
+          }
+          tile::Accumulator<kMaskTile> scores;
+          tile::issue_gemm<kDim>(scores, q, tile::k_major(shared.k[stage], half * kMaskTile), false);
+          const uint32_t visible = state == kFull ? kAllVisible : step.bits.word(warp_row);
+          ptx::wgmma_wait<0>(scores);
+          if (half == kSteps - 1) shared.keys.release(count + n);
+          if (__all_sync(ptx::kAllLanes, visible == 0)) continue;
+          rows.recompute_p(scores, visible, args.call.attn.score_options.scale);
+          adder.add(number, scores);
+        }
       }
-      if (steps == 1 && (count ^ warpgroup) % 2 == 1) shared.queries.release(q_count);
-      count += steps, ++q_count;
+      shared.queries.release(q_count++);
+      count += iterations;
     });
   }
 };

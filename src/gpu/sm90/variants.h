@@ -120,8 +120,8 @@ inline constexpr Variant<GatherShape> kGatherBackwardVariants[] = {
 };
 
 inline constexpr Variant<GatherShape> kGatherWeightsVariants[] = {
-    {"d128", {128, 128, 6, 1}, kIdentity, kPlainGather},
-    {"d256", {256, 256, 4, 1}, kIdentity, kPlainGather},
+    {"d128", {128, 128, 4, 2}, kIdentity, kPlainGather},
+    {"d256", {256, 256, 4, 2}, kIdentity, kPlainGather},
     {"d576", {576, 512, 2, 1}, kIdentity, kPlainGather},
 };
 
