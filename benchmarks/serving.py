@@ -27,6 +27,7 @@ class Step(NamedTuple):
     page_size: int = 16
     tree: bool = False
     cache_type: torch.dtype = torch.bfloat16
+    chosen: int = 0  # each new token lists so many keys
 
 
 STEPS = [
@@ -44,6 +45,7 @@ STEPS = [
     Step("latent-16h", 128, 4096, 1, 16, 1, 576, 64),
     Step("latent-16h, FP8 cache", 128, 4096, 1, 16, 1, 576, 64, cache_type=E4M3),
     Step("latent-128h-mtp2", 128, 4096, 2, 128, 1, 576, 64),
+    Step("latent-chosen", 64, 16384, 2, 128, 1, 576, 64, chosen=2048),
 ]
 
 
@@ -65,8 +67,11 @@ def time_step(s: Step, backend: str | None = None) -> None:
     v = k[..., :512] if s.dim == 576 else k.clone()
     parents = [-1, *(random.Random(node).randrange(node) for node in range(1, s.new_tokens))]
     mask = masks.tree(torch.tensor(parents, device="cuda")) if s.tree else masks.causal()
+    if s.chosen:
+        chosen = torch.stack([torch.randperm(length, generator=rng)[: s.chosen] for length in lengths.tolist()])
+        mask = masks.indices(chosen.int().cuda()[:, None].expand(-1, s.new_tokens, -1))
     us = gpu_us(functools.partial(anymask.paged_attention, q, k, v, table, lengths, mask, backend=backend))
-    keys = int(lengths.sum())
+    keys = s.requests * s.chosen or int(lengths.sum())
     size = keys * s.kv_heads * s.dim * k.element_size() * (1 if s.dim == 576 else 2)
     pairs = (keys - s.requests * (s.new_tokens - 1) / 2) * s.new_tokens * s.heads
     print(

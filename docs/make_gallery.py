@@ -27,6 +27,8 @@ by_tiles = i.view(4, 8, 4, 8).transpose(1, 2).flatten()  # the 32 x 32 grid in t
 by_morton = i.view([2] * 10).permute(0, 5, 1, 6, 2, 7, 3, 8, 4, 9).flatten()  # and along a Z-order curve
 cube_centre = (tile // 16).clamp(1, 2) * 16 + (tile // 4 % 4).clamp(1, 2) * 4 + (tile % 4).clamp(1, 2)
 parents = (i[:768] - 1) // 2  # a binary tree
+top_keys = (i[:, None] // 128 * 37 + i[:48] ** 2 * 7) % (i[:, None] // 64 * 64 + 1)  # any lists
+top_blocks = (i[:, None] // 24 * 7 + i[:3] * 5) % (i[:, None] // 64 + 1)
 first_keys, first_queries = prefix(64), padding(torch.tensor([1024]), torch.tensor([64]))"""
 
 SECTIONS = {
@@ -61,8 +63,13 @@ SECTIONS = {
         "Sparse VideoGen, spatial": "window(127, 127) | first_keys | first_queries",
         "Sparse VideoGen, temporal": "window(15, 15).select((i - 64) % 120, 120) | first_keys | first_queries",
     },
+    "Keys that the model chooses": {
+        "top keys (DSA)": "indices(top_keys[None])",
+        "top blocks (NSA, MoBA)": "causal() & (indices(top_blocks[None], (1, 64)) | sliding_window(64))",
+        "top blocks for blocks (VSA)": "indices(top_blocks[None, ::64] * 3 % 16, 64)",
+    },
     "No structure": {
-        "blocks of 128, or VSA": "blocks(coarse, 128)",
+        "blocks of 128": "blocks(coarse, 128)",
         "blocks of 64": "blocks(fine, 64)",
         "random bits": "dense(bits)",
         "any function": "from_function(lambda b, h, i, j: (i & j) == 0)",
@@ -74,7 +81,7 @@ INTRODUCTION = f"""\
 
 Masks that people train and serve with, and the catalogue of
 [attention-gym](https://github.com/meta-pytorch/attention-gym), at 1024 tokens. Queries run down and keys across.
-"Tiles" is the share of 64 x 64 tiles that is computed. `python docs/make_gallery.py` writes this page.
+"Tiles" is the share of 64 x 64 tiles that is not empty. `python docs/make_gallery.py` writes this page.
 
 ```python
 import torch

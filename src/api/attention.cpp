@@ -83,7 +83,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
 
   Executor executor(q.device, context);
   api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target.token_order());
-  if (call.lists && !getenv("BK") && api::fills_mask_tiles(*call.lists, inputs)) call.plan_in_tiles(executor);
+  if (call.lists && api::fills_mask_tiles(*call.lists, inputs)) call.plan_in_tiles(executor);
   const AttentionParams& attn = call.attn;
   api::Staging staging(executor, options.bias);
   const Tensor d_out = staging.input(d_outputs.out);

@@ -60,10 +60,12 @@ const Kernel& explain_lists(Explanation& report, Executor& executor, const Targe
   const planning::PlannedLists& planned = std::get<planning::PlannedLists>(call.mask);
   const auto [kernel, backward, counts] = gather::forecast(executor, target, call);
   if (call.q.dtype != DType::kFloat8E4M3) {
-    report.backward_variant =
-        api::fills_mask_tiles(planned, {call.q, call.k, call.v})
-            ? choose_variant<BackwardProblem>(target, signature_of(call.attn, call.k, call.v)).name
-            : backward.name;
+    report.backward_variant = backward.name;
+    if (api::fills_mask_tiles(planned, {call.q, call.k, call.v})) {
+      AttentionParams in_tiles = call.attn;
+      in_tiles.plan = planning::plan_in_tiles(executor, planned);
+      report.backward_variant = choose_variant<BackwardProblem>(target, signature_of(in_tiles, call.k, call.v)).name;
+    }
   }
   report.tiles_visited = static_cast<int64_t>(counts.steps);
   report.tiles = call.attn.q_tile_count() * call.attn.plan.columns;

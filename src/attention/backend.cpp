@@ -3,7 +3,8 @@
 namespace anymask {
 
 Signature signature_of(const AttentionParams& attn, const Tensor& k, const Tensor& v) {
-  return {k.dtype, static_cast<int>(k.shape[3]), static_cast<int>(v.shape[3]), attn.score_mod(), 0};
+  return {k.dtype, static_cast<int>(k.shape[3]), static_cast<int>(v.shape[3]), attn.score_mod(),
+          attn.plan.has_fine_columns ? kFineColumns : 0U};
 }
 
 Signature signature_of(const ForwardProblem& problem) {

@@ -27,6 +27,8 @@ enum Trait : uint32_t {
   kPlainGather = 32,
   /// The lists name whole mask tiles, and the sums need not be repeatable (plan/inverted_lists.h).
   kInvertible = 64,
+  /// As kFineMask, for the two columns of a KV tile.
+  kFineColumns = 128,
 };
 
 /// What a problem has, or the most that a kernel takes. A kernel for kRuntime takes any score modifier, and one with no

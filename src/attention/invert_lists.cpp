@@ -9,7 +9,7 @@ namespace {
 constexpr int kKvTile = kMaskTilesPerTile * kMaskTile;
 
 /// The rows of q in a range, which take 16 MB of L2 at head dim 128; and the most in a list.
-const int kRangeRows = getenv("RR") ? atoi(getenv("RR")) : 16384, kListRows = getenv("LR") ? atoi(getenv("LR")) : 2048;
+constexpr int kRangeRows = 16384, kListRows = 2048;
 
 /// Calls `Visit` with each KV tile of a union.
 template <class Visit>

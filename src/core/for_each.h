@@ -31,6 +31,8 @@ struct Team {
 #ifdef __CUDA_ARCH__
   ANYMASK_HD static int rank() { return threadIdx.x % Size; }
   ANYMASK_HD static constexpr int size() { return Size; }
+  /// Which of its CTA's teams it is.
+  ANYMASK_HD static int number() { return threadIdx.x / Size; }
 
   /// Every thread gets the result, which does not vary from run to run.
   template <class T, class Join>
@@ -49,16 +51,17 @@ struct Team {
     return value;
   }
 
-  /// The sum over the threads of lower rank, in a whole-CTA team.
+  /// The sum over the threads of lower rank, in a warp or a whole-CTA team.
   ANYMASK_HD static int sum_before(int value) {
-    static_assert(Size >= kPassThreads);
-    __shared__ int of_warp[Size / kWarp];
+    static_assert(Size >= kWarp);
     const int lane = rank() % kWarp, warp = rank() / kWarp;
     int total = value;
     for (int step = 1; step < kWarp; step *= 2) {
       const int lower = __shfl_up_sync(low_bits(kWarp), total, step);
       if (lane >= step) total += lower;
     }
+    if constexpr (Size == kWarp) return total - value;
+    __shared__ int of_warp[Size / kWarp];
     __syncthreads();
     if (lane == kWarp - 1) of_warp[warp] = total;
     __syncthreads();
@@ -70,6 +73,7 @@ struct Team {
 #else
   ANYMASK_HD static int rank() { return 0; }
   ANYMASK_HD static constexpr int size() { return 1; }
+  ANYMASK_HD static int number() { return 0; }
   ANYMASK_HD static int sum_before(int /*value*/) { return 0; }
 
   ANYMASK_HD static void sync() {}
@@ -96,6 +100,11 @@ struct Team {
   }
   template <class T>
   ANYMASK_HD static T bit_or(T value) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (Size == kWarp && sizeof(T) == 4) return __reduce_or_sync(low_bits(kWarp), value);
+    if constexpr (Size == kWarp && sizeof(T) == 8)
+      return T{bit_or<uint32_t>(value >> 32)} << 32 | bit_or<uint32_t>(value);
+#endif
     return reduce(value, [](T a, T b) { return a | b; });
   }
 };

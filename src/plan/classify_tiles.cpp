@@ -36,7 +36,7 @@ struct Bounds {
     ANYMASK_UNROLL
     for (int side = 0; side < 2; ++side) {
       const int negated_begin = Warp::max(own.negated_begin[side]), end = Warp::max(own.end[side]);
-      if (!Warp::leads()) continue;
+      if (!Warp::leads() || end == 0) continue;
       atomic_max(&ranges.negated_begin[side], negated_begin);
       atomic_max(&ranges.end[side], end);
     }
@@ -46,23 +46,51 @@ struct Bounds {
 /// A team takes several of one row's bitmaps, since finding the row and its band costs more than judging 32 tiles.
 struct ClassifyTiles {
   using Workers = Team<kMaskTileWords>;
+  static constexpr int kBitmapsAtOnce = kMaskTileWords / kWarp;
   PlanView plan;
-  int teams_per_row;
+  /// A small plan has a team for each bitmap, and a large one has each warp judge another.
+  int teams_per_row, at_once;
+
+  struct Verdict {
+    uint32_t full, undecided, cut_by_band;
+  };
 
   ANYMASK_HD void operator()(int64_t index) const {
     const int64_t line = index / teams_per_row;
     const auto mask_head = static_cast<int>(line / plan.rows), row = static_cast<int>(line % plan.rows);
     const int batch = mask_head / plan.heads;
     const Band band = plan.bands.of(batch);
+    const int warps = max(Workers::size() / kWarp, 1), own = Workers::rank() / kWarp;
+    Bounds bounds;
+    ANYMASK_TEAM_SHARED Verdict verdicts[kBitmapsAtOnce];
     ANYMASK_NO_UNROLL
-    for (auto n = static_cast<int>(index - line * teams_per_row); n < plan.bitmaps_per_row; n += teams_per_row) {
-      const TileBitmap bitmap = classify(band, batch, mask_head, row, n * TileBitmap::kMaskTiles);
-      if (Workers::leads()) plan.bitmaps[line * plan.bitmaps_per_row + n] = bitmap;
+    for (int base = static_cast<int>(index - line * teams_per_row) * at_once; base < plan.bitmaps_per_row;
+         base += teams_per_row * at_once) {
+      const int count = min(at_once, plan.bitmaps_per_row - base);
+      Workers::sync();
+      for (int n = own; n < count; n += warps) {
+        const Verdict verdict = judge(band, mask_head, row, (base + n) * TileBitmap::kMaskTiles);
+        if (Warp::leads()) verdicts[n] = verdict;
+      }
+      Workers::sync();
+      ANYMASK_NO_UNROLL
+      for (int n = 0; n < count; ++n) {
+        const auto [full, undecided, cut_by_band] = verdicts[n];
+        const int first = (base + n) * TileBitmap::kMaskTiles;
+        TileBitmap bitmap{full, 0, 0};
+        if (full != 0) {
+          bounds.add(Major::kQuery, tokens_of(row));
+          bounds.add(Major::kKey, tokens_of(first + lowest_bit(full), highest_bit(full) + 1 - lowest_bit(full)));
+        }
+        if (undecided != 0) decide(bitmap, bounds, undecided, cut_by_band, band, mask_head, row, first);
+        if (Workers::leads()) plan.bitmap(mask_head, row, base + n) = bitmap;
+      }
     }
+    bounds.grow(plan.valid_by_entry[batch]);
   }
 
-  ANYMASK_HD TileBitmap classify(const Band& band, int batch, int mask_head, int row, int first) const {
-    // Each warp judges all 32 tiles, which saves them from waiting for one another.
+  /// What the summaries say of 32 tiles. A warp calls it.
+  ANYMASK_HD Verdict judge(const Band& band, int mask_head, int row, int first) const {
     uint32_t full = 0, undecided = 0, cut_by_band = 0;
     for (int n = Warp::rank(); n < TileBitmap::kMaskTiles; n += Warp::size()) {
       TileState state = band.within(row, first + n).state();
@@ -71,18 +99,7 @@ struct ClassifyTiles {
       full |= uint32_t{state == kFull} << n;
       undecided |= uint32_t{state == kPartial} << n;
     }
-    full = Warp::bit_or(full), undecided = Warp::bit_or(undecided);
-
-    TileBitmap bitmap{full, 0, 0};
-    Bounds bounds;
-    if (full != 0) {
-      const int left = lowest_bit(full);
-      bounds.add(Major::kQuery, tokens_of(row));
-      bounds.add(Major::kKey, tokens_of(first + left, highest_bit(full) + 1 - left));
-    }
-    if (undecided != 0) decide(bitmap, bounds, undecided, Warp::bit_or(cut_by_band), band, mask_head, row, first);
-    if (bitmap.visited != 0) bounds.grow(plan.valid_by_entry[batch]);
-    return bitmap;
+    return {Warp::bit_or(full), Warp::bit_or(undecided), Warp::bit_or(cut_by_band)};
   }
 
   /// Looks at every pair of the undecided tiles. Only those that prove to be partial take room in the bit pool.
@@ -130,7 +147,9 @@ void classify_tiles(const Executor& executor, const PlanView& plan) {
   const int64_t ranges = int64_t{plan.batch} * plan.heads * plan.rows;
   const auto teams =
       static_cast<int>(min<int64_t>(ceil_div(kEnoughTeams, max<int64_t>(ranges, 1)), plan.bitmaps_per_row));
-  for_each(executor, ranges * teams, ClassifyTiles{plan, teams});
+  for_each(
+      executor, ranges * teams,
+      ClassifyTiles{plan, teams, min(ceil_div(plan.bitmaps_per_row, max(teams, 1)), ClassifyTiles::kBitmapsAtOnce)});
 }
 
 }  // namespace anymask::planning

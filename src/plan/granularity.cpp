@@ -33,10 +33,12 @@ int64_t reach(const mask::GridAxis& axis, int64_t side) {
 
 }  // namespace
 
-bool has_fine_blocks(const LoweredMask& lowered) {
-  const auto is_fine = [](const auto& kind) {
-    if constexpr (requires { kind.q_size; })
-      return kMaskTile / 2 <= kind.q_size && kind.q_size < kMaskTilesPerTile * kMaskTile;
+bool has_fine_blocks(const LoweredMask& lowered, Major side) {
+  const auto is_fine = [&](const auto& kind) {
+    if constexpr (requires { kind.q_size; }) {
+      const int size = side == Major::kQuery ? kind.q_size : kind.kv_size;
+      return kMaskTile / 2 <= min(size, kind.q_size) && size < kMaskTilesPerTile * kMaskTile;
+    }
     return false;
   };
   return std::ranges::any_of(lowered.terms, [&](const LoweredTerm& leaf) { return std::visit(is_fine, leaf.kind); });

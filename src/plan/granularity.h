@@ -2,11 +2,13 @@
 #pragma once
 
 #include "plan/lowering.h"
+#include "plan/mask_tile.h"
 
 namespace anymask::planning {
 
-/// Whether the mask is block-sparse, in blocks that can empty a mask tile but are lower than a Q tile.
-bool has_fine_blocks(const LoweredMask& lowered);
+/// Whether the mask is block-sparse, in blocks that can empty a mask tile but are lower than a Q tile; or narrower than
+/// a KV tile.
+bool has_fine_blocks(const LoweredMask& lowered, Major side);
 
 /// A permutation, if the mask is a neighbourhood and that leaves clearly fewer tiles to visit. A mask that can hide
 /// whole tokens is never permuted, since tokens outside its valid ranges might come to lie inside.

@@ -81,6 +81,7 @@ Layout::Parts Layout::divide(void* storage, TokenOrder order) const {
     storage = static_cast<std::byte*>(storage) + bytes / 2;
   }
   view.skip_per_warpgroup = skip_per_warpgroup || view.permutation;
+  view.has_fine_columns = has_fine_columns;
   view.bands = bands;
   view.batch = batch;
   view.heads = heads;
@@ -144,7 +145,8 @@ Layout make_layout(const LoweredMask& lowered) {
   require(capacity < INT32_MAX - TileBitmap::kMaskTiles, "the mask needs the bits of ", capacity,
           " tiles of 64 x 64, which fit in no memory; state it with documents, intervals or blocks");
   layout.capacity = static_cast<int>(capacity);
-  layout.skip_per_warpgroup = has_fine_blocks(lowered);
+  layout.skip_per_warpgroup = has_fine_blocks(lowered, Major::kQuery);
+  layout.has_fine_columns = has_fine_blocks(lowered, Major::kKey);
   layout.permutation = choose_permutation(lowered);
   layout.bytes = layout.divide(nullptr).bytes * (layout.permutation ? 2 : 1);
   if (lowered.lists) {

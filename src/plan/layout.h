@@ -23,7 +23,7 @@ struct ListsLayout;
 struct Layout {
   /// With no tensors in it.
   Bands bands;
-  bool has_lengths, skip_per_warpgroup;
+  bool has_lengths, skip_per_warpgroup, has_fine_columns;
   int batch, heads, terms;
   /// Mask tiles in the bit pool.
   int capacity;

@@ -73,6 +73,8 @@ struct PlanView {
   mask::TokenPermutation permutation;
   /// Whether the two rows of a Q tile are likely to visit different columns (plan/granularity.h).
   bool skip_per_warpgroup;
+  /// The same for the two columns of a KV tile.
+  bool has_fine_columns;
 
   // The rest is there only if the mask is more than a band.
   TaggedMask program;

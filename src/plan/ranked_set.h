@@ -18,10 +18,10 @@ ANYMASK_HD void set_bits(uint32_t* words, Range bits) {
   }
 }
 
-template <class Workers>
+template <class Workers, int kWordCount>
 class RankedSet {
  public:
-  static constexpr int kWords = 2048, kWindow = kWords * kWordBits;
+  static constexpr int kWords = kWordCount, kWindow = kWords * kWordBits;
 
   /// The whole team calls this, and `rank_members` after its insertions. Both take the same window.
   ANYMASK_HD void clear(Range window) {
@@ -44,9 +44,15 @@ class RankedSet {
     for (int word = own.begin; word < own.end; ++word) ranks_[word] = rank, rank += count_bits(words_[word]);
     if (Workers::rank() == Workers::size() - 1) count_ = rank - first;
     Workers::sync();
-    for (int word = Workers::rank(); word < words; word += Workers::size()) {
-      rank = ranks_[word];
-      for (uint32_t left = words_[word]; left != 0; left &= left - 1)
+    // A short window would leave most threads idle, so each then takes a few bits of a word.
+    const int shift = words * 8 <= Workers::size()   ? 3
+                      : words * 2 <= Workers::size() ? 1
+                                                     : 0,
+              bits = kWordBits >> shift;
+    for (int share = Workers::rank(); share < words << shift; share += Workers::size()) {
+      const int word = share >> shift, low = (share - (word << shift)) * bits;
+      rank = ranks_[word] + count_bits(words_[word] & low_bits(low));
+      for (uint32_t left = words_[word] & low_bits(bits) << low; left != 0; left &= left - 1)
         visit(rank++, window.begin + word * kWordBits + lowest_bit(left));
     }
     return count_;

@@ -32,9 +32,17 @@ class TileIterator {
   ANYMASK_HD bool done() const { return pending_ == 0; }
   ANYMASK_HD int next_index() const { return left_.end + highest_bit(pending_); }
 
-  ANYMASK_HD Tile next(const HeadMask& head) {
-    const int owner = highest_bit(pending_);
-    Tile tile{next_index(), {}};
+  ANYMASK_HD Tile next(const HeadMask& head) { return take(head, highest_bit(pending_)); }
+
+  /// Out of order, if a place nearby is empty in one line, and so has work for just the other.
+  ANYMASK_HD Tile next_without(const HeadMask& head, int line) {
+    const uint32_t wanted = pending_ & ballot((line == 0 ? refs_[0] : refs_[kLines - 1]) == kEmptyRef);
+    return take(head, highest_bit(wanted != 0 ? wanted : pending_));
+  }
+
+ private:
+  ANYMASK_HD Tile take(const HeadMask& head, int owner) {
+    Tile tile{left_.end + owner, {}};
     ANYMASK_UNROLL
     for (int line = 0; line < kLines; ++line) tile.refs[line] = shuffle(refs_[line], owner);
     pending_ ^= 1U << owner;
@@ -42,7 +50,6 @@ class TileIterator {
     return tile;
   }
 
- private:
 #ifdef __CUDA_ARCH__
   static constexpr int kLanes = 32;
   ANYMASK_HD static int lane() { return ptx::lane(); }

@@ -134,7 +134,7 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
   Tensors tensors(device);
   AttentionOptions options{.mask = masks::causal()};
   if (!device.is_cpu()) options.backend = kernel.arch == 90 ? Backend::kHopper : Backend::kPortable;
-  if ((takes.traits & (kFineMask | kShortRuns)) != 0) {
+  if ((takes.traits & (kFineMask | kFineColumns | kShortRuns)) != 0) {
     std::vector<int32_t> grid(4 * 10);
     for (size_t n = 0; n < grid.size(); ++n) grid[n] = n % 3 != 1;
     options.mask = masks::blocks(tensors.ints(grid, {4, 10}), 64, 64);

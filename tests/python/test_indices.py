@@ -111,8 +111,9 @@ def test_gradients_repeat_when_every_query_chooses_one_key(t):
     assert all(all(map(torch.equal, runs[0], run)) for run in runs)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("size", [(1, 1), (1, 64), (64, 64)])
-def test_padding_may_hold_nan(one, size):
+def test_padding_may_hold_nan(one, size, deterministic):
     q, k, v = one.qkv(2, 8, 100, 300, kv_heads=2)
     chosen, _ = draw(q, k, 200 // size[1], size)
     mask = masks.padding(one.ints([300, 171]), one.ints([100, 37])) & (
@@ -122,19 +123,20 @@ def test_padding_may_hold_nan(one, size):
 
     def results():
         leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-        out = one.attention(*leaves, mask, sinks=sinks, deterministic=True)
+        out = one.attention(*leaves, mask, sinks=sinks, deterministic=deterministic)
         return out, *torch.autograd.grad(out, [*leaves, sinks], d_out)
 
     clean = results()
     q[1, :, 37:] = d_out[1, :, 37:] = k[1, :, 171:] = v[1, :, 171:] = torch.nan
-    assert all(map(torch.equal, clean, results()))
+    torch.testing.assert_close(results(), clean, **dict.fromkeys(("atol", "rtol"), 0 if deterministic else 0.01))
 
 
-def test_huge_scores_that_tie(one):
-    q, k, v = one.qkv(1, 4, 40, 200, kv_heads=1)
-    chosen, visible = draw(q, k, 50)
+@pytest.mark.parametrize("size, dim", [((1, 1), 64), ((1, 64), 64), ((1, 64), 128), ((64, 64), 128)])
+def test_huge_scores_that_tie(one, size, dim):
+    q, k, v = one.qkv(1, 4, 40, 200, dim, kv_heads=1)
+    chosen, visible = draw(q, k, 50 if size[1] == 1 else 4, size)
     q, k, v = torch.full_like(q, 200), torch.full_like(k, 200), v.requires_grad_()
-    (dv,) = torch.autograd.grad(one.attention(q, k, v, masks.indices(chosen), scale=512.0).sum(), v)
+    (dv,) = torch.autograd.grad(one.attention(q, k, v, masks.indices(chosen, size), scale=512.0).sum(), v)
     weights = visible / visible.sum(-1, keepdim=True).clamp(min=1)
     torch.testing.assert_close(dv[0, 0, :, 0].float(), weights.sum((0, 1, 2)), atol=0.01, rtol=0.01)
 
@@ -147,6 +149,38 @@ def test_keys_beyond_one_bitmap(one, kv_len, size):
     for i in range(5):
         keys = k[:, :, (chosen[0, i].unique()[:, None] * size[1] + torch.arange(size[1], device=one.device)).flatten()]
         oracle.check(lambda *_, i=i: out[:, :, i, None], q[:, :, i, None], keys, keys)
+
+
+@pytest.mark.parametrize("heads, kv_heads, lists, dim", [(32, 2, 2, 128), (4, 4, 1, 64), (10, 2, 2, 96)])
+def test_many_tokens_choose_a_few_blocks(gpu, heads, kv_heads, lists, dim):
+    q, k, v = gpu.qkv(2, heads, 2500, 2600, dim, kv_heads)
+    chosen = draw(q, k, 5, (1, 64), lists)[0].index_fill(3, gpu.ints([2]), 0)
+    p, j = oracle.positions(2500, 2600, gpu.device)
+    visible = (listed(chosen, (1, 64), heads, 2500, 2600) | (j > p - 100)) & (j <= p)
+    gpu.check(q, k, v, masks.causal() & (masks.indices(chosen, (1, 64)) | masks.sliding_window(100)), visible)
+
+
+def test_blocks_of_a_long_video_go_by_ranges(hopper):
+    qkv = [x.requires_grad_() for x in hopper.qkv(1, 2, 70_000, dim=128)]
+    mask = masks.indices(draw(*qkv[:2], 20, (64, 64), 2)[0].index_fill(3, hopper.ints([2]), 0), 64)
+    any_order, in_order = (
+        torch.autograd.grad(hopper.attention(*qkv, mask, deterministic=own).square().sum(), qkv)
+        for own in (False, True)
+    )
+    for got, expected in zip(any_order, in_order, strict=True):
+        assert (got - expected).float().norm() < 0.002 * expected.float().norm()
+
+
+def test_lists_of_blocks_that_go_in_parts(hopper):
+    qkv = [x.requires_grad_() for x in hopper.qkv(3, 4, 40_000, 80_000, 16, kv_heads=2)]
+    chosen = torch.randint(-20_000, 1250, (3, 2, 40_000, 700), device=hopper.device, dtype=torch.int32)
+    mask = masks.indices(chosen, (1, 64))
+    inverted, united = (
+        torch.autograd.grad(hopper.attention(*qkv, mask, deterministic=own).square().sum(), qkv)
+        for own in (False, True)
+    )
+    for got, expected in zip(inverted, united, strict=True):
+        assert (got - expected).float().norm() < 0.01 * expected.float().norm()
 
 
 def test_a_call_that_goes_in_parts(gpu):
@@ -180,10 +214,22 @@ def test_index_weights(one, size, heads, lists, batch):
     columns = -(-384 // size[1])
     rows = weights.new_zeros(batch, lists, chosen.shape[2], 384).index_add(2, (p[:, 0] - 284) // size[0], weights)
     blocks = rows.new_zeros(*rows.shape[:3], columns + 2).index_add(3, j // size[1], rows)
-    is_repeat = (chosen[..., :, None] == chosen[..., None, :]).tril(-1).any(-1)
-    torch.testing.assert_close(
-        got.double(), blocks.gather(3, chosen % (columns + 2)) * ~is_repeat, atol=2e-3, rtol=0.01
-    )
+    is_same = chosen[..., :, None] == chosen[..., None, :]
+    of_equal_entries = (got[..., None, :].double() * is_same).sum(-1)
+    torch.testing.assert_close(of_equal_entries, blocks.gather(3, chosen % (columns + 2)), atol=2e-3, rtol=0.01)
+    assert ((got[..., None, :] != 0) & is_same).sum(-1).max() == 1
+
+
+@pytest.mark.parametrize("size, entries", [((1, 1), 9000), ((1, 3), 5000)])
+def test_the_weights_of_long_lists_add_up_to_one(one, size, entries):
+    q, k, v = one.qkv(1, 16, 9, 60_000, 32, kv_heads=1)
+    chosen = torch.rand(1, 9, 60_000 // size[1], device=one.device).topk(entries).indices
+    mask = masks.indices(chosen, size)
+    lse = one.attention(q, k, v, mask, return_lse=True)[1]
+    weights = (q.double() @ k.double().mT * 32**-0.5 - lse[..., None]).exp().sum(1).unflatten(2, (-1, size[1])).sum(3)
+    got = anymask.index_weights(q, k, lse, mask, backend=one.backend)
+    torch.testing.assert_close(got.double(), weights.gather(2, chosen), atol=0, rtol=0.01)
+    torch.testing.assert_close(got.sum(2), torch.full_like(got[..., 0], 16))
 
 
 def test_the_other_tools_read_lists(cpu, capsys):

@@ -72,6 +72,13 @@ def test_draft_trees_give_the_greedy_tokens():
     assert "equal greedy decoding" in output_of(EXAMPLES / "draft_trees.py", "--device", "cpu", "--tokens", 24)
 
 
+def test_all_blocks_as_lists_give_the_full_perplexity():
+    needs_model("HuggingFaceTB/SmolLM2-135M")
+    lines = output_of(EXAMPLES / "top_blocks.py", "--tokens", 384, "--top", 6, 3).splitlines()
+    full, all_blocks, three = (float(line.split()[1]) for line in lines[2:])
+    assert all_blocks == pytest.approx(full, rel=0.01) and three != full and three < 2 * full
+
+
 def test_packed_texts_have_their_own_perplexities(tmp_path):
     needs_model("openai-community/gpt2")
     assert "12 layers" in output_of(EXAMPLES / "packed_perplexity.py", "--save", tmp_path / "layers.pt")

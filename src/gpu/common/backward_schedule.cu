@@ -14,6 +14,9 @@ constexpr int kMaxSplits = 8;
 constexpr int kCtasPerHead = 8;
 constexpr int kShortestSplit = 8;  // mask tiles of queries
 
+/// Q, dO and the dQ accumulator.
+constexpr int64_t bytes_per_query(int dim) { return (2 + 2 + 4) * dim; }
+
 /// Whether the host can tell that many queries see every key.
 bool all_tiles_are_long(const AttentionParams& attn) {
   constexpr int kLongTile = 2048;  // queries
@@ -29,9 +32,19 @@ int splits_for_cache(Device device, const AttentionParams& attn, int dim) {
   const planning::Bands& bands = attn.plan.bands;
   const int64_t queries = std::min<int64_t>(bands.window.left + bands.window.right, bands.q_len);
   if (attn.plan.is_planned() || queries < kLongTile) return 1;
-  const int64_t bytes_per_query = (2 + 2 + 4) * dim;  // Q, dO and the dQ accumulator
-  const int64_t splits = ceil_div(attn.group() * queries * bytes_per_query, int64_t{properties(device).l2_bytes / 2});
+
+  const int64_t splits =
+      ceil_div(attn.group() * queries * bytes_per_query(dim), int64_t{properties(device).l2_bytes / 2});
   return static_cast<int>(std::min<int64_t>(splits, kMaxSplits));
+}
+
+/// Under a mask of scattered blocks, CTAs are at all the rows of a head at once. Should those not fit L2, they are
+/// taken a range at a time.
+int row_ranges_for_cache(Device device, const AttentionParams& attn, int dim) {
+  if (!attn.plan.has_fine_columns) return 1;
+
+  const int64_t ranges = attn.shape.q_len * bytes_per_query(dim) / (properties(device).l2_bytes / 2);
+  return static_cast<int>(std::min<int64_t>(ranges, kMaxSplits));
 }
 
 template <class Element, DqOrder kOrder>
@@ -50,7 +63,9 @@ BackwardSchedule schedule_backward(Executor& executor, const Target& target, con
   const planning::Shape& shape = attn.shape;
   const planning::PlanView& plan = attn.plan;
   const planning::TileIndex& tile_index = plan.tile_index<Major::kKey>();
-  BackwardSchedule schedule{{}, kv_mask_tiles, 1, 1, 0, 0, dim, plan.heads > shape.kv_heads, problem.deterministic};
+  BackwardSchedule schedule{
+      {}, kv_mask_tiles, 1, 1, false, 0, 0, dim, plan.heads > shape.kv_heads, problem.deterministic};
+
   schedule.dq = View(problem.dq), schedule.stored_dim = static_cast<int>(problem.dq.shape[3]);
   schedule.dq_eight_rows = schedule.dq.offset(0, 0, plan.permutation.token(8));
   schedule.rows = plan.rows, schedule.heads = shape.heads, schedule.dq_tiles_per_kv_head = attn.group() * plan.rows;
@@ -62,6 +77,8 @@ BackwardSchedule schedule_backward(Executor& executor, const Target& target, con
   const int for_cache = fuses_dq ? splits_for_cache(executor.device(), attn, dim) : 1;
   schedule.head_splits = std::min(std::max(splits, for_cache), attn.group());
   schedule.row_splits = std::max(splits / schedule.head_splits, 1);
+  if (const int ranges = fuses_dq ? row_ranges_for_cache(executor.device(), attn, dim) : 1; ranges > 1)
+    schedule.row_splits = std::max<int>(schedule.row_splits, ranges), schedule.rows_outermost = true;
 
   // In a deterministic pass, the CTAs at one head wait for one another's dQ, so few of them should be at each head.
   const int64_t work_tiles = schedule.masks_differ_in_group ? tile_index.tiles : tile_index.work_tiles;

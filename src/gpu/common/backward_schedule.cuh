@@ -33,8 +33,9 @@ struct KvWorkTile {
     const int half =
         work_index - (schedule.work_count - 2 * schedule.halved_tiles);  // negative for a work tile that is not halved
     const auto [batch, kv_head, rank] = schedule.order.at(half < 0 ? work_index : work_index - (half + 1) / 2);
-    const int row_split = rank % schedule.row_splits, head_split = rank / schedule.row_splits / schedule.kv_tiles;
-    const int kv_tile = rank / schedule.row_splits % schedule.kv_tiles, halves = schedule.kv_mask_tiles == 1 ? 1 : 0;
+    const int head_split = rank / schedule.row_splits / schedule.kv_tiles, halves = schedule.kv_mask_tiles == 1 ? 1 : 0;
+    const int row_split = (schedule.rows_outermost ? rank / schedule.kv_tiles : rank) % schedule.row_splits;
+    const int kv_tile = (schedule.rows_outermost ? rank : rank / schedule.row_splits) % schedule.kv_tiles;
     const int within = kv_tile & halves, place = kv_tile >> halves;
     const Range group{kv_head * attn.group(), (kv_head + 1) * attn.group()};
     head = attn.head_mask(batch, group.begin);
@@ -47,7 +48,9 @@ struct KvWorkTile {
     return {batch,
             kv_head,
             column,
-            (head_split * work.splits + work.split) * schedule.row_splits + row_split,
+            head_split * work.splits * schedule.row_splits + (schedule.rows_outermost
+                                                                  ? row_split * work.splits + work.split
+                                                                  : work.split * schedule.row_splits + row_split),
             work.splits * schedule.head_splits * schedule.row_splits,
             group.split(head_split, schedule.head_splits),
             work.mask_tiles.split(row_split, schedule.row_splits),
@@ -64,10 +67,10 @@ ANYMASK_DEVICE bool is_wanted(RunsIf condition, const BackwardSchedule& schedule
 }
 
 /// Calls `launch(variant, condition)` for each kernel of a call.
-template <class Variant, class Launch>
+template <class Variant, class WithScoreMod = typename Variant::WithRuntimeScoreMod, class Launch>
 void launch_backward(Launch launch) {
   launch(Variant{}, Variant::Mod::kIsIdentity ? RunsIf::kNoneHuge : RunsIf::kAlways);
-  if constexpr (Variant::Mod::kIsIdentity) launch(typename Variant::WithRuntimeScoreMod{}, RunsIf::kAnyHuge);
+  if constexpr (Variant::Mod::kIsIdentity) launch(WithScoreMod{}, RunsIf::kAnyHuge);
 }
 
 /// Admits CTAs one at a time. Positions follow the order in which work is claimed, so whoever is waited for is running.

@@ -30,6 +30,8 @@ struct BackwardSchedule {
   /// When there are too few tiles of keys to fill the GPU, their heads and queries are shared out too; and so are heads
   /// that would overflow L2 together.
   Divisor head_splits, row_splits;
+  /// Whether all KV tiles take their first split of the rows before any takes its second, for the sake of L2.
+  bool rows_outermost;
   /// Where all work tiles are long, CTAs would end far apart. So the last few are halved, and count as two each.
   int work_count, halved_tiles;
   /// The head dims of the kernel, which may be more than the tensors'.

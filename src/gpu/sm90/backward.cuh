@@ -474,7 +474,10 @@ struct BackwardKernel {
                   schedule,
                   problem.preprocess.statistics,
                   problem.d_bias};
-    gpu::launch_backward<Variant>([&]<class Own>(Own, gpu::RunsIf condition) {
+    // A variant for a special case has no twin of its own.
+    using General = gpu::Built<typename Variant::Element, 90, Variant::kTraits == 0 ? Variant::kShape : kBackward128,
+                               kRuntime, 0, Variant::kSharedBytes>;
+    gpu::launch_backward<Variant, General>([&]<class Own>(Own, gpu::RunsIf condition) {
       params.condition = condition;
       launch_ctas<BackwardKernel<Own>>(executor, min(schedule.work_count, target.sm_count), params, gpu::Start::kEarly);
     });

@@ -26,6 +26,8 @@ class BackwardScheduler {
   }
 
  private:
+  /// Whether it orders the iterations so that the warpgroups take turns to skip.
+  static constexpr bool kAlternates = (Config::kTraits & kFineColumns) != 0;
   using Tiles = TileIterator<Major::kKey, Config::kKvMaskTiles>;
 
   ANYMASK_DEVICE void schedule(const gpu::KvWorkTile& keys, HeadMask head, int work_index) {
@@ -45,7 +47,7 @@ class BackwardScheduler {
     const bool may_be_long = int64_t{keys.heads.size()} * keys.rows.size() > kPart;
     queue(BackwardWork{keys, valid, !tiles.done(), may_be_long, 0});
     for (uint32_t taken = 1; !tiles.done(); ++taken) {
-      const auto next = tiles.next(head);
+      const auto next = kAlternates ? tiles.next_without(head, taken % 2) : tiles.next(head);
       const int first = next.refs[0], last = next.refs[Config::kKvMaskTiles - 1];
       const int dq_tile = attn_.q_tile_index(head.batch, head.head, next.index);
       const int skips = (first == kEmptyRef ? 1 : 0) | (last == kEmptyRef ? 2 : 0);

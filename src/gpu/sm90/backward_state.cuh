@@ -77,6 +77,8 @@ struct BackwardConfig : Variant {
   static constexpr int kKeys = kKvMaskTiles * kMaskTile;
   /// The warpgroups share one mask tile of keys.
   static constexpr bool kSharesKeys = kKvMaskTiles == 1;
+  static_assert(!kSharesKeys || kKeyStages == 1,
+                "the new K must show that the last epilogue is done with the exchange");
   /// The warpgroups alternate at dQ, rather than compute half of it each.
   static constexpr bool kAlternatesDq = kDim == 64;
   /// dQ goes through shared memory and a TMA reduction, if there is room. Otherwise the consumers add it by atomics.

@@ -282,7 +282,6 @@ class ForwardConsumer {
 
   ANYMASK_DEVICE uint32_t bits_of(int n, MaskRef ref) const {
     if constexpr (Config::kGathers) {
-      if (!ANYMASK_RARELY(ref != kFullRef)) return kAllVisible;
       return iteration().bits[n].word(warp_ * kWarpRows);
     } else {
       return fragment(n).visible(ref);

@@ -10,8 +10,8 @@
 //   tensor cores  | S | dP |          | dQ | piece 0 | piece 1     | piece 2     |
 //   threads       |   | P  | dS, to exchange         | add piece 0 | add piece 1 | add piece 2 |
 //
-// Up to head dim 256 each warpgroup has 64 rows of its own. In MLA, dQ of 64 rows fills both. Each then computes S for
-// half of the keys, and keeps half of dQ's columns.
+// Up to head dim 256 each warpgroup has 64 rows of its own. In MLA, dQ of 64 rows fills both, and each keeps half of
+// its columns. The first then computes S and P, and the second dP and dS.
 #pragma once
 
 #include "gpu/sm90/gather_source.cuh"
@@ -60,8 +60,11 @@ class GatherBackwardConsumer {
       first_key_ = args_.sums.row(begun.batch, begun.kv_head, 0);
       tile::clear(dq_), tile::clear(dq_tail_);
       shared_.queries.wait(q_count);
-      do iterate(rows);
-      while (++count_ != end);
+      do {
+        shared_.kv_tiles.wait(count_);
+        if constexpr (kMla) iterate_with_shared_rows(rows);
+        if constexpr (!kMla) iterate_with_own_rows(rows);
+      } while (++count_ != end);
       shared_.queries.release(q_count++);
 
       const gather::WorkTile work = args_.schedule.at(args_.call, index);  // again, to spare the mainloop its registers
@@ -76,9 +79,6 @@ class GatherBackwardConsumer {
   using Element = typename Config::Element;
   static constexpr bool kMla = Config::kMla;
   static constexpr int kDim = Config::kDim, kValueDim = Config::kValueDim;
-  /// The keys whose S a warpgroup computes.
-  static constexpr int kKeys = kMla ? kMaskTile / 2 : kMaskTile;
-
   // The warpgroups divide a tensor's columns by whole slabs, and then halve the last if one is left over.
   static constexpr int kTail = kSlabColumns / 2;
   static constexpr int kKeyPieces = ceil_div(kDim, 2 * kSlabColumns);
@@ -99,61 +99,112 @@ class GatherBackwardConsumer {
     using Terms = tile::Accumulator<kIsTail ? kTail : kSlabColumns>;
   };
 
-  ANYMASK_DEVICE void iterate(const gather::RowValues& rows) {
-    const auto& kv = operands().kv[shared_.kv_tiles.stage(count_)];
-    const int first_row = kMla ? 0 : warpgroup_ * kMaskTile, first_key = kMla ? warpgroup_ * kKeys : 0;
-    tile::Accumulator<kKeys> scores, dp;
-    shared_.kv_tiles.wait(count_);
-    const auto issue = [&]<int kDepth>(tile::Accumulator<kKeys>& product, const auto& of_rows, int column,
-                                       int kv_column) {
-      tile::issue_gemm<kDepth>(product, tile::k_major(of_rows, first_row, column),
-                               tile::k_major(kv, first_key, kv_column + column), kMla);
-    };
-    if constexpr (kMla) {
-      tile::clear(scores), tile::clear(dp);
-// Unrolled, the descriptors would not fit the uniform registers.
-#pragma unroll 1
-      for (int column = 0; column < kValueDim; column += 2 * kSlabColumns) {
-        issue.template operator()<2 * kSlabColumns>(scores, operands().q, column, 0);
-        issue.template operator()<2 * kSlabColumns>(dp, operands().d_out, column, 0);
-      }
-      if constexpr (kHasTail) issue.template operator()<kSlabColumns>(scores, operands().q, kValueDim, 0);
-    } else {
-      issue.template operator()<kDim>(scores, operands().q, 0, 0);
-      issue.template operator()<kValueDim>(dp, operands().d_out, 0, kDim);
-    }
-    const uint32_t visible = shared_.bits[shared_.kv_tiles.stage(count_)].word(warp_row()) >> first_key / 2;
-    const int* keys =
-        shared_.keys[shared_.kv_tiles.stage(count_)] + warp_ % kWarpgroupWarps * kWarpRows + ptx::lane() / 4;
-    keys_[0] = keys[0], keys_[1] = keys[8];
+  using Scores = tile::Accumulator<kMaskTile>;
+  using Packed = tile::Packed<kMaskTile>;
 
-    const float scale = args_.call.attn.score_options.scale;
-    tile::Packed<kKeys> p, ds;
-    ptx::wgmma_wait<kMla ? 0 : 1>(scores);
-    rows.recompute_p(scores, visible | ~low_bits(kKeys / 2), scale);
-#pragma unroll
-    for (int n = 0; n < kKeys / 2; n += 2) p[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
-    shared_.exchange.acquire(count_);
-    tile::write_rows<kKeys>(shared_.p, warp_row(), first_key, p);
+  ANYMASK_DEVICE void iterate_with_own_rows(const gather::RowValues& rows) {
+    Scores scores, dp;
+    Packed p, ds;
+    tile::issue_gemm<kDim>(scores, tile::k_major(operands().q, warpgroup_ * kMaskTile), tile::k_major(kv()), false);
+    tile::issue_gemm<kValueDim>(dp, tile::k_major(operands().d_out, warpgroup_ * kMaskTile),
+                                tile::k_major(kv(), 0, kDim), false);
+    const uint32_t visible = read_step();
+    ptx::wgmma_wait<1>(scores);
+    write_p(p, scores, visible, rows);
     ptx::wgmma_wait<0>(dp);
-    const auto d_product = [&](int n) { return scores[n] * fmaf(dp[n], scale, -scale * rows.delta[half_of(n)]); };
-#pragma unroll
-    for (int n = 0; n < kKeys / 2; n += 2) ds[n / 2] = ptx::pack<Element>(d_product(n), d_product(n + 1));
-    tile::write_rows<kKeys>(shared_.ds, warp_row(), first_key, ds);
+    write_ds(ds, [&](int n) { return float2{scores[n], scores[n + 1]}; }, dp, rows);
     __syncwarp();
     shared_.exchange.publish(count_);
 
-    if constexpr (!kMla) tile::issue_gemm<kMaskTile>(dq_, ds, tile::mn_major(kv), true);
+    tile::issue_gemm<kMaskTile>(dq_, ds, tile::mn_major(kv()), true);
     shared_.exchange.wait(count_), ptx::fence_proxy_async();
-    if constexpr (kMla)
-      tile::issue_gemm<kMaskTile>(dq_, tile::k_major(operands().ds), tile::mn_major(kv, dq_column()), true);
-    if constexpr (kHasTail)
-      tile::issue_gemm<kMaskTile>(dq_tail_, tile::k_major(operands().ds), tile::mn_major(kv, tail_column(kDim)), true);
+    add_pieces_from<0>();
+  }
+
+  ANYMASK_DEVICE void iterate_with_shared_rows(const gather::RowValues& rows) {
+    constexpr int kDepth = 2 * kSlabColumns, kFirstBarrier = 1;
+    Scores product = {};
+    // Unrolled, the descriptors would not fit the uniform registers.
+#pragma unroll 1
+    for (int column = 0; column < kValueDim; column += kDepth) {
+      const void* own = warpgroup_ == 0 ? operands().q.bytes : operands().d_out.bytes;
+      const tile::KMajor<decltype(shared_.d_out)> left(ptx::shared_address(own), 0, column);
+      tile::issue_gemm<kDepth>(product, left, tile::k_major(kv(), 0, column), true);
+    }
+    if (kHasTail && warpgroup_ == 0)
+      tile::issue_gemm<kSlabColumns>(product, tile::k_major(operands().q, 0, kValueDim),
+                                     tile::k_major(kv(), 0, kValueDim), true);
+    const uint32_t visible = read_step();
+    const int barrier = kFirstBarrier + warp_ % kWarpgroupWarps;
+    const ptx::PingPongBarrier same_rows(barrier, barrier);
+    Packed p, ds;
+    ptx::wgmma_wait<0>(product);
+    if (warpgroup_ == 0) {
+      write_p(p, product, visible, rows);
+      same_rows.signal();
+    } else {
+      same_rows.wait();
+      tile::read_rows(p, shared_.p, warp_row());
+      write_ds(ds, [&](int n) { return ptx::unpack<Element>(p[n / 2]); }, product, rows);
+    }
+    __syncwarp();
+    shared_.exchange.publish(count_);
+    shared_.exchange.wait(count_), ptx::fence_proxy_async();
+
     typename Piece<0>::Terms first;
     issue_piece<0>(first);
-    ptx::wgmma_wait<Piece<0>::kGemms>(dq_, dq_tail_);
+    tile::issue_gemm<kMaskTile>(dq_, tile::k_major(operands().ds), tile::mn_major(kv(), dq_column()), true);
+    if constexpr (kHasTail)
+      tile::issue_gemm<kMaskTile>(dq_tail_, tile::k_major(operands().ds), tile::mn_major(kv(), tail_column(kDim)),
+                                  true);
+    ptx::wgmma_wait<1 + kHasTail>(first);
+    add_piece<0>(first);
+    add_pieces_from<1>();
+  }
+
+  /// Keeps this thread's two keys, and gives its word of mask bits.
+  ANYMASK_DEVICE uint32_t read_step() {
+    const uint32_t stage = shared_.kv_tiles.stage(count_);
+    const int* keys = shared_.keys[stage] + fragment_row(ptx::thread_in_warpgroup(), 0);
+    keys_[0] = keys[0], keys_[1] = keys[8];
+    return shared_.bits[stage].word(warp_row());
+  }
+
+  ANYMASK_DEVICE void write_p(Packed& p, Scores& scores, uint32_t visible, const gather::RowValues& rows) {
+    rows.recompute_p(scores, visible, args_.call.attn.score_options.scale);
+#pragma unroll
+    for (int n = 0; n < 32; n += 2) p[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
+    shared_.exchange.acquire(count_);
+    tile::write_rows<kMaskTile>(shared_.p, warp_row(), 0, p);
+  }
+
+  /// `p(n)` gives P for accumulators n and n + 1.
+  template <class PairOfP>
+  ANYMASK_DEVICE void write_ds(Packed& ds, PairOfP p, const Scores& dp, const gather::RowValues& rows) {
+    const float scale = args_.call.attn.score_options.scale;
+    const auto scaled = [&](int n) { return fmaf(dp[n], scale, -scale * rows.delta[half_of(n)]); };
+#pragma unroll
+    for (int n = 0; n < 32; n += 2) ds[n / 2] = ptx::pack<Element>(p(n).x * scaled(n), p(n).y * scaled(n + 1));
+    tile::write_rows<kMaskTile>(shared_.ds, warp_row(), 0, ds);
+  }
+
+  /// It also waits for dQ, which frees the stage.
+  template <int kNumber>
+  ANYMASK_DEVICE void add_pieces_from() {
+    typename Piece<kNumber>::Terms terms;
+    issue_piece<kNumber>(terms);
+    ptx::wgmma_wait<Piece<kNumber>::kGemms>(dq_, dq_tail_);
     shared_.kv_tiles.release(count_);
-    add_pieces<0>(first);
+    add_pieces<kNumber>(terms);
+  }
+
+  template <int kNumber>
+  ANYMASK_DEVICE void add_piece(const typename Piece<kNumber>::Terms& terms) const {
+    using Own = Piece<kNumber>;
+    const bool exists = 2 * column<Own>() < (Own::kOfKeys ? args_.kv.k : args_.kv.v).row_bytes;
+    const int first = (Own::kOfKeys ? 0 : args_.sums.value_column) + column<Own>();
+    if (exists) args_.add<gather::GradientSums::Order::kByFours>(first_key_, keys_, first, terms);
+    __syncwarp();
   }
 
   template <int kNumber>
@@ -170,22 +221,15 @@ class GatherBackwardConsumer {
   /// Adds a piece that has been issued, and all those after it.
   template <int kNumber>
   ANYMASK_DEVICE void add_pieces(typename Piece<kNumber>::Terms& terms) {
-    using Own = Piece<kNumber>;
-    const auto add = [&] {
-      const bool exists = 2 * column<Own>() < (Own::kOfKeys ? args_.kv.k : args_.kv.v).row_bytes;
-      const int first = (Own::kOfKeys ? 0 : args_.sums.value_column) + column<Own>();
-      if (exists) args_.add<gather::GradientSums::Order::kByFours>(first_key_, keys_, first, terms);
-      __syncwarp();
-    };
     if constexpr (kNumber + 1 == kPieces) {
       ptx::wgmma_wait<0>(terms);
       shared_.exchange.release(count_);
-      add();
+      add_piece<kNumber>(terms);
     } else {
       typename Piece<kNumber + 1>::Terms next;
       if constexpr (kLooksAhead) issue_piece<kNumber + 1>(next);
       ptx::wgmma_wait<kLooksAhead ? Piece<kNumber + 1>::kGemms : 0>(terms);
-      add();
+      add_piece<kNumber>(terms);
       if constexpr (!kLooksAhead) issue_piece<kNumber + 1>(next);
       add_pieces<kNumber + 1>(next);
     }
@@ -202,6 +246,7 @@ class GatherBackwardConsumer {
     return ptx::at_shared<typename Config::Shared>(ptx::shared_address(&shared_) + (count_ & zero_) * 1024);
   }
 
+  ANYMASK_DEVICE const auto& kv() const { return operands().kv[shared_.kv_tiles.stage(count_)]; }
   ANYMASK_DEVICE int tail_column(int columns) const { return columns - kSlabColumns + warpgroup_ * kTail; }
   ANYMASK_DEVICE int dq_column() const { return kMla ? warpgroup_ * kValueDim / 2 : 0; }
   ANYMASK_DEVICE int warp_row() const { return (kMla ? warp_ % kWarpgroupWarps : warp_) * kWarpRows; }
@@ -250,7 +295,7 @@ struct GatherBackwardKernel {
           const GatheredSource<Cursor> source(args, work, step.key);
           const uint32_t stage = shared.kv_tiles.stage(count);
           shared.kv_tiles.acquire(count);
-          shared.bits[stage].write(step.bits[0]);
+          shared.bits[stage].template write<Cursor>(step.bits[0]);
           shared.keys[stage][step.key_row(warp)] = step.key;
           auto* keys = reinterpret_cast<Keys*>(&shared.kv[stage]);
           source.load(*keys, args.kv.k, maps.exist, maps.k, warp, shared.kv_tiles.full(count));

@@ -86,7 +86,7 @@ class GatherForwardProducer {
                 shared_.keys.full(count_));
     typename Config::Iteration& iteration = shared_.iteration(count_);
 #pragma unroll
-    for (int n = 0; n < kSteps; ++n) iteration.bits[n].write(steps.bits[n]);
+    for (int n = 0; n < kSteps; ++n) iteration.bits[n].template write<Cursor>(steps.bits[n]);
     if (warp_ == 0) {
       // Even lanes speak for the first consumer warpgroup, and odd ones for the second. Only a ref's state counts.
       const auto ref = [&](int n) {

@@ -1,11 +1,12 @@
 // The forward pass over a union of lists, for MLA: V is K's first 512 columns. As in decode.cuh, 64 rows of O fill both
-// consumer warpgroups, and the first hands P to the second:
+// consumer warpgroups, and the first hands P to the second. It does so late, which gives the tensor cores work during
+// its next softmax:
 //
-//   warpgroup 0   | S = Q Kᵀ | softmax | O += P V, left half  | S = Q Kᵀ | ...
-//   warpgroup 1                          | O += P V, right half |
+//   warpgroup 0   | O += P V of n - 1, left half | S = Q Kᵀ of n | softmax of n                  |
+//   warpgroup 1                                                  | O += P V of n - 1, right half |
 //
-// Q and two stages of K take 72 KB apiece, so a stage is refilled while just one iteration runs. To lengthen that time,
-// each half of K has a pipeline of its own: the left is free sooner, and the right is needed later.
+// Q and two stages of K take 72 KB apiece, so the right half of a stage is refilled in just half an iteration. To make
+// the most of that, each of its two quarters has a pipeline of its own, and the QK GEMM takes them last.
 #pragma once
 
 #include "gpu/sm90/gather_source.cuh"
@@ -21,17 +22,20 @@ struct GatherMlaKernel {
   static constexpr CtaShape kCta{.producer_registers = 56};
   static constexpr int kDim = Variant::kShape.dim, kHalf = Variant::kShape.value_dim / 2,
                        kStages = Variant::kShape.stages;
+  /// K's columns past V's, which carry the rotary embedding.
+  static constexpr int kRotary = kDim - 2 * kHalf, kQuarter = kHalf / 2;
   using Out = tile::Accumulator<kHalf>;
 
   struct Shared {
     tile::SharedTile<Element, kMaskTile, kDim> q;
     tile::SharedTile<Element, kMaskTile, kHalf> left[kStages];
-    tile::SharedTile<Element, kMaskTile, kDim - kHalf> right[kStages];
-    Handover handovers[kWarpgroupWarps];
-    /// They come with the left half.
+    tile::SharedTile<Element, kMaskTile, kQuarter> right[kStages][2];
+    /// These and the bits come with the left half.
+    tile::SharedTile<Element, kMaskTile, kSlabColumns> rotary[kStages];
     RowBits<kMaskTile> bits[kStages];
+    Handover handovers[kWarpgroupWarps];
     tile::Pipeline<1> queries;
-    tile::Pipeline<kStages> lefts, rights;
+    tile::Pipeline<kStages> lefts, rights[2];
   };
 
   static void launch(Executor& executor, const gather::ForwardProblem& problem, const Target& target) {
@@ -41,7 +45,7 @@ struct GatherMlaKernel {
 
   ANYMASK_DEVICE static void init(const Params& /*params*/, Shared& shared) {
     shared.queries.init(kWarpgroupWarps, kWarpgroupWarps);
-    shared.lefts.init(kWarpgroupWarps, kWarpgroupWarps), shared.rights.init(kWarpgroupWarps, kWarpgroupWarps);
+    for (auto* keys : {&shared.lefts, shared.rights, shared.rights + 1}) keys->init(kWarpgroupWarps, kWarpgroupWarps);
     for (Handover& handover : shared.handovers) handover.init();
   }
 
@@ -57,12 +61,19 @@ struct GatherMlaKernel {
           const uint32_t stage = shared.lefts.stage(count);
           shared.lefts.acquire(count);
           source.load(shared.left[stage], args.kv.k, warp, shared.lefts.full(count));
-          shared.bits[stage].write(step.bits[0]);
+          if constexpr (kRotary > 0)
+            source.template load<2 * kHalf>(shared.rotary[stage], args.kv.k, warp, shared.lefts.full(count));
+          shared.bits[stage].template write<Cursor>(step.bits[0]);
           __syncwarp();
           shared.lefts.publish(count);
-          shared.rights.acquire(count);
-          source.template load<kHalf>(shared.right[stage], args.kv.k, warp, shared.rights.full(count));
-          shared.rights.publish(count);
+          const auto load_quarter = [&]<int kNumber> {
+            tile::Pipeline<kStages>& stages = shared.rights[kNumber];
+            stages.acquire(count);
+            source.template load<kHalf + kNumber * kQuarter>(shared.right[stage][kNumber], args.kv.k, warp,
+                                                             stages.full(count));
+            stages.publish(count);
+          };
+          load_quarter.template operator()<0>(), load_quarter.template operator()<1>();
           if (ANYMASK_RARELY(n == 0)) load_queries(&shared.q, shared.queries, q_count++, args, work, warp);
           if (ANYMASK_RARELY(n == max(work.iterations() - kPrefetchedEarly, 0)))
             prefetch_next_work_tile(args, index, args.q);
@@ -85,71 +96,110 @@ struct GatherMlaKernel {
     const int warp_row = warp * kWarpRows;
     Handover& handover = shared.handovers[warp];
     uint32_t count = 0, q_count = 0;
+    Out out;
+    float normaliser[2];
+    int ended = -1;
+    // Work tiles are looked up again, to spare the mainloop its registers.
+    const auto epilogue = [&] {
+      if (ended >= 0) {
+        const gather::WorkTile work = args.schedule.at(args.call, ended);
+        args.store<Element>(work, work.rows.begin + warp_row, kLeads ? 0 : kHalf, out, normaliser);
+      }
+      tile::clear(out);
+    };
     for_each_work_tile(args, [&](int index, const gather::WorkTile& begun) {
       const uint32_t end = count + begun.iterations();
-      Out out = {};
-      tile::Softmax<Element, 12> softmax(ptx::opaque_zero());
       if constexpr (kLeads) {
-        tile::Packed<kMaskTile> p;
+        Lead lead{args, shared, warp_row, handover, q_count};
         shared.queries.wait(q_count);
-        lead<true>(args, shared, warp_row, handover, count, q_count, count + 1 == end, softmax, p, out);
-        while (++count != end)
-          lead<false>(args, shared, warp_row, handover, count, q_count, count + 1 == end, softmax, p, out);
-        tile::issue_gemm<kMaskTile>(out, p, tile::mn_major(shared.left[shared.lefts.stage(count - 1)]), true);
+        lead.iterate(count, count + 1 == end, out, epilogue);
+        while (++count != end) lead.iterate(count, count + 1 == end, out, nullptr);
+        lead.give(count - 1), lead.issue_pv_gemm(count - 1, out);
+        const gather::WorkTile work = args.schedule.at(args.call, index);
+        args.finish_rows(normaliser, lead.softmax, args.call.attn.score_options.scale, work,
+                         work.rows.begin + warp_row);
+        handover.give(count + q_count++, normaliser, nullptr);
         ptx::wgmma_wait<0>(out);
         shared.lefts.release(count - 1);
       } else {
+        epilogue();
         do follow(shared, handover, count, q_count, out);
         while (++count != end);
+        handover.take(count + q_count++, normaliser, nullptr);
       }
-
-      const gather::WorkTile work = args.schedule.at(args.call, index);  // again, to spare the mainloop its registers
-      float factor[2];
-      if constexpr (kLeads)
-        args.finish_rows(factor, softmax, args.call.attn.score_options.scale, work, work.rows.begin + warp_row);
-      kLeads ? handover.give(count + q_count++, factor, nullptr) : handover.take(count + q_count++, factor, nullptr);
-      args.store<Element>(work, work.rows.begin + warp_row, kLeads ? 0 : kHalf, out, factor);
+      ended = index;
     });
+    epilogue();
   }
 
-  /// It issues the PV GEMM of the iteration before, and its own QK GEMM right behind that.
-  template <bool kIsFirst, class Softmax>
-  ANYMASK_DEVICE static void lead(const Params& args, Shared& shared, int warp_row, Handover& handover, uint32_t count,
-                                  uint32_t q_count, bool is_last, Softmax& softmax, tile::Packed<kMaskTile>& p,
-                                  Out& out) {
-    const uint32_t stage = shared.lefts.stage(count);
-    tile::Accumulator<kMaskTile> scores;
-    if constexpr (!kIsFirst)
-      tile::issue_gemm<kMaskTile>(out, p, tile::mn_major(shared.left[shared.lefts.stage(count - 1)]), true);
-    shared.lefts.wait(count);
-    tile::issue_gemm<kSlabColumns>(scores, tile::k_major(shared.q), tile::k_major(shared.left[stage]), false);
-    if constexpr (!kIsFirst) ptx::wgmma_wait<1>(out), shared.lefts.release(count - 1);
-    tile::issue_gemm<kHalf - kSlabColumns>(scores, tile::k_major(shared.q, 0, kSlabColumns),
-                                           tile::k_major(shared.left[stage], 0, kSlabColumns), true);
-    shared.rights.wait(count);
-    tile::issue_gemm<kDim - kHalf>(scores, tile::k_major(shared.q, 0, kHalf), tile::k_major(shared.right[stage]), true);
-    const uint32_t visible = shared.bits[stage].word(warp_row);
-    const bool is_partial = __any_sync(ptx::kAllLanes, visible != kAllVisible);
-    ptx::wgmma_wait<0>(scores);
-    if (is_last) shared.queries.release(q_count);
-    if (is_partial) tile::apply_mask<32>(scores, visible, -kInfinity);
-
-    float factor[2] = {1, 1};
-    const bool needs_rescale = softmax.template step<0, 32>(scores, true, visible, p, factor,
-                                                            args.call.attn.score_options.scale * kLog2E, nullptr);
-    handover.give(count + q_count, factor, p);
-    if (ANYMASK_RARELY(needs_rescale)) tile::scale_rows(out, factor);
-  }
-
-  ANYMASK_DEVICE static void follow(Shared& shared, Handover& handover, uint32_t count, uint32_t q_count, Out& out) {
-    float factor[2];
+  /// A warp of the first warpgroup, within one work tile.
+  struct Lead {
+    const Params& args;
+    Shared& shared;
+    int warp_row;
+    Handover& handover;
+    uint32_t q_count;
+    tile::Softmax<Element, 12> softmax = ptx::opaque_zero();
     tile::Packed<kMaskTile> p;
-    shared.rights.wait(count);
-    handover.take(count + q_count, factor, p);
-    if (ANYMASK_RARELY(__any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1))) tile::scale_rows(out, factor);
-    tile::issue_gemm<kMaskTile>(out, p, tile::mn_major(shared.right[shared.rights.stage(count)]), true);
-    ptx::wgmma_wait<0>(out);
-    shared.rights.release(count);
+    float rescale[2];
+
+    ANYMASK_DEVICE void give(uint32_t count) const { handover.give(count + q_count, rescale, p); }
+
+    ANYMASK_DEVICE void issue_pv_gemm(uint32_t count, Out& out) const {
+      tile::issue_gemm<kMaskTile>(out, p, tile::mn_major(shared.left[shared.lefts.stage(count)]), true);
+    }
+
+    /// A work tile's first iteration has no PV GEMM, and runs the last one's `epilogue` beside its QK GEMM instead.
+    template <class Epilogue>
+    ANYMASK_DEVICE void iterate(uint32_t count, bool is_last, Out& out, Epilogue epilogue) {
+      constexpr bool kIsFirst = !std::is_null_pointer_v<Epilogue>;
+      const uint32_t stage = shared.lefts.stage(count);
+      tile::Accumulator<kMaskTile> scores;
+      const auto issue_qk_gemm = [&]<int kDepth>(int column, const auto& keys, int key_column = 0) {
+        tile::issue_gemm<kDepth>(scores, tile::k_major(shared.q, 0, column), tile::k_major(keys, 0, key_column),
+                                 column > 0);
+      };
+
+      if constexpr (!kIsFirst) issue_pv_gemm(count - 1, out);
+      shared.lefts.wait(count);
+      issue_qk_gemm.template operator()<kQuarter>(0, shared.left[stage]);
+      const uint32_t visible = shared.bits[stage].word(warp_row);
+      if constexpr (!kIsFirst) ptx::wgmma_wait<1>(out), shared.lefts.release(count - 1);
+      issue_qk_gemm.template operator()<kQuarter>(kQuarter, shared.left[stage], kQuarter);
+      if constexpr (kRotary > 0) issue_qk_gemm.template operator()<kRotary>(2 * kHalf, shared.rotary[stage]);
+      const bool is_partial = __any_sync(ptx::kAllLanes, visible != kAllVisible);
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        shared.rights[n].wait(count);
+        issue_qk_gemm.template operator()<kQuarter>(kHalf + n * kQuarter, shared.right[stage][n]);
+      }
+      if constexpr (kIsFirst) {
+        epilogue();
+      } else {
+        give(count - 1);
+      }
+      ptx::wgmma_wait<0>(scores);
+      if (is_last) shared.queries.release(q_count);
+      if (ANYMASK_RARELY(is_partial)) tile::apply_mask<32>(scores, visible, -kInfinity);
+      rescale[0] = rescale[1] = 1;
+      const float scale_log2 = args.call.attn.score_options.scale * kLog2E;
+      if (ANYMASK_RARELY((softmax.template step<0, 32>(scores, true, visible, p, rescale, scale_log2, nullptr))))
+        tile::scale_rows(out, rescale);
+    }
+  };
+
+  /// The lead has waited for the stage by the time that it hands P over.
+  ANYMASK_DEVICE static void follow(Shared& shared, Handover& handover, uint32_t count, uint32_t q_count, Out& out) {
+    float rescale[2];
+    tile::Packed<kMaskTile> p;
+    auto& quarters = reinterpret_cast<tile::Accumulator<kQuarter>(&)[2]>(out);
+    handover.take(count + q_count, rescale, p);
+    if (ANYMASK_RARELY(__any_sync(ptx::kAllLanes, rescale[0] != 1 || rescale[1] != 1))) tile::scale_rows(out, rescale);
+    const auto& values = shared.right[shared.lefts.stage(count)];
+    tile::issue_gemm<kMaskTile>(quarters[0], p, tile::mn_major(values[0]), true);
+    tile::issue_gemm<kMaskTile>(quarters[1], p, tile::mn_major(values[1]), true);
+    ptx::wgmma_wait<1>(quarters[0]), shared.rights[0].release(count);
+    ptx::wgmma_wait<0>(quarters[1]), shared.rights[1].release(count);
   }
 };
 

@@ -13,6 +13,7 @@ ANYMASK_DEVICE void for_each_work_tile(const gather::Args& args, Visit visit) {
 #pragma unroll 1
   for (int index = blockIdx.x; index < args.schedule.count(); index += gridDim.x) {
     const gather::WorkTile work = args.schedule.at(args.call, index);
+    ptx::prefetch(args.call.unions.unions + args.schedule.union_at(index + gridDim.x));
     if (!work.rows.empty()) visit(index, work);
     __syncwarp();
   }
@@ -116,23 +117,35 @@ ANYMASK_DEVICE void prefetch_next_work_tile(const gather::Args& args, int index,
     ptx::prefetch(unions.keys_of(next.index) + max(last - thread / 32, 0) * kMaskTile + thread % 32 * 2);
     ptx::prefetch(unions.words_of(next.index, args.call.token(next, row)) + last);
   }
-  if (row < next.rows.end) (ptx::bulk_prefetch(args.row(tensors, next, row, true), tensors.row_bytes), ...);
+  // A warp issues these one lane at a time, so all warps share the rows.
+  const int own = next.rows.begin + ptx::lane() * kWarpgroupWarps + thread / 32;
+  if (own < next.rows.end) (ptx::bulk_prefetch(args.row(tensors, next, own, true), tensors.row_bytes), ...);
 }
 
-/// The mask bits of a step, for each row of the Q tile.
+/// The mask bits of a step, for each row of the Q tile. Each of a row's four consumer threads has its own, where a word
+/// has those of its first row.
 template <int kRows>
 struct RowBits {
-  gather::KeyBits rows[kRows];
+  uint4 rows[kRows];
 
-  /// A producer thread's.
+  /// A producer thread's. In a union of mask tiles, most rows see all or nothing.
+  template <class Cursor>
   ANYMASK_DEVICE void write(gather::KeyBits bits) {
-    if (ptx::thread_in_warpgroup() < kRows) rows[ptx::thread_in_warpgroup()] = bits;
+    const auto of_thread = [&](int thread) {
+      const auto squeeze = [&](uint32_t half) { return half = half >> 2 * thread & 0x03030303, half | half >> 4; };
+      return __byte_perm(squeeze(bits), squeeze(bits >> kWordBits), 0x6420);
+    };
+    const uint32_t same = static_cast<uint32_t>(bits) & kFirstRowBits;
+    uint4 words{same, same, same, same};
+    if (!Cursor::kAreTiles || ANYMASK_RARELY(bits + 1 > 1))
+      words = {of_thread(0), of_thread(1), of_thread(2), of_thread(3)};
+    if (ptx::thread_in_warpgroup() < kRows) rows[ptx::thread_in_warpgroup()] = words;
   }
 
   /// A consumer thread's word.
   ANYMASK_DEVICE uint32_t word(int warp_row) const {
-    const gather::KeyBits* own = rows + warp_row + fragment_row(ptx::lane(), 0);
-    return decode::fragment_word<kMaskTile>(own[0], own[8]);
+    const uint32_t* own = &rows[warp_row].x + ptx::lane();
+    return own[0] | own[32] << 2;
   }
 };
 

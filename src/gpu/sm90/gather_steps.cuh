@@ -68,8 +68,8 @@ class StepsOfKeys {
   Steps next_;
 };
 
-/// A union of mask tiles. Each lane reads one of 32 steps. An iteration lasts as long as its busier warpgroup, so a
-/// mask tile that only one of them sees is paired with one that only the other sees.
+/// A union of mask tiles. Each lane reads one of 32 steps. An iteration costs a warpgroup nearly as much with one mask
+/// tile as with two, so those that the same warpgroups see go together; and the warpgroups take turns to sit one out.
 template <int kRows, int kSteps>
 class StepsOfTiles {
  public:
@@ -91,7 +91,7 @@ class StepsOfTiles {
     if (ANYMASK_RARELY(unread_ == 0)) left_.end -= 32, read();
     Steps now;
     int column = 0;
-    uint32_t wanted = unread_;
+    uint32_t wanted = kSteps > 1 ? or_else(was_first_ ? only_second_ : only_first_, unread_) : unread_;
 #pragma unroll
     for (int n = 0; n < kSteps; ++n) {
       const uint32_t bit = wanted & (0 - wanted);
@@ -105,7 +105,13 @@ class StepsOfTiles {
       if (ANYMASK_RARELY(marks >= kIsCut)) now.bits[n] = unions_.unions[index_].cut_bits(own_column, token_, is_listed);
       if (n == key_row_ / kMaskTile) column = bit != 0 ? own_column : -1;
       unread_ &= ~bit;
-      if (n + 1 < kSteps) wanted = partners_of(bit);
+      if (n + 1 == kSteps) break;
+      const uint32_t single = only_first_ | only_second_;
+      was_first_ = (bit & only_first_) != 0;
+      wanted = or_else(was_first_            ? only_first_
+                       : (bit & single) != 0 ? only_second_
+                                             : ~single,
+                       or_else(single, unread_));
     }
     const int key = column * kMaskTile + key_row_ % kMaskTile;
     now.key = valid_.contains(key) ? key : gather::kNoKey;
@@ -127,18 +133,17 @@ class StepsOfTiles {
     ptx::prefetch_if(&tile - 32, step - 32 >= left_.begin);
   }
 
-  ANYMASK_DEVICE uint32_t partners_of(uint32_t bit) const {
-    const uint32_t single = only_first_ | only_second_;
-    const uint32_t best = unread_ & ((bit & only_first_) != 0 ? only_second_
-                                     : (bit & single) != 0    ? only_first_
-                                                              : ~single);
-    return best != 0 ? best : (unread_ & single) != 0 ? unread_ & single : unread_;
+  /// Those of `some` that are unread, if there are any.
+  ANYMASK_DEVICE uint32_t or_else(uint32_t some, uint32_t others) const {
+    return (some & unread_) != 0 ? some & unread_ : others;
   }
 
   const gather::Unions& unions_;
   int index_, token_, key_row_;
   Range left_, valid_;
   uint32_t has_states_;
+  /// Whether the last iteration was for the first warpgroup alone.
+  bool was_first_ = false;
   /// Of the lane's step.
   int column_;
   uint32_t listed_, marks_;

@@ -64,7 +64,8 @@ struct GatherWeightsKernel {
 #pragma unroll
           for (int half = 0; half < kSteps; ++half) {
             Step& step = shared.steps[stage][half];
-            step.bits.write(steps.bits[half]), step.number = steps.steps[half], step.states = steps.states[half];
+            step.bits.template write<Cursor>(steps.bits[half]), step.number = steps.steps[half],
+                                                                step.states = steps.states[half];
           }
           __syncwarp();
           shared.keys.publish(count);

@@ -56,9 +56,14 @@ inline constexpr BackwardShape kBackward64{64, 64, 2, 4, 2, 4}, kBackward128{128
     kBackward256{256, 256, 1, 1, 1, 2};
 
 inline constexpr Variant<BackwardShape> kBackwardVariants[] = {
-    {"d64", kBackward64, kIdentity},   {"d64_score_mod", kBackward64, kRuntime},
-    {"d128", kBackward128, kIdentity}, {"d128_score_mod", kBackward128, kRuntime},
-    {"d256", kBackward256, kIdentity}, {"d256_score_mod", kBackward256, kRuntime},
+    {"d64", kBackward64, kIdentity},
+    {"d64_score_mod", kBackward64, kRuntime},
+    // Where few queries see both mask tiles of keys, each warpgroup is at a stage of Q of its own.
+    {"d128_fine", {128, 128, 2, 1, 1, 3}, kIdentity, kFineColumns},
+    {"d128", kBackward128, kIdentity},
+    {"d128_score_mod", kBackward128, kRuntime},
+    {"d256", kBackward256, kIdentity},
+    {"d256_score_mod", kBackward256, kRuntime},
 };
 
 struct DecodeShape {
