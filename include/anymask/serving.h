@@ -38,7 +38,7 @@ void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tens
                  const AttentionOptions& options = {}, const Context& context = {});
 
 /// For a mask with one `indices`, writes into `sums`, float32 in the shape of `chosen`, the sum of the weights of all
-/// pairs that each entry lists. An ignored entry gets 0, and so do all but one of several equal entries.
+/// pairs that each entry lists. An ignored entry gets 0, and so do all but the first of several equal entries.
 void index_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tensor& sums,
                    const AttentionOptions& options = {}, const Context& context = {});
 

@@ -93,45 +93,56 @@ struct AddToEntries {
         static_cast<int>(team % teams_per_union), teams_per_union);
     const int head = own.mask_head / heads_per_list, first_row = own.tokens.begin / sums.q_size;
     const int end = some.end * entries;
-    for (int first = some.begin * entries + Workers::rank(); first < end; first += kInFlight * Workers::size()) {
-      const auto flat = [&](int n) { return min(first + n * Workers::size(), end - 1); };
-      const auto offset = [&](const View& view, int n) {
-        return view.offset(own.batch, head, first_row + flat(n) / entries, flat(n) % entries);
+    for (int first = some.begin * entries; first < end; first += kInFlight * Workers::size()) {
+      const auto unclamped = [&](int n) { return first + n * Workers::size() + Workers::rank(); };
+      const auto list = [&](int n) { return min(unclamped(n), end - 1) / entries; };
+      const auto offset = [&](const View& view, int n, int entry) {
+        return view.offset(own.batch, head, first_row + list(n), entry);
       };
       Range places[kInFlight];
-      float totals[kInFlight];
+
       ANYMASK_UNROLL
-      for (int n = 0; n < kInFlight; ++n) places[n] = lists.keys(offset(lists.chosen, n), kv_len);
+      for (int n = 0; n < kInFlight; ++n)
+        places[n] = lists.keys(offset(lists.chosen, n, unclamped(n) % entries), kv_len);
       ANYMASK_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
         const Range keys = places[n];
         const int place = keys_below(keys.begin);
-        const bool is_there = place < size && (spacing == 1 ? samples[place] : key_at(place)) < keys.end;
+        const bool is_there =
+            unclamped(n) < end && place < size && (spacing == 1 ? samples[place] : key_at(place)) < keys.end;
         places[n] = {place, !is_there ? place : lists.kv_size == 1 ? place + 1 : keys_below(keys.end)};
       }
+      // An entry takes its first sum away, and leaves its own number unless a lower one is there. Whichever of several
+      // equal entries gets the sums thus knows the first of them.
+      const auto slot = [&](int n) {
+        return reinterpret_cast<int*>(sums.of(unions, index, list(n)) + places[n].begin);
+      };
+      int taken[kInFlight], any_repeat = 0;
       ANYMASK_UNROLL
-      for (int n = 0; n < kInFlight; ++n) totals[n] = take(sums.of(unions, index, flat(n) / entries), places[n]);
+      for (int n = 0; n < kInFlight; ++n)
+        taken[n] = places[n].empty() ? 0 : atomic_min(slot(n), INT32_MIN + unclamped(n) % entries);
+      ANYMASK_UNROLL
+      for (int n = 0; n < kInFlight; ++n) any_repeat |= is_number(taken[n]) ? 1 : 0;
+      any_repeat = Workers::bit_or(any_repeat);
       ANYMASK_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
-        if (totals[n] != 0) atomic_add(weights.as<float>() + offset(weights, n), totals[n]);
+        if (places[n].empty() || is_number(taken[n])) continue;
+        auto total = bits_as<float>(taken[n]);
+        for (int next = 1; next < places[n].size(); ++next) total += bits_as<float>(slot(n)[next]);
+        const int entry = any_repeat != 0 ? atomic_min(slot(n), 0) - INT32_MIN : unclamped(n) % entries;
+        if (total != 0) atomic_add(weights.as<float>() + offset(weights, n, entry), total);
       }
     }
   }
+
+  /// No sum has such bits, not even NaN.
+  ANYMASK_HD static bool is_number(int bits) { return bits < INT32_MIN / 2; }
 
   /// A binary search whose steps do not depend on the key, so that a warp stays together.
   ANYMASK_HD static int count_below(const int* ascending, int count, int key) {
     int first = 0;
     for (int left = count; left > 1; left -= left / 2) first += ascending[first + left / 2 - 1] < key ? left / 2 : 0;
     return first + (ascending[first] < key ? 1 : 0);
-  }
-
-  /// An entry marks its sums as taken, which leaves nothing for another that is equal.
-  ANYMASK_HD static float take(float* of_list, Range places) {
-    constexpr int kTaken = INT32_MIN;  // -0
-    const int first = places.empty() ? kTaken : atomic_exchange(reinterpret_cast<int*>(of_list + places.begin), kTaken);
-    float rest = 0;
-    for (int n = places.begin + 1; n < places.end; ++n) rest += of_list[n];
-    return first == kTaken ? 0 : bits_as<float>(first) + rest;
   }
 };
 

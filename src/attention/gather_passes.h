@@ -12,7 +12,7 @@ void combine_splits(const Executor& executor, const AttentionParams& attn, const
 /// Converts the sums from a column on into a gradient.
 void write_sums(const Executor& executor, const GradientSums& sums, int first_column, const Tensor& gradient);
 
-/// Adds the sums of each entry's keys to `weights`, which has the shape of the lists. Of equal entries, one gets
+/// Adds the sums of each entry's keys to `weights`, which has the shape of the lists. Of equal entries, the first gets
 /// them.
 void add_to_entries(const Executor& executor, const Params& call, const mask::Lists& lists, const ListSums& sums,
                     const View& weights);

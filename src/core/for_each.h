@@ -143,6 +143,18 @@ ANYMASK_HD int atomic_exchange(int* place, int value) {
 #endif
 }
 
+/// Gives what was there before.
+ANYMASK_HD int atomic_min(int* least, int value) {
+#ifdef __CUDA_ARCH__
+  return atomicMin(least, value);
+#else
+  const std::atomic_ref shared(*least);
+  int seen = shared.load(std::memory_order_relaxed);
+  while (seen > value && !shared.compare_exchange_weak(seen, value, std::memory_order_relaxed)) continue;
+  return seen;
+#endif
+}
+
 ANYMASK_HD void atomic_max(int* most, int value) {
 #ifdef __CUDA_ARCH__
   if (value > *static_cast<volatile int*>(most)) atomicMax(most, value);

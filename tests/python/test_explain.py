@@ -13,7 +13,8 @@ def explain(t, *arguments, **options):
 @pytest.mark.parametrize("seed", range(6))
 def test_counts_are_those_of_the_dense_mask(one, seed):
     mask, visible = RandomMasks(seed, one.device).draw(257, 300)
-    report = explain(one, *one.qkv(2, 4, 257, 300, dim=128, kv_heads=2), mask)
+    in_tiles = ~~mask if "indices" in str(mask) else mask
+    report = explain(one, *one.qkv(2, 4, 257, 300, dim=128, kv_heads=2), in_tiles)
     rows = 64 if one.backend == "cpu" or "fine" in report.variant else 128
     padded = torch.nn.functional.pad(visible, (0, 20, 0, -257 % rows))
     visited = padded.unflatten(3, (-1, 64)).unflatten(2, (-1, rows)).any(5).any(3)

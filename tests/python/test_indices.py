@@ -1,5 +1,6 @@
 """Keys that the model chooses: `masks.indices`, `index_weights`, and the wide heads that run on the same kernels."""
 
+import functools
 import pickle
 
 import pytest
@@ -43,7 +44,9 @@ def test_lists_join_any_mask(one, seed):
                 (other & mask, seen & visible) if random.rng.random() < 0.5 else (mask | other, visible | seen)
             )
         q, k, v = one.qkv(2, 4, q_len, kv_len, 32, kv_heads=2)
-        one.check(q, k, v, mask, visible.to(one.device), sinks=torch.randn(4, device=one.device))
+        visible, sinks = visible.to(one.device), torch.randn(4, device=one.device)
+        one.check(q, k, v, mask, visible)
+        oracle.check(functools.partial(one.attention, mask=mask), q, k, v, visible, sinks=sinks)
         plan = anymask.plan(mask, q, k)
         assert torch.equal(one.attention(q, k, v, plan), one.attention(q, k, v, mask)), mask
         assert plan.stats().visible_pairs == anymask.plan(~~mask, q, k).stats().visible_pairs, mask
@@ -214,10 +217,9 @@ def test_index_weights(one, size, heads, lists, batch):
     columns = -(-384 // size[1])
     rows = weights.new_zeros(batch, lists, chosen.shape[2], 384).index_add(2, (p[:, 0] - 284) // size[0], weights)
     blocks = rows.new_zeros(*rows.shape[:3], columns + 2).index_add(3, j // size[1], rows)
-    is_same = chosen[..., :, None] == chosen[..., None, :]
-    of_equal_entries = (got[..., None, :].double() * is_same).sum(-1)
-    torch.testing.assert_close(of_equal_entries, blocks.gather(3, chosen % (columns + 2)), atol=2e-3, rtol=0.01)
-    assert ((got[..., None, :] != 0) & is_same).sum(-1).max() == 1
+    is_repeat = (chosen[..., :, None] == chosen[..., None, :]).tril(-1).any(-1)
+    expected = blocks.gather(3, chosen % (columns + 2)) * ~is_repeat
+    torch.testing.assert_close(got.double(), expected, atol=2e-3, rtol=0.01)
 
 
 @pytest.mark.parametrize("size, entries", [((1, 1), 9000), ((1, 3), 5000)])

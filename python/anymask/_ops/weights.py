@@ -53,7 +53,7 @@ def index_weights(
     """For a mask with one `indices`: each entry's sum of attention weights, float32 in the shape of `chosen`.
 
     That is over the pairs that the entry lists, and the heads that share its list. It is what an indexer is trained to
-    predict, and has no gradient. An ignored entry gets 0, and so do all but one of several equal entries. `lse`,
+    predict, and has no gradient. An ignored entry gets 0, and so do all but the first of several equal entries. `lse`,
     the mask and the options are those of the `attention` call.
     """
     return _index_weights(q, k, lse, mask, kv_lengths, scale, bias, alibi_slopes, softcap, sinks, backend)
