@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 import anymask
 
@@ -19,17 +20,12 @@ coarse, fine = grid[:8, :8], grid
 kept = torch.cat([i[:300:3], i[300::2]])  # any tokens
 bits = (i[:, None] * i * 2654435761 >> 13) % 2 == 0
 lengths = torch.tensor([700])
-centre = (i // 32).clamp(3, 28) * 32 + (i % 32).clamp(3, 28)  # on a 32 x 32 grid, kept off the border
-tile = i // 16  # in an 8 x 8 grid of tiles
-tile_centre = (tile // 8).clamp(1, 6) * 8 + (tile % 8).clamp(1, 6)
 block, clean = i % 512 // 64, i >= 512  # a noised copy of the text, then the clean one
 by_tiles = i.view(4, 8, 4, 8).transpose(1, 2).flatten()  # the 32 x 32 grid in tiles of 8 x 8
 by_morton = i.view([2] * 10).permute(0, 5, 1, 6, 2, 7, 3, 8, 4, 9).flatten()  # and along a Z-order curve
-cube_centre = (tile // 16).clamp(1, 2) * 16 + (tile // 4 % 4).clamp(1, 2) * 4 + (tile % 4).clamp(1, 2)
 parents = (i[:768] - 1) // 2  # a binary tree
 top_keys = (i[:, None] // 128 * 37 + i[:48] ** 2 * 7) % (i[:, None] // 64 * 64 + 1)  # any lists
-top_blocks = (i[:, None] // 24 * 7 + i[:3] * 5) % (i[:, None] // 64 + 1)
-first_keys, first_queries = prefix(64), padding(torch.tensor([1024]), torch.tensor([64]))"""
+top_blocks = (i[:, None] // 24 * 7 + i[:3] * 5) % (i[:, None] // 64 + 1)"""
 
 SECTIONS = {
     "Language models": {
@@ -37,7 +33,7 @@ SECTIONS = {
         "sliding window": "sliding_window(128)",
         "window and sinks": "sliding_window(128) | (causal() & prefix(16))",
         "dilated window": "window(96, 96) & documents(i % 8)",
-        "window and global tokens": "window(64, 64) | first_keys | first_queries",
+        "window and global tokens": "with_global_tokens(window(64, 64), before=64)",
         "prefix LM": "causal() | prefix(300)",
         "chunks, or batchify": "causal() & chunked(256)",
         "padded batch": "padding(lengths, lengths)",
@@ -55,13 +51,15 @@ SECTIONS = {
     },
     "Images and video": {
         "2-D neighbourhood": "neighborhood((32, 32), 3)",
-        "NATTEN": "neighborhood((32, 32), 3).select(centre, 1024, i)",
-        "NATTEN, tiled": "neighborhood((32, 32), 3).select(centre[by_tiles], 1024, by_tiles)",
-        "NATTEN, Morton order": "neighborhood((32, 32), 3).select(centre[by_morton], 1024, by_morton)",
-        "sliding tiles (STA)": "neighborhood((8, 8), 1).select(tile_centre, 64, tile)",
-        "sliding tiles in 3-D": "neighborhood((4, 4, 4), 1).select(cube_centre, 64, tile)",
-        "Sparse VideoGen, spatial": "window(127, 127) | first_keys | first_queries",
-        "Sparse VideoGen, temporal": "window(15, 15).select((i - 64) % 120, 120) | first_keys | first_queries",
+        "NATTEN": "natten((32, 32), 7)",
+        "NATTEN, dilated": "natten((32, 32), 5, dilation=3)",
+        "NATTEN, tiled": "natten((32, 32), 7).select(by_tiles, 1024)",
+        "NATTEN, Morton order": "natten((32, 32), 7).select(by_morton, 1024)",
+        "sliding tiles (STA)": "natten((32, 32), 12, stride=4)",
+        "video, causal in time": "natten((8, 8, 16), (3, 3, 5), causal=(True, False, False))",
+        "video and text": "with_global_tokens(neighborhood((6, 10, 16), (1, 2, 3)), after=64)",
+        "Sparse VideoGen, spatial": "with_global_tokens(window(127, 127), 64)",
+        "Sparse VideoGen, temporal": "with_global_tokens(window(15, 15).select(i[:960] % 120, 120), 64)",
     },
     "Keys that the model chooses": {
         "top keys (DSA)": "indices(top_keys[None])",
@@ -72,6 +70,7 @@ SECTIONS = {
         "blocks of 128": "blocks(coarse, 128)",
         "blocks of 64": "blocks(fine, 64)",
         "random bits": "dense(bits)",
+        "a BlockMask": "from_block_mask(create_block_mask(lambda b, h, i, j: j <= 2 * i, 1, 1, 1024, 1024, 'cpu'))",
         "any function": "from_function(lambda b, h, i, j: (i & j) == 0)",
     },
 }
@@ -86,6 +85,7 @@ Masks that people train and serve with, and the catalogue of
 ```python
 import torch
 from anymask.masks import *
+from torch.nn.attention.flex_attention import create_block_mask
 
 {SETUP}
 ```
@@ -95,7 +95,8 @@ from anymask.masks import *
 def main() -> None:
     folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
     (folder / "gallery").mkdir(exist_ok=True)
-    names: dict[str, Any] = {"torch": torch} | {name: getattr(anymask.masks, name) for name in anymask.masks.__all__}
+    names: dict[str, Any] = {"torch": torch, "create_block_mask": create_block_mask}
+    names |= {name: getattr(anymask.masks, name) for name in anymask.masks.__all__}
     exec(SETUP, names)
     lines = [INTRODUCTION]
     for title, entries in SECTIONS.items():

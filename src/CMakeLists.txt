@@ -1,7 +1,7 @@
 add_library(anymask STATIC
   core/check.cpp core/executor.cpp core/gpu.cpp core/tensor.cpp
-  mask/algebra.cpp mask/constructors.cpp mask/node.cpp mask/packed.cpp
-  plan/direct_mask.cpp plan/granularity.cpp plan/layout.cpp plan/lists.cpp plan/lowering.cpp
+  mask/algebra.cpp mask/constructors.cpp mask/grid_constructors.cpp mask/node.cpp mask/packed.cpp
+  plan/direct_mask.cpp plan/granularity.cpp plan/layout.cpp plan/lists.cpp plan/lowering.cpp plan/patches.cpp
   attention/backend.cpp attention/gather.cpp attention/paged_kv.cpp attention/stream_k.cpp
   gpu/backend.cpp cpu/backend.cpp
   api/attention.cpp api/dispatch.cpp api/explain.cpp api/paged.cpp api/plan.cpp api/staging.cpp api/validate.cpp

@@ -79,6 +79,15 @@ Mask indices(const Tensor& chosen, int64_t q_size = 1, int64_t kv_size = 1);
 
 /// On a row-major grid of 1 to 3 axes, i and j are within `radius` along each axis.
 Mask neighborhood(const std::vector<int64_t>& shape, const std::vector<int64_t>& radius);
+/// NATTEN's window on such a grid. Each argument has one value for each axis; if it is empty, they are 1 or false.
+/// Along an axis, tokens with the same remainder by `dilation` form a line. Each `stride` of those share the
+/// `kernel_size` tokens around their middle one, shifted to lie inside the line. A causal window ends at their last, is
+/// cut at the line's start, and shows no token what comes after it.
+Mask natten(const std::vector<int64_t>& shape, const std::vector<int64_t>& kernel_size,
+            const std::vector<int64_t>& stride = {}, const std::vector<int64_t>& dilation = {},
+            const std::vector<bool>& causal = {});
+/// i or j is among the first `before` or the last `after` tokens, or `inner` holds among the tokens between. Lq == Lk.
+Mask with_global_tokens(const Mask& inner, int64_t before = 0, int64_t after = 0);
 /// The last sizes[b] keys, by default as many as `parents` [B, nodes] has, are the nodes of a tree. A root's parent is
 /// -1, and any other's comes before it. A node sees the keys before the tree, its ancestors and itself; other queries
 /// are causal. In a mask that has a tree, windows and chunks measure a node by its depth.

@@ -84,8 +84,10 @@ def _suggested_lengths(mask: Expression) -> list[tuple[int, int]]:
     for call in mask._calls():
         kind, arguments = call._kind, call._arguments
         tensors = [x for x in arguments if isinstance(x, Tensor) and x.numel()]
-        if kind == "neighborhood":
+        if kind in ("neighborhood", "natten"):
             found.append((math.prod(arguments[0]),) * 2)
+        elif kind == "with_global_tokens":  # it comes after its operands
+            found += [(n + sum(arguments[1:]),) * 2 for n, _ in found]
         elif not tensors:
             continue
         elif kind in ("dense", "blocks"):

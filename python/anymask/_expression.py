@@ -97,16 +97,23 @@ class Expression:
         if not self._has_functions:
             return self
         tables: list[Expression] = []  # from the last function to the first
-        pending: list[tuple[Expression, _functions.Grid, tuple[_functions.Selection, ...]]] = [(self, grid, ())]
+        # Each has the selections that lead to it from the caller's own tokens; or None, if it is not reached by them alone.
+        pending: list[tuple[Expression, _functions.Grid, tuple[_functions.Selection, ...] | None]] = [(self, grid, ())]
         while pending:
             call, own, selections = pending.pop()
             if call._kind == "from_function":
-                tables.append(_table(call._arguments[0], own, selections))
-            elif call._kind == "select":
+                tables.append(_table(call._arguments[0], own, selections or ()))
+            elif call._kind == "select" and selections is not None:
                 selections = (*selections, _functions.Selection(*call._arguments[1:]))
-            elif call._kind == "ragged" and selections:  # `each` is asked about places in a segment, not tokens
-                length = selections[-1].length
-                own, selections = _functions.Grid(own.batch, own.heads, length, length, *own[4:]), ()
+            elif call._kind == "select":
+                own = own.of_lengths(call._arguments[2], call._arguments[2])
+            elif call._kind in (
+                "ragged",
+                "with_global_tokens",
+            ):  # whose operands are not asked about tokens as they are
+                q_len, kv_len = (selections[-1].length,) * 2 if selections else own[2:4]
+                outside = 0 if call._kind == "ragged" else sum(call._arguments[1:])
+                own, selections = own.of_lengths(q_len - outside, kv_len - outside), None
             pending += [(operand, own, selections) for operand in call._operands if operand._has_functions]
 
         def replaced(call: Expression, arguments: list[Any]) -> Expression:
@@ -161,6 +168,8 @@ def as_expression(mask: Any) -> Expression | None:
     """What was given as `mask`, of which a bare tensor is accepted only where it can mean just one thing."""
     if mask is None or isinstance(mask, Expression):
         return mask
+    if is_block_mask(mask):
+        return of_block_mask(mask, Expression)
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask is a {type(mask).__name__}, but must be made by anymask.masks")
     if (causal := alignment_of(mask)) is not None:
@@ -175,6 +184,31 @@ def as_expression(mask: Any) -> Expression | None:
     dense = Expression("dense", unexpanded(_native.tensor("mask", mask)))
     dense._checked()
     return dense
+
+
+def is_block_mask(mask: Any) -> bool:
+    return hasattr(mask, "kv_num_blocks") and hasattr(mask, "mask_mod")
+
+
+def of_block_mask(block_mask: Any, make: Callable[..., T]) -> T:
+    """`blocks(full) | blocks(partial) & from_function(mask_mod)`, from lists that may have room for fewer blocks."""
+    size = tuple(block_mask.BLOCK_SIZE)
+    columns = -(-block_mask.seq_lengths[1] // size[1])
+
+    def table(counts: Tensor, lists: Tensor) -> Tensor:
+        is_listed = (
+            (torch.arange(lists.shape[-1], device=lists.device) < counts[..., None]) & (0 <= lists) & (lists < columns)
+        )
+        flags = lists.new_zeros(*lists.shape[:-1], columns + 1, dtype=torch.bool)
+        flags = flags.scatter(-1, lists.where(is_listed, columns).long(), True)[..., :columns]
+        return flags.view((1,) * (4 - flags.dim()) + flags.shape)
+
+    partial = table(block_mask.kv_num_blocks, block_mask.kv_indices)
+    function = make("from_function", _functions.InBlocks(block_mask.mask_mod, partial, size))
+    mask = make("all_of", make("blocks", partial, *size), function)
+    if block_mask.full_kv_num_blocks is None:
+        return mask
+    return make("any_of", make("blocks", table(block_mask.full_kv_num_blocks, block_mask.full_kv_indices), *size), mask)
 
 
 def alignment_of(mask: Any) -> str | None:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._native import is_traced
+
 Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _PAIRS_AT_ONCE = 1 << 24
@@ -21,6 +23,19 @@ class Grid(NamedTuple):
     kv_len: int
     device: torch.device
     most_pairs: int | None = None  # a picture of more than this is drawn from samples
+
+    def of_lengths(self, q_len: int, kv_len: int) -> "Grid":
+        return Grid(self.batch, self.heads, max(q_len, 0), max(kv_len, 0), self.device, self.most_pairs)
+
+
+class InBlocks:
+    """A function whose value matters only in some blocks."""
+
+    def __init__(self, function: Predicate, blocks: Tensor, size: tuple[int, ...]) -> None:
+        self.function, self.blocks, self.size = function, blocks, size
+
+    def __call__(self, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return self.function(b, h, i, j)
 
 
 def device_of(function: Predicate) -> torch.device | None:
@@ -88,12 +103,48 @@ def tabulate(function: Predicate, grid: Grid) -> Tensor:
     row_bytes = (grid.kv_len + 7) // 8
     if grid.batch * grid.heads * grid.q_len * grid.kv_len == 0:
         return torch.zeros(1, 1, grid.q_len, row_bytes, dtype=torch.uint8, device=grid.device)
-    function, b, h, i, j = _over_axes(function, grid)
+    over_axes, b, h, i, j = _over_axes(function, grid)
+    if isinstance(function, InBlocks) and _may_wait_for(function, grid):
+        return _tabulate_blocks(function, len(b), len(h), grid)
     parts = []  # nothing is written in place, since selective checkpointing may have saved it
-    shifts = torch.arange(8, dtype=torch.uint8, device=grid.device)
     rows = max(1, _PAIRS_AT_ONCE // (len(b) * len(h) * grid.kv_len))
     for first in range(0, grid.q_len, rows):
-        visible = function(b, h, i[first : first + rows], j).to(grid.device, torch.bool)
-        eights = F.pad(visible.to(torch.uint8), (0, 8 * row_bytes - grid.kv_len)).unflatten(-1, (row_bytes, 8))
-        parts.append((eights << shifts).sum(-1, dtype=torch.uint8))
+        parts.append(_packed(over_axes(b, h, i[first : first + rows], j), grid.device))
     return torch.cat(parts, 2)
+
+
+def _packed(visible: Tensor, device: torch.device) -> Tensor:
+    """Each eight flags along the last axis as a byte, the first in its lowest bit."""
+    flags = visible.to(device, torch.bool).to(torch.uint8)
+    eights = F.pad(flags, (0, -flags.shape[-1] % 8)).unflatten(-1, (-1, 8))
+    return (eights << torch.arange(8, dtype=torch.uint8, device=device)).sum(-1, dtype=torch.uint8)
+
+
+def _may_wait_for(function: InBlocks, grid: Grid) -> bool:
+    """Whether the blocks can be counted, and fit the grid in whole bytes. If they do not fit, the core says so."""
+    if torch.compiler.is_compiling() or is_traced(function.blocks) or function.size[1] % 8 != 0:
+        return False
+    if grid.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return False
+    batch, heads, rows, columns = function.blocks.shape
+    fits = (rows, columns) == (-(-grid.q_len // function.size[0]), -(-grid.kv_len // function.size[1]))
+    return fits and batch in (1, grid.batch) and heads in (1, grid.heads)
+
+
+def _tabulate_blocks(function: InBlocks, batch: int, heads: int, grid: Grid) -> Tensor:
+    """The other blocks' bits are 0. `batch` and `heads` are 1 if the function does not look at them."""
+    wanted, (height, width) = function.blocks.to(grid.device), function.size
+    for axis, size in enumerate((batch, heads)):
+        wanted = wanted.any(axis, keepdim=True) if size == 1 else wanted
+    wanted = wanted.expand(batch, heads, -1, -1)
+    in_block = torch.vmap(torch.vmap(function.function, (None, None, None, 0)), (None, None, 0, None))
+    places, parts = wanted.nonzero(), []
+    for some in places.split(max(1, _PAIRS_AT_ONCE // (height * width))) if len(places) else ():
+        b, h, row, column = some.unbind(1)
+        i = (row[:, None] * height + torch.arange(height, device=grid.device)).clamp(max=grid.q_len - 1)
+        j = (column[:, None] * width + torch.arange(width, device=grid.device)).clamp(max=grid.kv_len - 1)
+        parts.append(_packed(torch.vmap(in_block)(b, h, i, j), grid.device))
+    table = wanted.new_zeros(batch, heads, wanted.shape[2], height, wanted.shape[3], width // 8, dtype=torch.uint8)
+    if parts:
+        table.transpose(3, 4)[places.unbind(1)] = torch.cat(parts)
+    return table.flatten(4, 5).flatten(2, 3)[:, :, : grid.q_len, : (grid.kv_len + 7) // 8]

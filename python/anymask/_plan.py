@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Union
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ from ._expression import Expression, as_expression
 from ._functions import Grid
 from ._operator import define_operator
 from ._sharded import is_sharded, on_local_shards
+
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 
 class PlanStats(NamedTuple):
@@ -78,7 +82,9 @@ class Plan:
         return self._kept_options[1]
 
 
-def plan(mask: Expression | Tensor | None, q: Tensor, k: Tensor, *, kv_lengths: Tensor | None = None) -> Plan:
+def plan(
+    mask: Expression | Tensor | BlockMask | None, q: Tensor, k: Tensor, *, kv_lengths: Tensor | None = None
+) -> Plan:
     """Plans `mask` for the shapes and device of `q` and `k`, without waiting for the GPU.
 
     Later edits of the mask's tensors, or of `kv_lengths`, do not change the plan.
@@ -104,7 +110,7 @@ def plan(mask: Expression | Tensor | None, q: Tensor, k: Tensor, *, kv_lengths: 
     return Plan(storage, expression, integers)
 
 
-AnyMask = Expression | Plan | Tensor | None
+AnyMask = Union[Expression, Plan, Tensor, "BlockMask", None]
 PLAN_SCHEMA = "Tensor plan, str expression, SymInt[] integers"
 
 

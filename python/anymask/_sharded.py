@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from ._expression import Expression
+from ._expression import Expression, as_expression, is_block_mask
 from ._operator import random_seed
 
 
@@ -77,6 +77,7 @@ class _Layout:
         return number
 
     def local(self, name: str, x: Any) -> Any:
+        x = as_expression(x) if is_block_mask(x) else x
         if isinstance(x, Expression):
             return x._fold(self._local_call)
         return self._local_tensor(x, Axes(0, 1) if name == "mask" else axes_of(name)) if isinstance(x, Tensor) else x

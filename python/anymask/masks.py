@@ -6,15 +6,19 @@ or H.
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from . import _C, formats
-from ._expression import unexpanded
+from ._expression import is_block_mask, of_block_mask, unexpanded
 from ._functions import Predicate
 from ._mask import Mask, checked
 from ._native import context, integer, is_traced, optional_tensor, tensor, view
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 __all__ = [
     "Mask",
@@ -24,10 +28,12 @@ __all__ = [
     "dense",
     "documents",
     "documents_from_positions",
+    "from_block_mask",
     "from_function",
     "indices",
     "intervals",
     "keys",
+    "natten",
     "neighborhood",
     "packed",
     "padding",
@@ -36,6 +42,7 @@ __all__ = [
     "sliding_window",
     "tree",
     "window",
+    "with_global_tokens",
 ]
 
 _CAUSAL = {"bottom_right": checked("causal", 0), "top_left": checked("causal", 1)}
@@ -124,6 +131,38 @@ def neighborhood(shape: int | Sequence[int], radius: int | Sequence[int]) -> Mas
     return checked("neighborhood", sizes, _integers("radius", radius, len(sizes)))
 
 
+def natten(
+    shape: int | Sequence[int],
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] = 1,
+    dilation: int | Sequence[int] = 1,
+    causal: bool | Sequence[bool] = False,
+) -> Mask:
+    """On such a grid, `j` is in `i`'s window along each axis, as in NATTEN. Each argument may have a value for each.
+
+    Along an axis, tokens with the same remainder by `dilation` form a line. Each `stride` of those share the
+    `kernel_size` tokens around their middle one, shifted to lie inside the line. A causal window ends at their last, is
+    cut at the line's start, and shows no token what comes after it.
+    """
+    sizes = _integers("shape", shape, 1)
+    flags = causal if isinstance(causal, (tuple, list)) else [causal] * len(sizes)
+    if not all(isinstance(flag, int) and flag in (0, 1) for flag in flags):
+        raise TypeError(f"causal is {causal!r}, but must be a boolean, or one for each axis")
+    numbers = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation, "causal": [int(x) for x in flags]}
+    arguments = [_integers(name, value, len(sizes)) for name, value in numbers.items()]
+    for name, values in zip(numbers, arguments, strict=True):
+        if len(values) != len(sizes):
+            raise ValueError(f"{name} is {list(values)}, but must have one entry for each axis of {list(sizes)}")
+    return checked("natten", sizes, *arguments)
+
+
+def with_global_tokens(mask: Mask, before: int = 0, after: int = 0) -> Mask:
+    """`i` or `j` is among the first `before` or last `after` tokens, or `mask` holds among those between. Lq == Lk."""
+    if not isinstance(mask, Mask):
+        raise TypeError(f"mask is a {type(mask).__name__}, but must be made by anymask.masks")
+    return checked("with_global_tokens", mask, integer("before", before), integer("after", after))
+
+
 def tree(parents: Tensor, sizes: Tensor | None = None) -> Mask:
     """The last `sizes[b]` keys, by default as many as `parents` has, are the nodes of a tree of draft tokens.
 
@@ -167,6 +206,16 @@ def from_function(f: Predicate) -> Mask:
     if not callable(f):
         raise TypeError(f"f is a {type(f).__name__}, but must be a function of (b, h, i, j)")
     return Mask("from_function", f)
+
+
+def from_block_mask(block_mask: "BlockMask") -> Mask:
+    """A FlexAttention `BlockMask` says so: its full blocks, and its `mask_mod` within its partial ones.
+
+    Planning evaluates `mask_mod` only there. To count those blocks it waits for the GPU, unless it is being captured.
+    """
+    if not is_block_mask(block_mask):
+        raise TypeError(f"block_mask is a {type(block_mask).__name__}, but must be a BlockMask")
+    return of_block_mask(block_mask, Mask)
 
 
 def _block_sizes(size: int | Sequence[int]) -> tuple[int, ...]:

@@ -64,6 +64,12 @@ void bind_masks(nb::module_& module) {
   module.def("blocks", masks::blocks);
   module.def("indices", masks::indices);
   module.def("neighborhood", masks::neighborhood);
+  module.def("natten", [](const std::vector<int64_t>& shape, const std::vector<int64_t>& kernel_size,
+                          const std::vector<int64_t>& stride, const std::vector<int64_t>& dilation,
+                          const std::vector<int64_t>& causal) {
+    return masks::natten(shape, kernel_size, stride, dilation, std::vector<bool>(causal.begin(), causal.end()));
+  });
+  module.def("with_global_tokens", masks::with_global_tokens);
   module.def("tree", masks::tree);
   module.def("dense", masks::dense);
   module.def("bit_rows", masks::bit_rows);

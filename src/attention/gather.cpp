@@ -16,19 +16,38 @@ UnionBounds bounds_of_token(const Call& call) { return {call.mask, 1, call.attn.
 template <class Problem>
 const Kernel& choose_kernel(const Target& target, const Call& call, uint32_t traits = 0) {
   const int64_t longest_sum = call.q.dtype == DType::kFloat16 ? 1 << 15 : 1 << 17;
-  if (size_of(call.k.dtype) == 2 && bounds_of_token(call).visible_keys <= longest_sum) traits |= kPlainGather;
+  const UnionBounds bounds = bounds_of_token(call);
+  if (size_of(call.k.dtype) == 2 && bounds.visible_keys <= longest_sum) traits |= kPlainGather;
+  if (bounds.lists_tiles) traits |= kFineMask;
   if (aliases(call.v, call.k)) traits |= kVAliasesK;
   const auto dim = static_cast<int>(call.k.shape[3]), value_dim = static_cast<int>(call.v.shape[3]);
   return choose_variant<Problem>(target, {compute_type(call.q), dim, value_dim, call.attn.score_mod(), traits});
 }
 
 const Kernel& choose_backward(const Target& target, const Call& call, bool one_sum, bool deterministic) {
-  const bool is_invertible = bounds_of_token(call).lists_tiles && !deterministic;
+  constexpr int kMostSteps = 1 << 15;  // so that the tokens of a part's inverted lists can be counted in an int
+  const UnionBounds bounds = bounds_of_token(call);
+  const bool is_invertible = bounds.lists_tiles && bounds.steps <= kMostSteps && !deterministic;
   return choose_kernel<BackwardProblem>(target, call,
                                         (one_sum ? kAddsDvToDk : 0U) | (is_invertible ? kInvertible : 0U));
 }
 
 bool inverts_lists(const Kernel& kernel) { return (kernel.takes.traits & kInvertible) != 0; }
+
+/// A grid's global queries see every key. They are calls of their own, so that no patch needs room for as many.
+std::vector<Call> sections_of(const Call& call) {
+  std::vector<Call> sections{call};
+  const auto* planned = std::get_if<planning::PlannedLists>(&call.mask);
+  if (planned == nullptr || !planned->grid) return sections;
+  const int length = call.attn.shape.q_len, before = planned->grid->before, end = length - planned->grid->after;
+  sections[0].queries = {before, end};
+  for (const Range queries : {Range{0, before}, Range{end, length}}) {
+    if (queries.empty()) continue;
+    Call& own = sections.emplace_back(call);
+    own.mask = planning::without_lists(planned->within, length), own.queries = queries;
+  }
+  return sections;
+}
 
 class Parts {
  public:
@@ -37,9 +56,9 @@ class Parts {
       : executor_(executor),
         call_(call),
         heads_(call.attn.shape.heads / max(call.attn.shape.kv_heads, call.mask_heads)),
-        grouping_{call.requests, call.mask_heads,
-                  clamp(kernel.q_mask_tiles * kMaskTile / heads_, 1, call.attn.shape.q_len)},
-        bounds_(call.mask, grouping_.tokens, call.attn.shape.kv_len) {
+        tokens_(clamp(kernel.q_mask_tiles * kMaskTile / heads_, 1, call.queries.size())),
+        bounds_(call.mask, tokens_, call.attn.shape.kv_len),
+        grouping_{call.requests, call.mask_heads, tokens_, call.queries, bounds_.patches} {
     require(grouping_.count() < INT32_MAX / 2, "the problem has ", grouping_.count(),
             " tiles, which is too many for one call");
     const int64_t of_sums =
@@ -79,9 +98,9 @@ class Parts {
  private:
   const Executor& executor_;
   const Call& call_;
-  int heads_;
-  Grouping grouping_;
+  int heads_, tokens_;
   UnionBounds bounds_;
+  Grouping grouping_;
   Unions unions_{};
   int united_ = -1;
   std::optional<Inverter> inverter_;
@@ -102,16 +121,16 @@ void renormalise(Executor& executor, const Target& target, const Call& call, con
 }
 
 /// The sums of a gradient; and beside them, those of another that has the same rows.
-GradientSums make_sums(Executor& executor, const Kernel& kernel, bool deterministic, const Tensor& gradient,
+GradientSums make_sums(Executor& executor, int arch, bool deterministic, const Tensor& gradient,
                        const OptionalTensor& other = {}) {
   using Order = GradientSums::Order;
   const bool on_cpu = executor.device().is_cpu(), in_integers = deterministic && !on_cpu;
   const auto width_of = [](const Tensor& x) { return static_cast<int>(round_up(x.shape[3], kMaskTile)); };
   const int64_t heads = gradient.shape[0] * gradient.shape[1];
   GradientSums sums{.mode = in_integers ? GradientSums::Mode::kLargest : GradientSums::Mode::kFloats,
-                    .order = on_cpu                              ? Order::kByColumns
-                             : kernel.arch == 90 && !in_integers ? Order::kByFours
-                                                                 : Order::kByLanes,
+                    .order = on_cpu                       ? Order::kByColumns
+                             : arch == 90 && !in_integers ? Order::kByFours
+                                                          : Order::kByLanes,
                     .width = width_of(gradient) + (other ? width_of(*other) : 0),
                     .value_column = other ? width_of(gradient) : 0,
                     .heads = static_cast<int>(gradient.shape[1]),
@@ -123,15 +142,13 @@ GradientSums make_sums(Executor& executor, const Kernel& kernel, bool determinis
   return sums;
 }
 
-}  // namespace
-
-void attend(Executor& executor, const Target& target, const Call& call, const Tensor& out, const View& lse,
-            bool batch_invariant) {
+void attend_section(Executor& executor, const Target& target, const Call& call, const Tensor& out, const View& lse,
+                    bool batch_invariant) {
   const Kernel& kernel = choose_kernel<ForwardProblem>(target, call);
   Parts parts(executor, call, kernel);
   Results results{View(out), lse, static_cast<int>(out.shape[3]),
-                  batch_invariant ? 1 : splits_for(target, kernel, parts)};
-  const int64_t rows = out.elements() / results.dim;
+                  batch_invariant ? 1 : splits_for(target, kernel, parts), call.queries};
+  const int64_t rows = out.shape[0] * out.shape[1] * call.queries.size();
   if (results.splits > 1) {
     results.values = executor.scratch<float>(rows * results.splits * (results.dim + 2));
     results.sums = reinterpret_cast<SoftmaxState*>(results.values + rows * results.splits * results.dim);
@@ -140,27 +157,66 @@ void attend(Executor& executor, const Target& target, const Call& call, const Te
   if (results.splits > 1) combine_splits(executor, call.attn, results, rows);
 }
 
+/// One section's share of a backward pass.
+class BackwardSection {
+ public:
+  BackwardSection(Executor& executor, const Target& target, const Call& call, const Gradients& gradients)
+      : executor_(executor),
+        target_(target),
+        call_(call),
+        gradients_(gradients),
+        kernel_(choose_backward(target, call, !gradients.dv, gradients.deterministic)),
+        parts_(executor, call, kernel_) {}
+
+  int arch() const { return kernel_.arch; }
+
+  /// A deterministic pass calls it twice (attention/gradient_sums.h).
+  void add_to(const GradientSums& sums, RowStatistics* statistics) {
+    const bool is_first = sums.mode != GradientSums::Mode::kIntegers, inverts = inverts_lists(kernel_);
+    Tensor own_dq = gradients_.dq;
+    own_dq.data =
+        static_cast<std::byte*>(own_dq.data) + call_.queries.begin * own_dq.strides[2] * size_of(own_dq.dtype);
+    own_dq.shape[2] = call_.queries.size();
+    GradientSums dq_sums = inverts ? make_sums(executor_, arch(), false, own_dq) : GradientSums{};
+    dq_sums.first_token = call_.queries.begin;
+    int* any_huge = inverts ? executor_.zeroed_scratch<int>(1) : nullptr;
+    parts_.for_each([&](const Inputs& inputs) {
+      if (is_first) renormalise(executor_, target_, call_, inputs, statistics, any_huge);
+      run(executor_, target_, kernel_,
+          BackwardProblem{inputs, gradients_.d_out, gradients_.dq, statistics, sums,
+                          is_first ? gradients_.d_bias : View(), parts_.invert(inputs), dq_sums, any_huge});
+    });
+    if (inverts) write_sums(executor_, dq_sums, 0, own_dq);
+  }
+
+ private:
+  Executor& executor_;
+  const Target& target_;
+  const Call& call_;
+  const Gradients& gradients_;
+  const Kernel& kernel_;
+  Parts parts_;
+};
+
+}  // namespace
+
+void attend(Executor& executor, const Target& target, const Call& call, const Tensor& out, const View& lse,
+            bool batch_invariant) {
+  for (const Call& section : sections_of(call)) attend_section(executor, target, section, out, lse, batch_invariant);
+}
+
 void attend_backward(Executor& executor, const Target& target, const Call& call, RowStatistics* statistics,
                      const Gradients& gradients) {
-  const Kernel& kernel = choose_backward(target, call, !gradients.dv, gradients.deterministic);
-  Parts parts(executor, call, kernel);
-  GradientSums sums = make_sums(executor, kernel, gradients.deterministic, gradients.dk, gradients.dv);
-  const GradientSums dq_sums =
-      inverts_lists(kernel) ? make_sums(executor, kernel, false, gradients.dq) : GradientSums{};
-  int* any_huge = inverts_lists(kernel) ? executor.zeroed_scratch<int>(1) : nullptr;
-  const auto pass = [&](const Inputs& inputs, const View& d_bias) {
-    run(executor, target, kernel,
-        BackwardProblem{inputs, gradients.d_out, gradients.dq, statistics, sums, d_bias, parts.invert(inputs), dq_sums,
-                        any_huge});
-  };
-  parts.for_each([&](const Inputs& inputs) {
-    renormalise(executor, target, call, inputs, statistics, any_huge), pass(inputs, gradients.d_bias);
-  });
+  const std::vector<Call> calls = sections_of(call);
+  std::vector<BackwardSection> sections;
+  int arch = 0;
+  for (const Call& own : calls) arch = max(arch, sections.emplace_back(executor, target, own, gradients).arch());
+  GradientSums sums = make_sums(executor, arch, gradients.deterministic, gradients.dk, gradients.dv);
+  for (BackwardSection& section : sections) section.add_to(sums, statistics);
   if (sums.mode == GradientSums::Mode::kLargest) {
     sums.mode = GradientSums::Mode::kIntegers;
-    parts.for_each([&](const Inputs& inputs) { pass(inputs, {}); });
+    for (BackwardSection& section : sections) section.add_to(sums, statistics);
   }
-  if (inverts_lists(kernel)) write_sums(executor, dq_sums, 0, gradients.dq);
   write_sums(executor, sums, 0, gradients.dk);
   if (gradients.dv) write_sums(executor, sums, sums.value_column, *gradients.dv);
 }
@@ -181,15 +237,20 @@ void weigh_entries(Executor& executor, const Target& target, const Call& call, R
 }
 
 Forecast forecast(Executor& executor, const Target& target, const Call& call) {
-  const Kernel& kernel = choose_kernel<ForwardProblem>(target, call);
-  Parts parts(executor, call, kernel);
   StepCounts counts{}, *on_device = executor.zeroed_scratch<StepCounts>(1);
-  parts.for_each([&](const Inputs& inputs) {
-    count_steps(executor, inputs.call, kernel.skips_together < kernel.q_mask_tiles, on_device);
-  });
+  int head_sets = 1;
+  for (const Call& section : sections_of(call)) {
+    const Kernel& kernel = choose_kernel<ForwardProblem>(target, section);
+    Parts parts(executor, section, kernel);
+    head_sets = parts.head_sets();
+    parts.for_each([&](const Inputs& inputs) {
+      count_steps(executor, inputs.call, kernel.skips_together < kernel.q_mask_tiles, on_device);
+    });
+  }
   executor.download(&counts, on_device, sizeof(counts));
-  counts.steps *= parts.head_sets(), counts.visible_pairs *= parts.head_sets();
-  return {kernel, choose_backward(target, call, aliases(call.v, call.k), false), counts};
+  counts.steps *= head_sets, counts.visible_pairs *= head_sets;
+  return {choose_kernel<ForwardProblem>(target, call), choose_backward(target, call, aliases(call.v, call.k), false),
+          counts};
 }
 
 }  // namespace anymask::gather

@@ -17,6 +17,8 @@ struct Call {
   decode::PageTable pages;
   Descales descales;
   Tensor q, k, v;
+  /// The rows of q that it is for.
+  Range queries = {0, attn.shape.q_len};
 };
 
 void attend(Executor& executor, const Target& target, const Call& call, const Tensor& out, const View& lse,

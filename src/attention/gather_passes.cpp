@@ -9,10 +9,11 @@ struct CombineRow {
   using Workers = Team<kPassThreads>;
   Results results;
   ScoreOptions options;
-  int heads, q_len;
+  int heads;
 
   ANYMASK_HD void operator()(int64_t row) const {
-    const Index4 at(row, heads, q_len);
+    Index4 at(row, heads, results.queries.size());
+    at.c += results.queries.begin;
     const SoftmaxState* parts = results.sums + row * results.splits;
     SoftmaxState all{-kInfinity, 0};
     for (int split = 0; split < results.splits; ++split) all.max = fmaxf(all.max, parts[split].max);
@@ -177,7 +178,7 @@ struct CountSteps {
 }  // namespace
 
 void combine_splits(const Executor& executor, const AttentionParams& attn, const Results& results, int64_t rows) {
-  for_each(executor, rows, CombineRow{results, attn.score_options, attn.shape.heads, attn.shape.q_len});
+  for_each(executor, rows, CombineRow{results, attn.score_options, attn.shape.heads});
 }
 
 void write_sums(const Executor& executor, const GradientSums& sums, int first_column, const Tensor& gradient) {

@@ -40,7 +40,9 @@ struct Params {
   ANYMASK_HD int token(const WorkTile& work, int row) const { return max(min(row, work.rows.end - 1), 0) / heads; }
 
   ANYMASK_HD Pair pair(const WorkTile& work, int row, int key = 0) const {
-    const int own = max(min(row, work.rows.end - 1), 0), query = work.first_token + own / heads;
+    const int own = max(min(row, work.rows.end - 1), 0);
+    const int query =
+        unions.queries != nullptr ? unions.queries_of(work.index)[own / heads] : work.first_token + own / heads;
     return {work.batch, work.entry, work.first_head + own % heads, query, key, query + work.shift - key};
   }
 
@@ -109,11 +111,14 @@ struct Results {
   View out, lse;
   int dim;
   int splits;
+  /// The rows of q that have partial results.
+  Range queries;
   SoftmaxState* sums;  // [row of q, split]
   float* values;       // [row of q, split, column]
 
   ANYMASK_HD int64_t place(const Params& call, const Pair& row, int split) const {
-    return (int64_t{call.attn.batch_head(row.entry, row.head)} * call.attn.shape.q_len + row.query) * splits + split;
+    return (int64_t{call.attn.batch_head(row.entry, row.head)} * queries.size() + row.query - queries.begin) * splits +
+           split;
   }
 
   /// Ends a row, and gives what its sum of values must be multiplied by. One thread `leads`, and writes.

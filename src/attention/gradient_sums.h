@@ -27,9 +27,11 @@ struct GradientSums {
   /// CPU threads that share a KV head each have a copy of their own, this many rows apart.
   int copies;
   int64_t rows;
+  /// The token that has a head's first row.
+  int first_token = 0;
 
   ANYMASK_HD int64_t row(int batch, int head, int token) const {
-    return (int64_t{batch} * heads + head) * length + token;
+    return (int64_t{batch} * heads + head) * length + token - first_token;
   }
 
   static constexpr int kRun = 16;

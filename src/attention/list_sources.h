@@ -39,6 +39,8 @@ struct PlannedPart {
     return in_band & tokens_of(visited.begin, visited.size());
   }
 
+  ANYMASK_HD bool shows(const Place& at, int token, int key) const { return plan.shows(head(at), token, key); }
+
   ANYMASK_HD KeyBits bits(const Place& at, int token, int column, Range keys) const {
     const MaskRef ref = plan.is_planned() ? plan.planned_ref(head(at), token / kMaskTile, column) : kFullRef;
     if (ref != kUnstoredRef) return plan.row_bits(ref, token % kMaskTile) & bits_of(keys, column);

@@ -1,5 +1,6 @@
 #include "attention/unite_lists.h"
 
+#include "attention/unite_grid.h"
 #include "attention/unite_keys.h"
 #include "attention/unite_tiles.h"
 
@@ -21,6 +22,12 @@ PagedPart as_part(const DirectPart& part, int /*mask_heads*/) { return {part}; }
 
 UnionBounds::UnionBounds(const ListedMask& mask, int tokens, int kv_len) {
   const auto measure = [&](const auto& own) {
+    if (own.grid) {
+      patches = planning::choose_patches(*own.grid, tokens);
+      lists_tiles = false, lists = 1, visible_keys = patches.most_keys();
+      steps = static_cast<int>(ceil_div(visible_keys, kMaskTile));
+      return;
+    }
     const int64_t listed = min<int64_t>(int64_t{own.lists.entries} * own.lists.kv_size, kv_len);
     lists_tiles = own.lists.kv_size % kMaskTile == 0 && has_only_bands(own);
     lists = tokens % own.lists.q_size == 0 && mask.index() == 0 ? tokens / own.lists.q_size
@@ -35,7 +42,9 @@ UnionBounds::UnionBounds(const ListedMask& mask, int tokens, int kv_len) {
 
 int64_t union_bytes(const UnionBounds& bounds, int tokens) {
   const size_t of_keys = kMaskTile * sizeof(int) + tokens * sizeof(KeyBits);
-  return static_cast<int64_t>(sizeof(Union) + bounds.steps * (bounds.lists_tiles ? sizeof(UnitedTile) : of_keys));
+  const size_t of_patch = bounds.patches.sides[0] > 0 ? tokens * sizeof(int) + bounds.steps * sizeof(uint16_t) : 0;
+  return static_cast<int64_t>(sizeof(Union) + bounds.steps * (bounds.lists_tiles ? sizeof(UnitedTile) : of_keys) +
+                              of_patch);
 }
 
 Unions allocate_unions(Executor& executor, const UnionBounds& bounds, int tokens, int count) {
@@ -48,11 +57,22 @@ Unions allocate_unions(Executor& executor, const UnionBounds& bounds, int tokens
     unions.keys = reinterpret_cast<int*>(unions.unions + count);
     unions.words = reinterpret_cast<KeyBits*>(unions.keys_of(count));
   }
+  if (bounds.patches.sides[0] > 0) {
+    unions.queries = reinterpret_cast<int*>(unions.words_of(count, 0));
+    unions.states = reinterpret_cast<uint16_t*>(unions.queries_of(count));
+  }
   return unions;
 }
 
 void unite_lists(const Executor& executor, const ListedMask& mask, const Grouping& grouping, int heads, int first,
                  const Unions& unions) {
+  if (const auto* planned = std::get_if<planning::PlannedLists>(&mask); planned != nullptr && planned->grid) {
+    const auto unite = [&]<class Part>(const Part& within) {
+      for_each(executor, unions.count, UniteGrid<Part>{unions, grouping, first, within});
+    };
+    return is_band(planned->within) ? unite(BandPart{planned->within.bands})
+                                    : unite(as_part(planned->within, grouping.mask_heads));
+  }
   // A few long lists would leave most of a GPU idle under small teams.
   constexpr int kLargeTeam = 1024, kFewUnions = 512;
   const auto unite = [&](const auto& own) {

@@ -5,6 +5,7 @@
 
 #include "attention/paged_kv.h"
 #include "plan/lists.h"
+#include "plan/patches.h"
 #include "plan/unions.h"
 
 namespace anymask::gather {
@@ -22,10 +23,14 @@ struct Grouping {
   decode::Requests requests;
   int mask_heads;
   Divisor tokens;
+  /// Without offsets, it may be for only some rows of q; or for the patches of a grid.
+  Range queries = {0, requests.bands.q_len};
+  planning::Patches patches = {};
   /// With offsets, only the device knows where requests end. Each is then allowed one union that is not full, and those
   /// that are not needed have no tokens.
-  Divisor per_head = requests.q_offsets ? requests.bands.q_len / tokens + requests.count()
-                                        : ceil_div(requests.bands.q_len, int{tokens});
+  Divisor per_head = requests.q_offsets     ? requests.bands.q_len / tokens + requests.count()
+                     : patches.sides[0] > 0 ? static_cast<int>(patches.count())
+                                            : ceil_div(queries.size(), int{tokens});
 
   struct Place {
     decode::Request request;
@@ -46,8 +51,9 @@ struct Grouping {
       request = nth(n), within = max(within - start(n), 0);
     }
     const decode::Request own = requests.at(request);
-    const int first = min(within * tokens, own.q_len);
-    return {own, head % mask_heads, {first, min(first + tokens, own.q_len)}};
+    const int end = min(own.q_len, queries.end),
+              first = static_cast<int>(min<int64_t>(queries.begin + int64_t{within} * tokens, end));
+    return {own, head % mask_heads, {first, min(first + tokens, end)}};
   }
 };
 
@@ -58,6 +64,8 @@ struct UnionBounds {
   int lists, steps;
   /// The most keys that a token sees.
   int64_t visible_keys;
+  /// Its sides are 0 unless the mask has a grid.
+  planning::Patches patches{};
 
   UnionBounds(const ListedMask& mask, int tokens, int kv_len);
 };

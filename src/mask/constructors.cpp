@@ -9,7 +9,6 @@ namespace anymask::masks {
 namespace {
 
 using mask::Lengths;
-
 using mask::Operand;
 
 Mask of_kind(mask::Kind kind) { return mask::make_mask(std::move(kind)); }
@@ -228,26 +227,6 @@ Mask indices(const Tensor& chosen, int64_t q_size, int64_t kv_size) {
   };
   return named_direct(of_kind(kind), text("indices(", chosen, ", ", size_text(q_size, kv_size), ")"),
                       {{"chosen", padded, kind.batch, kind.heads}}, check);
-}
-
-Mask neighborhood(const std::vector<int64_t>& shape, const std::vector<int64_t>& radius) {
-  require(!shape.empty() && shape.size() <= 3, "shape is ", shape, ", but must have 1 to 3 axes");
-  require(radius.size() == shape.size(), "radius is ", radius, ", but must have one entry for each axis of ", shape);
-  Mask result;
-  int64_t tokens = 1;
-  for (auto axis = std::ssize(shape) - 1; axis >= 0; --axis) {
-    const int64_t size = at_least(1, "a size in shape", shape[axis]), reach = at_least(0, "radius", radius[axis]);
-    require(tokens * size <= kMaxLength, "shape ", shape, " has more than ", kMaxLength, " tokens");
-    result =
-        result & of_kind(mask::GridAxis{static_cast<int>(tokens), static_cast<int>(size), static_cast<int>(reach)});
-    tokens *= size;
-  }
-  const auto check = [=](const Lengths& lengths) {
-    require(!lengths.exact || (lengths.queries == tokens && lengths.keys == tokens), "the mask's shape ", shape,
-            " has ", tokens, " tokens, but there are ", lengths.queries, " queries and ", lengths.keys,
-            " keys; use select for a part of the grid");
-  };
-  return named(result, text("neighborhood(", shape, ", ", radius, ")"), {}, check);
 }
 
 Mask tree(const Tensor& parents, const OptionalTensor& sizes) {

@@ -32,27 +32,36 @@ struct Selection {
 struct WithinSegments {
   Segments segments;
 
-  ANYMASK_HD Token query(Token token) const {
-    const int segment = segments.find(segments.q_offsets, token);
-    if (segment < 0) return nowhere(token);
-    const Range queries = Segments::tokens(segments.q_offsets, token.batch, segment, token.q_len);
-    token.kv_len = Segments::tokens(segments.kv_offsets, token.batch, segment, token.kv_len).size();
-    token.q_len = queries.size();
-    token.index -= queries.begin;
-    return token;
-  }
+  ANYMASK_HD Token query(Token token) const { return enter(token, false); }
+  ANYMASK_HD Token key(Token token) const { return enter(token, true); }
 
-  ANYMASK_HD Token key(Token token) const {
-    const int segment = segments.find(segments.kv_offsets, token);
-    if (segment < 0) return nowhere(token);
-    token.index -= Segments::tokens(segments.kv_offsets, token.batch, segment, token.index).begin;
-    return token;
+ private:
+  ANYMASK_HD Token enter(Token token, bool is_key) const {
+    const int segment = segments.find(is_key ? segments.kv_offsets : segments.q_offsets, token);
+    if (segment < 0) return {token.batch, token.head, token.heads, -1, token.q_len, token.kv_len};
+    const Range queries = Segments::tokens(segments.q_offsets, token.batch, segment, token.q_len);
+    const Range keys = Segments::tokens(segments.kv_offsets, token.batch, segment, token.kv_len);
+    const int index = token.index - (is_key ? keys.begin : queries.begin);
+    return {token.batch, token.head, token.heads, index, queries.size(), keys.size()};
+  }
+};
+
+/// The tokens that are not global.
+struct BetweenGlobals {
+  GlobalTokens globals;
+
+  ANYMASK_HD Token query(Token token) const { return enter(token, token.q_len); }
+  ANYMASK_HD Token key(Token token) const { return enter(token, token.kv_len); }
+
+  /// How many there are among so many tokens.
+  ANYMASK_HD int count(int64_t length) const {
+    return static_cast<int>(max<int64_t>(length - globals.before - globals.after, 0));
   }
 
  private:
-  ANYMASK_HD static Token nowhere(Token token) {
-    token.index = -1;
-    return token;
+  ANYMASK_HD Token enter(Token token, int length) const {
+    const int index = globals.has(token.index, length) ? -1 : token.index - globals.before;
+    return {token.batch, token.head, token.heads, index, count(token.q_len), count(token.kv_len)};
   }
 };
 
@@ -78,6 +87,6 @@ struct Permuted {
   ANYMASK_HD Token key(Token token) const { return query(token); }
 };
 
-using IndexMap = std::variant<Selection, WithinSegments, ByDepth, Permuted>;
+using IndexMap = std::variant<Selection, WithinSegments, BetweenGlobals, ByDepth, Permuted>;
 
 }  // namespace anymask::mask

@@ -14,6 +14,7 @@
 #include "anymask/mask.h"
 #include "core/portability.h"
 #include "core/view.h"
+#include "mask/grid.h"
 #include "mask/packed_layout.h"
 #include "mask/tree.h"
 
@@ -36,7 +37,7 @@ struct Span {
   ANYMASK_HD bool contains(uint32_t coordinate) const { return coordinate - first < count; }
 };
 
-/// A query or a key, in the sequence that the kind speaks of. Within segments, keys do not know the lengths.
+/// A query or a key, in the sequence that the kind speaks of.
 struct Token {
   int batch, head, heads;
   int index, q_len, kv_len;
@@ -164,15 +165,25 @@ struct Interval : KeysByIndex {
   }
 };
 
-/// Nearness along one axis of a row-major grid.
-struct GridAxis {
-  int stride, size, radius;
+/// A window along one axis of a grid. Coordinates run through one line after the other.
+struct GridAxis : GridWindow {
+  ANYMASK_HD int along(Token token) const { return token.index / stride % size; }
+  ANYMASK_HD int64_t line_start(Token token) const { return int64_t{along(token) % dilation} * line_length(0); }
 
-  ANYMASK_HD uint32_t coordinate(Token key) const { return key.index / stride % size; }
+  ANYMASK_HD uint32_t coordinate(Token key) const { return line_start(key) + along(key) / dilation; }
   ANYMASK_HD Span span(Token query) const {
-    const int64_t own = coordinate(query);
-    return Span::between(own - radius, own + radius + 1);
+    const Range places = around(along(query) / dilation, line_length(along(query) % dilation));
+    return Span::between(line_start(query) + places.begin, line_start(query) + places.end);
   }
+};
+
+/// The pairs in which either token is among the first or the last few.
+struct GlobalTokens {
+  int before, after;
+
+  ANYMASK_HD bool has(int index, int length) const { return index < before || index >= length - after; }
+  ANYMASK_HD uint32_t coordinate(Token key) const { return has(key.index, key.kv_len) ? 0 : 1; }
+  ANYMASK_HD Span span(Token query) const { return {0, has(query.index, query.q_len) ? 2U : 1U}; }
 };
 
 /// What the planner needs to read a table: entry (row, column) is element `row + column * column_stride`.
@@ -286,7 +297,7 @@ struct Lists {
   }
 };
 
-using Kind = std::variant<Window, Chunks, Limits, ValidKeys, SameId, Segments, Interval, GridAxis, Blocks, BitRows,
-                          Packed, PositionRuns, Function, Lists, Tree>;
+using Kind = std::variant<Window, Chunks, Limits, ValidKeys, SameId, Segments, Interval, GridAxis, GlobalTokens, Blocks,
+                          BitRows, Packed, PositionRuns, Function, Lists, Tree>;
 
 }  // namespace anymask::mask

@@ -20,7 +20,9 @@ Node::Node(Value given) : value(std::move(given)) {
   size = static_cast<int>(total);
   if (const auto* call = std::get_if<Call>(&value)) {
     joins_lists = std::get_if<Lists>(root_as<Kind>(call->operand)) != nullptr;
-  } else if (std::holds_alternative<Join>(value)) {
+    joins_grid = call->grid.has_value();
+  } else if (const auto* join = std::get_if<Join>(&value)) {
+    joins_grid = join->is_and && std::ranges::any_of(operands(), mask::joins_grid);
     joins_lists = std::ranges::any_of(operands(), mask::joins_lists);
   }
 }
@@ -54,6 +56,18 @@ std::span<const Mask> Node::operands() const {
     }
   };
   return std::visit(below, value);
+}
+
+Mask of_grid(const Grid& grid) {
+  Mask windows = make_mask(GridAxis{grid.axes[Grid::kAxes - 1]});
+  for (int axis = Grid::kAxes - 2; axis >= 0; --axis) {
+    if (grid.axes[axis].size > 1) windows = windows & make_mask(GridAxis{grid.axes[axis]});
+  }
+  return grid.before + grid.after > 0 ? with_globals(windows, {grid.before, grid.after}) : windows;
+}
+
+Mask with_globals(const Mask& inner, GlobalTokens globals) {
+  return make_mask(globals) | make_mask(Mapped{BetweenGlobals{globals}, inner});
 }
 
 Mask read_outermost(const Mask& mask) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -51,6 +52,8 @@ struct Call {
   bool is_direct = false;
   /// Its operand speaks of the caller's own tokens, whatever selections lie above it.
   bool reads_outermost = false;
+  /// If it is a window on a grid and no more, which attention can follow in patches (plan/patches.h).
+  std::optional<Grid> grid = {};
 };
 
 /// The most terms and negations in a mask, counting each as often as it is used; and the most nested selections.
@@ -71,6 +74,8 @@ struct Node {
   int size = 0, nesting = 0;
   /// Whether it is a call of `indices`, or has one with only & and | between.
   bool joins_lists = false;
+  /// Whether it is a call that has a grid, or has one with only & between.
+  bool joins_grid = false;
 };
 
 inline Mask make_mask(Node::Value value) { return Mask(std::make_shared<const Node>(std::move(value))); }
@@ -79,6 +84,12 @@ inline Mask make_mask(Node::Value value) { return Mask(std::make_shared<const No
 Mask read_outermost(const Mask& mask);
 
 inline bool joins_lists(const Mask& mask) { return mask.node() != nullptr && mask.node()->joins_lists; }
+
+inline bool joins_grid(const Mask& mask) { return mask.node() != nullptr && mask.node()->joins_grid; }
+
+/// A grid in the kinds of kinds.h.
+Mask of_grid(const Grid& grid);
+Mask with_globals(const Mask& inner, GlobalTokens globals);
 
 /// The mask's root, if that is a `T`.
 template <class T>

@@ -19,7 +19,9 @@ std::vector<mask::GridAxis> grid_of(const LoweredMask& lowered) {
   for (const LoweredTerm& leaf : lowered.terms) {
     const auto* axis = std::get_if<mask::GridAxis>(&leaf.kind);
     const auto [negated, joins, ands] = leaf.instruction;
-    if (axis == nullptr || axis->stride != stride || negated || ands != low_bits(joins)) return {};
+    if (axis == nullptr || axis->stride != stride || axis->edge != mask::GridWindow::Edge::kCut || negated ||
+        ands != low_bits(joins))
+      return {};
     axes.push_back(*axis);
     stride *= axis->size;
   }
@@ -28,7 +30,7 @@ std::vector<mask::GridAxis> grid_of(const LoweredMask& lowered) {
 
 /// How much of an axis a mask tile's queries reach, if mask tiles are `side` long on it.
 int64_t reach(const mask::GridAxis& axis, int64_t side) {
-  return std::min<int64_t>(axis.size, side + 2 * round_up(int64_t{axis.radius}, side));
+  return std::min<int64_t>(axis.size, side + 2 * round_up(int64_t{axis.left}, side));
 }
 
 }  // namespace
@@ -42,6 +44,14 @@ bool has_fine_blocks(const LoweredMask& lowered, Major side) {
     return false;
   };
   return std::ranges::any_of(lowered.terms, [&](const LoweredTerm& leaf) { return std::visit(is_fine, leaf.kind); });
+}
+
+int64_t partial_tiles_in_squares(const LoweredMask& lowered) {
+  constexpr int kSide = mask::TokenPermutation::kSide;
+  int64_t tiles = ceil_div(lowered.bands.q_len, kMaskTile), axis = 0;
+  for (const mask::GridAxis& own : grid_of(lowered))
+    tiles *= axis++ < 2 ? ceil_div(reach(own, kSide), kSide) : reach(own, 1);
+  return tiles;
 }
 
 mask::TokenPermutation choose_permutation(const LoweredMask& lowered) {

@@ -14,6 +14,9 @@ bool has_fine_blocks(const LoweredMask& lowered, Major side);
 /// whole tokens is never permuted, since tokens outside its valid ranges might come to lie inside.
 mask::TokenPermutation choose_permutation(const LoweredMask& lowered);
 
+/// At most so many mask tiles are partial under that permutation.
+int64_t partial_tiles_in_squares(const LoweredMask& lowered);
+
 /// The same mask, asked about its tokens in the permuted order.
 LoweredMask permuted(LoweredMask lowered, mask::TokenPermutation permutation);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "plan/granularity.h"
+#include "plan/patches.h"
 #include "plan/planner.h"
 #include "plan/prepare_kinds.h"
 
@@ -15,12 +17,13 @@ struct TakenApart {
   bool is_bounded = true;
 };
 
-/// Goes down the joins to the first call of `indices`, and then gathers their other operands on the way back up.
-TakenApart take_apart(const Mask& root) {
+/// Goes down the joins to the first call that `leads_to_call`, and then gathers their other operands on the way back
+/// up.
+TakenApart take_apart(const Mask& root, bool (*leads_to_call)(const Mask&)) {
   std::vector<std::pair<const mask::Join*, const Mask*>> path;
   const Mask* own = &root;
   while (const auto* join = mask::root_as<mask::Join>(*own)) {
-    own = &*std::ranges::find_if(join->operands, mask::joins_lists);
+    own = &*std::ranges::find_if(join->operands, leads_to_call);
     path.emplace_back(join, own);
   }
   TakenApart parts{*own};
@@ -83,11 +86,31 @@ Mask as_mask(Executor& executor, const PlanView& plan) {
   return of_kind(mask::Blocks{View(visible), {plan.batch, plan.heads, q_len, kv_len}, 1, 1});
 }
 
+LoweredMask lower_around_grid(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths) {
+  LoweredMask whole = lower_mask(mask, shape, kv_lengths);
+  const TakenApart parts = take_apart(mask, mask::joins_grid);
+  const mask::Grid grid = mask::root_as<mask::Call>(parts.call)->grid.value();
+  // TMA reads squares in place, which is faster still while the bit pool holds them.
+  const bool has_squares = choose_permutation(whole) && partial_tiles_in_squares(whole) <= make_layout(whole).capacity;
+  const bool moves_its_end = kv_lengths && grid.after > 0;
+  if (has_squares || moves_its_end || !gains_from_patches(grid)) return whole;
+
+  const auto around = std::make_shared<LoweredLists>(
+      LoweredLists{{kNoLists, lower_mask(parts.within, shape, kv_lengths), {}, 0, true, false, grid}});
+  if (!around->within.terms.empty()) around->whole = whole;
+  return {.bands = {shape.q_len, shape.kv_len},
+          .batch = whole.batch,
+          .heads = whole.heads,
+          .operands = whole.operands,
+          .lists = around};
+}
+
 }  // namespace
 
 LoweredMask lower_around_lists(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths) {
-  if (!mask::joins_lists(mask)) return lower_mask(mask, shape, kv_lengths);
-  const TakenApart parts = take_apart(mask);
+  if (!mask::joins_lists(mask))
+    return (mask::joins_grid(mask) ? lower_around_grid : lower_mask)(mask, shape, kv_lengths);
+  const TakenApart parts = take_apart(mask, mask::joins_lists);
   // A tree changes what every window of its mask means, so both parts must have it.
   if (parts.beside && has<mask::Tree>(parts.within) != has<mask::Tree>(*parts.beside))
     return lower_mask(mask, shape, kv_lengths);
@@ -116,7 +139,7 @@ LoweredMask lower_around_lists(const Mask& mask, const Shape& shape, const Optio
 ListsLayout::ListsLayout(const LoweredLists& lowered) : AroundLists(lowered.map(make_layout)) { lists.chosen = {}; }
 
 Tensor ListsLayout::copy_in(void* storage) const {
-  const size_t before = within.bytes + (beside ? beside->bytes : 0);
+  const size_t before = within.bytes + other_bytes();
   return {static_cast<std::byte*>(storage) + before,
           DType::kInt32,
           {},
@@ -125,26 +148,30 @@ Tensor ListsLayout::copy_in(void* storage) const {
 
 size_t ListsLayout::bytes() const {
   const size_t entries = static_cast<size_t>(lists.batch) * lists.heads * lists.rows * lists.entries;
-  return within.bytes + (beside ? beside->bytes : 0) + entries * sizeof(int32_t);
+  return within.bytes + other_bytes() + entries * sizeof(int32_t);
 }
 
 void ListsLayout::build(Executor& executor, const LoweredLists& lowered, void* storage) const {
   planning::build(executor, lowered.within, within, storage);
-  if (beside && lowered.beside)
-    planning::build(executor, *lowered.beside, *beside, static_cast<std::byte*>(storage) + within.bytes);
+  std::byte* other = static_cast<std::byte*>(storage) + within.bytes;
+  if (beside && lowered.beside) planning::build(executor, *lowered.beside, *beside, other);
+  if (whole && lowered.whole) planning::build(executor, *lowered.whole, *whole, other);
   copy_lists(executor, lowered.lists, static_cast<int32_t*>(copy_in(storage).data));
 }
 
 PlannedLists ListsLayout::view(void* storage) const {
-  PlannedLists planned{lists, within.divide(storage).view, {}, beside_keys, is_bounded, is_alone};
+  auto* next = static_cast<std::byte*>(storage);
+  PlannedLists planned =
+      map([&](const Layout& part) { return part.divide(&part == &within ? next : next + within.bytes).view; });
   planned.lists.chosen = View(copy_in(storage));
-  if (beside) planned.beside = beside->divide(static_cast<std::byte*>(storage) + within.bytes).view;
   return planned;
 }
 
 PlanView plan_in_tiles(Executor& executor, const PlannedLists& planned) {
+  if (planned.whole) return *planned.whole;
   const PlanView &within = planned.within, &beside = planned.beside ? *planned.beside : within;
-  Mask mask = mask::make_mask(planned.lists) & as_mask(executor, within);
+  Mask mask =
+      (planned.grid ? mask::of_grid(*planned.grid) : mask::make_mask(planned.lists)) & as_mask(executor, within);
   if (planned.beside) mask = mask | as_mask(executor, beside);
   LoweredMask lowered = lower_mask(mask, {1, 1, 1, within.bands.q_len, within.bands.kv_len}, {});
   for (const int batch : {planned.lists.batch, within.batch, beside.batch}) {

@@ -5,6 +5,8 @@
 //
 // where the other two are ordinary masks, and most often bands. A plan keeps theirs, and a copy of the lists. What
 // kernels follow is made from those in each call (plan/unions.h), since it depends on how the heads share their keys.
+//
+// A window on a grid (plan/patches.h) is followed in the same way, as `grid & within`.
 #pragma once
 
 #include <optional>
@@ -26,10 +28,15 @@ struct AroundLists {
   bool is_bounded;
   /// Whether the other parts have no lists of their own. Those are planned as tables.
   bool is_alone = true;
+  /// If there is one, it takes the place of the lists.
+  std::optional<mask::Grid> grid = {};
+  /// The whole mask, where there is a grid and `within` is more than a band. It serves what needs a plan in tiles.
+  std::optional<Part> whole = {};
 
   template <class Change>
   auto map(Change change) const {
-    AroundLists<decltype(change(within))> changed{lists, change(within), {}, beside_keys, is_bounded, is_alone};
+    AroundLists<decltype(change(within))> changed{lists, change(within), {}, beside_keys, is_bounded, is_alone, grid};
+    if (whole) changed.whole = change(*whole);
     if (beside) changed.beside = change(*beside);
     return changed;
   }
@@ -38,7 +45,7 @@ struct AroundLists {
 struct LoweredLists : AroundLists<LoweredMask> {};
 using PlannedLists = AroundLists<PlanView>;
 
-/// The storage holds the plan of `within`, that of `beside`, and the lists as contiguous int32.
+/// The storage holds the plan of `within`, that of `beside` or `whole`, and the lists as contiguous int32.
 struct ListsLayout : AroundLists<Layout> {
   explicit ListsLayout(const LoweredLists& lowered);
 
@@ -47,16 +54,20 @@ struct ListsLayout : AroundLists<Layout> {
   PlannedLists view(void* storage) const;
 
  private:
+  size_t other_bytes() const { return (beside ? beside->bytes : 0) + (whole ? whole->bytes : 0); }
   Tensor copy_in(void* storage) const;
 };
 
-/// As `lower_mask`, but for attention and its plans. It takes the mask apart if only & and | lie above its lists.
+/// As `lower_mask`, but for attention and its plans. It takes the mask apart if only & and | lie above its lists, or
+/// only & above a grid that gains from it.
 LoweredMask lower_around_lists(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths);
+
+inline const mask::Lists kNoLists{{}, 1, 1, 0, 0, 1, kMaskTile};
 
 /// A mask that has no lists, in the same form. That is how it reaches the kernels that take the widest heads.
 template <class Part>
 AroundLists<Part> without_lists(const Part& part, int kv_len) {
-  return {{{}, 1, 1, 0, 0, 1, kMaskTile}, part, part, kv_len, true};
+  return {kNoLists, part, part, kv_len, true};
 }
 
 /// The mask's plan in tiles after all, in scratch memory. It takes a flag for each block that a list might name; and

@@ -105,6 +105,8 @@ class Lowering {
     place.tree = find_tree(node.operand);
     if (const auto* selection = std::get_if<mask::Selection>(&node.how)) {
       place.lengths = {selection->length, selection->length};
+    } else if (const auto* between = std::get_if<mask::BetweenGlobals>(&node.how)) {
+      place.lengths = {between->count(place.lengths.queries), between->count(place.lengths.keys), place.lengths.exact};
     } else {
       place.lengths.exact = false;
     }

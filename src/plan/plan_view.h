@@ -144,6 +144,14 @@ struct PlanView {
     return bits;
   }
 
+  /// One pair of a mask that is more than a band.
+  ANYMASK_HD bool shows(int mask_head, int query, int key) const {
+    const MaskRef ref = planned_ref(mask_head, query / kMaskTile, key / kMaskTile);
+    if (ref < 0) return ref == kUnstoredRef ? program.shows(mask_head, query, key) : ref == kFullRef;
+    const int row = query % kMaskTile, column = key % kMaskTile;
+    return (stored(ref)[word_of(row, column)] >> bit_of(row, column) & 1) != 0;
+  }
+
   /// Computes a thread's word of a mask tile that only the band cuts, or that is unstored; or of its transpose.
   template <Major kMajor>
   ANYMASK_HD uint32_t evaluate(const HeadMask& head, int row, int column, MaskRef ref, int thread) const {

@@ -32,7 +32,7 @@ struct alignas(16) Union {
   int batch, entry, mask_head;
   /// A token's position is its row of q plus this.
   int shift;
-  /// The rows of q that its tokens are.
+  /// The rows of q that its tokens are, unless it is a patch.
   Range tokens;
   /// Its keys or mask tiles, and the steps that they take.
   int size, steps;
@@ -76,7 +76,13 @@ struct Unions {
   /// [union, step, 64], ascending, with kNoKey to fill the last step; and [union, token, step].
   int* keys;
   KeyBits* words;
+  /// Only for patches of a grid: [union, token], the rows of q that their tokens are; and [union, step], kPartial or
+  /// kFull.
+  int* queries;
+  uint16_t* states;
 
+  ANYMASK_HD int* queries_of(int index) const { return queries + int64_t{index} * tokens; }
+  ANYMASK_HD uint16_t* states_of(int index) const { return states + int64_t{index} * capacity; }
   ANYMASK_HD UnitedTile& tile(int index, int step) const { return tiles[int64_t{index} * capacity + step]; }
   ANYMASK_HD int* keys_of(int index) const { return keys + int64_t{index} * capacity * kMaskTile; }
   ANYMASK_HD KeyBits* words_of(int index, int token) const {

@@ -165,7 +165,11 @@ ANYMASK_DEVICE void add_to_sums(const GradientSums& sums, int64_t first_row, con
       }
     } else if (rows[half] != kNoKey) {
 #pragma unroll
-      for (int n = 0; n < kCount / 2; ++n) atomicAdd(place(rows[half]) + 4 * n + lane % 4, term(n));
+      for (int n = 0; n < kCount / 2; ++n) {
+        // An sm90 kernel may be adding to the same sums.
+        const bool by_fours = sums.order == GradientSums::Order::kByFours;
+        atomicAdd(place(rows[half]) + (by_fours ? n / 4 * 16 + 4 * (lane % 4) + n % 4 : 4 * n + lane % 4), term(n));
+      }
     }
   }
 }

@@ -36,14 +36,16 @@ class StepsOfKeys {
             call.unions.words_of(work.index, call.token(work, work.rows.begin + ptx::thread_in_warpgroup() % kRows))),
         left_(work.steps),
         own_(warp * kSteps / kWarpgroupWarps),
-        states_(work.rows.size() > kMaskTile ? kPartial << 8 | kPartial : kPartial) {
+        states_(call.unions.states != nullptr ? call.unions.states_of(work.index) : nullptr),
+        each_warpgroup_(work.rows.size() > kMaskTile ? 0x0101 : 1) {
     read();
   }
 
   ANYMASK_DEVICE Steps next() {
     Steps now = next_;
 #pragma unroll
-    for (int n = 0; n < kSteps; ++n) now.steps[n] = step(n), now.states[n] = exists(n) ? states_ : kEmpty;
+    for (int n = 0; n < kSteps; ++n)
+      now.steps[n] = step(n), now.states[n] = exists(n) ? next_.states[n] * each_warpgroup_ : kEmpty;
     left_.end -= kSteps;
     read();
     return now;
@@ -55,7 +57,10 @@ class StepsOfKeys {
 
   ANYMASK_DEVICE void read() {
 #pragma unroll
-    for (int n = 0; n < kSteps; ++n) next_.bits[n] = ptx::load_if(words_ + step(n), exists(n), gather::KeyBits{0});
+    for (int n = 0; n < kSteps; ++n) {
+      next_.bits[n] = ptx::load_if(words_ + step(n), exists(n), gather::KeyBits{0});
+      next_.states[n] = ptx::load_if(states_ + step(n), exists(n) && states_ != nullptr, uint16_t{kPartial});
+    }
     next_.key = ptx::load_if(keys_ + step(own_) * kMaskTile, exists(own_), gather::kNoKey);
   }
 
@@ -64,7 +69,8 @@ class StepsOfKeys {
   Range left_;
   /// Which of an iteration's steps has this warp's keys.
   int own_;
-  uint32_t states_;
+  const uint16_t* states_;
+  uint32_t each_warpgroup_;
   Steps next_;
 };
 
@@ -105,13 +111,7 @@ class StepsOfTiles {
       if (ANYMASK_RARELY(marks >= kIsCut)) now.bits[n] = unions_.unions[index_].cut_bits(own_column, token_, is_listed);
       if (n == key_row_ / kMaskTile) column = bit != 0 ? own_column : -1;
       unread_ &= ~bit;
-      if (n + 1 == kSteps) break;
-      const uint32_t single = only_first_ | only_second_;
-      was_first_ = (bit & only_first_) != 0;
-      wanted = or_else(was_first_            ? only_first_
-                       : (bit & single) != 0 ? only_second_
-                                             : ~single,
-                       or_else(single, unread_));
+      if (n == 0) wanted = partners_of(bit);
     }
     const int key = column * kMaskTile + key_row_ % kMaskTile;
     now.key = valid_.contains(key) ? key : gather::kNoKey;
@@ -131,6 +131,13 @@ class StepsOfTiles {
     only_first_ = __ballot_sync(ptx::kAllLanes, tile.states[1] == kEmpty);
     only_second_ = __ballot_sync(ptx::kAllLanes, tile.states[0] == kEmpty);
     ptx::prefetch_if(&tile - 32, step - 32 >= left_.begin);
+  }
+
+  /// The steps that would best go with this one.
+  ANYMASK_DEVICE uint32_t partners_of(uint32_t bit) {
+    const uint32_t single = only_first_ | only_second_;
+    was_first_ = (bit & only_first_) != 0;
+    return or_else(was_first_ ? only_first_ : (bit & single) != 0 ? only_second_ : ~single, or_else(single, unread_));
   }
 
   /// Those of `some` that are unread, if there are any.

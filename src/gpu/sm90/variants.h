@@ -89,7 +89,8 @@ inline constexpr Variant<DecodeShape> kDecodeVariants[] = {
 
 inline constexpr Variant<ForwardShape> kGatherForwardVariants[] = {
     {"d64", {64, 64, 2, 2, 4}, kIdentity, kPlainGather},
-    {"d128", {128, 128, 2, 2, 2, 0, 2, true}, kIdentity, kPlainGather},
+    {"d128_fine", {128, 128, 2, 2, 2, 0, 2, true}, kIdentity, kPlainGather | kFineMask},
+    {"d128", {128, 128, 2, 2, 2}, kIdentity, kPlainGather},
     {"d192", {192, 128, 2, 1, 2}, kIdentity, kPlainGather},
     {"d256", {256, 256, 1, 1, 2}, kIdentity, kPlainGather},
 };
@@ -110,8 +111,8 @@ inline constexpr Variant<GatherShape> kGatherMlaVariants[] = {
 };
 
 inline constexpr Variant<BackwardShape> kGatherByKeysVariants[] = {
-    {"d64", {64, 64, 2, 2, 2, 6}, kIdentity, kPlainGather | kInvertible},
-    {"d128", {128, 128, 2, 1, 1, 3}, kIdentity, kPlainGather | kInvertible},
+    {"d64", {64, 64, 2, 2, 2, 6}, kIdentity, kInvertible},
+    {"d128", {128, 128, 2, 1, 1, 3}, kIdentity, kInvertible},
 };
 
 inline constexpr Variant<GatherShape> kGatherBackwardVariants[] = {
