@@ -1,5 +1,8 @@
 // The pass that makes the union of a patch of a grid (plan/patches.h). Its keys are the global tokens before the grid,
 // the patch's box row by row, and the global tokens after.
+//
+// Planes and rows come in a rotated order, in which the nth is at a place equal to n modulo their number. CTAs whose
+// boxes overlap then reach the same keys at the same time, and share them through L2 however large the window is.
 #pragma once
 
 #include "attention/list_sources.h"
@@ -81,10 +84,16 @@ struct UniteGrid {
 
   ANYMASK_HD int key_at(const planning::Box& box, int place) const {
     const mask::Grid& grid = grouping.patches.grid;
-    const int in_box = place - grid.before;
-    return in_box < 0            ? place
-           : in_box < box.size() ? box.at(in_box).first_token(grid)
-                                 : place - box.size() + grid.cells();
+    const int in_box = place - grid.before, width = box.places[2].size(), height = box.places[1].size();
+    if (in_box < 0 || in_box >= box.size()) return in_box < 0 ? place : place - box.size() + grid.cells();
+    return box.token(grid, box.places[0].begin + rotated(box.places[0], in_box / width / height),
+                     box.places[1].begin + rotated(box.places[1], in_box / width % height),
+                     box.places[2].begin + in_box % width);
+  }
+
+  /// How far the nth of some places is from their first.
+  ANYMASK_HD static int rotated(Range places, int n) {
+    return (n + places.size() - places.begin % places.size()) % places.size();
   }
 
   ANYMASK_HD KeyBits bits_at(const Place& at, const planning::Box& box, const Token& token, int step) const {
@@ -111,14 +120,16 @@ struct UniteGrid {
     if (places.end > end) add_run({end, end + grid.after}, grid.before + grid.cells(), 1);
 
     const int first_row = max(places.begin - grid.before, 0) / width;
-    int plane = first_row / height, row = first_row % height;
+    int plane = rotated(box.places[0], first_row / height), row = rotated(box.places[1], first_row % height);
+    int rows_left = height - first_row % height;
     for (int start = grid.before + first_row * width; start < min(places.end, end); start += width) {
       if (token.window[0].contains(plane) && token.window[1].contains(row)) {
         const int key = box.token(grid, box.places[0].begin + plane, box.places[1].begin + row,
                                   box.places[2].begin + token.window[2].begin);
         add_run(token.window[2] + start, key, grid.axes[2].dilation);
       }
-      if (++row == height) row = 0, ++plane;
+      if (++row == height) row = 0;
+      if (--rows_left == 0) rows_left = height, plane = plane + 1 == box.places[0].size() ? 0 : plane + 1;
     }
     return bits;
   }

@@ -69,7 +69,7 @@ struct UniteTiles : Sources<BandPart> {
     // The few tiles that a band cuts are looked at token by token, so the whole team takes each of those.
     for (int first = 0; first < own.size; first += Workers::size()) {
       const int step = first + Workers::rank();
-      const bool is_cut = step < own.size && cuts(own, unions.tile(index, step).column);
+      const bool is_cut = step < own.size && cuts(own, unions.tile(index, step));
       if (step < own.size && !is_cut) judge<false>(own, unions.tile(index, step), valid, seeing);
       for (uint32_t left = Workers::bit_or(uint32_t{is_cut} << Workers::rank()); left != 0; left &= left - 1)
         judge<true>(own, unions.tile(index, first + lowest_bit(left)), valid, seeing);
@@ -81,11 +81,18 @@ struct UniteTiles : Sources<BandPart> {
     if (Workers::leads()) unions.unions[index] = own;
   }
 
-  ANYMASK_HD static bool cuts(const Union& own, int column) {
+  /// Whether a band passes through a tile. One that lies wholly inside `beside` counts as listed by every token.
+  ANYMASK_HD static bool cuts(const Union& own, UnitedTile& tile) {
     const int tokens = own.tokens.size();
-    const Range keys = tokens_of(column);
-    const Range common = own.within.seen_by({0, 1}) & own.within.seen_by({tokens - 1, tokens}) & keys;
-    return common.size() < kMaskTile || !(own.beside.seen_by({0, tokens}) & keys).empty();
+    const Range keys = tokens_of(tile.column);
+    const auto shows_all = [&](const planning::Band& band) {
+      return (band.seen_by({0, 1}) & band.seen_by({tokens - 1, tokens}) & keys).size() == kMaskTile;
+    };
+    if (!shows_all(own.beside)) return !shows_all(own.within) || !(own.beside.seen_by({0, tokens}) & keys).empty();
+    ANYMASK_UNROLL
+    for (int word = 0; word < kMaxTokens / kWordBits; ++word)
+      tile.listed.words[word] = low_bits(clamp(tokens - word * kWordBits, 0, kWordBits));
+    return false;
   }
 
   /// Finds a tile's states, and adds what it shows to `valid` and `seeing`.

@@ -35,7 +35,7 @@ def on_grid(axes, before=0, after=0):
 
 
 def draw_natten(rng, shape):
-    sizes = [rng.randint(1, min(side, 9)) for side in shape]
+    sizes = [rng.randint(1, min(side, 9 if len(shape) > 1 else 40)) for side in shape]
     dilations = [rng.choice([1, rng.randint(1, side // size)]) for side, size in zip(shape, sizes, strict=True)]
     strides, causal = [rng.choice([1, rng.randint(1, size)]) for size in sizes], [rng.random() < 0.3 for _ in shape]
     arguments = shape, sizes, strides, dilations, causal

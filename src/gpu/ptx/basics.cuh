@@ -153,10 +153,6 @@ ANYMASK_DEVICE void store_if(uint4* to, uint32_t wanted, uint4 value) {
 
 ANYMASK_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
-ANYMASK_DEVICE void prefetch_to_l2_if(const void* global, uint32_t wanted) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(global), "r"(wanted));
-}
-
 ANYMASK_DEVICE void prefetch_if(const void* global, uint32_t wanted) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L1 [%0];}" ::"l"(global), "r"(wanted));
 }

@@ -4,11 +4,11 @@
 //   S = Q Kᵀ      dP = dO Vᵀ      dQ += dS K      and then, to the keys' sums in memory,      dSᵀ Q and Pᵀ dO
 //
 // Those atomic adds are the bound, so the terms are first summed over all rows of the Q tile: the warpgroups exchange P
-// and dS through shared memory, and each takes half of the columns. It takes them a piece at a time, and adds each
-// piece while the tensor cores compute the next. K and V are free by then, so even a single stage is refilled in time.
+// and dS through shared memory, and each takes half of the columns. It takes them a piece at a time. K and V
+// are free by then, so even a single stage is refilled in time. Up to head dim 128, the adds run beside the GEMMs:
 //
-//   tensor cores  | S | dP |          | dQ | piece 0 | piece 1     | piece 2     |
-//   threads       |   | P  | dS, to exchange         | add piece 0 | add piece 1 | add piece 2 |
+//   tensor cores  | S | dP           |        | dQ | piece of dK | piece of dV    | S | dP ...
+//   threads       | add the last dV  | P | dS |                  | add that of dK | add that of dV
 //
 // Up to head dim 256 each warpgroup has 64 rows of its own. In MLA, dQ of 64 rows fills both, and each keeps half of
 // its columns. The first then computes S and P, and the second dP and dS.
@@ -59,6 +59,7 @@ class GatherBackwardConsumer {
       const uint32_t end = count_ + begun.iterations();
       first_key_ = args_.sums.row(begun.batch, begun.kv_head, 0);
       tile::clear(dq_), tile::clear(dq_tail_);
+      keys_[0] = keys_[1] = gather::kNoKey, tile::clear(deferred_);
       shared_.queries.wait(q_count);
       do {
         shared_.kv_tiles.wait(count_);
@@ -66,6 +67,7 @@ class GatherBackwardConsumer {
         if constexpr (!kMla) iterate_with_own_rows(rows);
       } while (++count_ != end);
       shared_.queries.release(q_count++);
+      if constexpr (kDefers) add_piece<1>(deferred_);
 
       const gather::WorkTile work = args_.schedule.at(args_.call, index);  // again, to spare the mainloop its registers
       const int first_row = work.rows.begin + warp_row();
@@ -85,8 +87,8 @@ class GatherBackwardConsumer {
   static constexpr int kPieces = kKeyPieces + (Config::kOneSum ? 0 : ceil_div(kValueDim, 2 * kSlabColumns));
   static constexpr bool kHasTail = kMla && kDim % (2 * kSlabColumns) != 0;
 
-  /// Whether there are registers for two pieces. If not, the other warpgroup fills the gaps.
-  static constexpr bool kLooksAhead = kDim <= 128;
+  /// Whether there are just two pieces, and registers for both. The second is then added beside the next S and dP.
+  static constexpr bool kDefers = kDim <= 128;
 
   template <int kNumber>
   struct Piece {
@@ -108,6 +110,7 @@ class GatherBackwardConsumer {
     tile::issue_gemm<kDim>(scores, tile::k_major(operands().q, warpgroup_ * kMaskTile), tile::k_major(kv()), false);
     tile::issue_gemm<kValueDim>(dp, tile::k_major(operands().d_out, warpgroup_ * kMaskTile),
                                 tile::k_major(kv(), 0, kDim), false);
+    if constexpr (kDefers) add_piece<1>(deferred_);
     const uint32_t visible = read_step();
     ptx::wgmma_wait<1>(scores);
     write_p(p, scores, visible, rows);
@@ -118,7 +121,17 @@ class GatherBackwardConsumer {
 
     tile::issue_gemm<kMaskTile>(dq_, ds, tile::mn_major(kv()), true);
     shared_.exchange.wait(count_), ptx::fence_proxy_async();
-    add_pieces_from<0>();
+    if constexpr (kDefers) {
+      typename Piece<0>::Terms first;
+      issue_piece<0>(first), issue_piece<1>(deferred_);
+      ptx::wgmma_wait<1>(dq_, first);
+      shared_.kv_tiles.release(count_);
+      add_piece<0>(first);
+      ptx::wgmma_wait<0>(deferred_);
+      shared_.exchange.release(count_);
+    } else {
+      add_pieces_from<0>();
+    }
   }
 
   ANYMASK_DEVICE void iterate_with_shared_rows(const gather::RowValues& rows) {
@@ -221,16 +234,12 @@ class GatherBackwardConsumer {
   /// Adds a piece that has been issued, and all those after it.
   template <int kNumber>
   ANYMASK_DEVICE void add_pieces(typename Piece<kNumber>::Terms& terms) {
-    if constexpr (kNumber + 1 == kPieces) {
-      ptx::wgmma_wait<0>(terms);
-      shared_.exchange.release(count_);
-      add_piece<kNumber>(terms);
-    } else {
+    ptx::wgmma_wait<0>(terms);
+    if (kNumber + 1 == kPieces) shared_.exchange.release(count_);
+    add_piece<kNumber>(terms);
+    if constexpr (kNumber + 1 < kPieces) {
       typename Piece<kNumber + 1>::Terms next;
-      if constexpr (kLooksAhead) issue_piece<kNumber + 1>(next);
-      ptx::wgmma_wait<kLooksAhead ? Piece<kNumber + 1>::kGemms : 0>(terms);
-      add_piece<kNumber>(terms);
-      if constexpr (!kLooksAhead) issue_piece<kNumber + 1>(next);
+      issue_piece<kNumber + 1>(next);
       add_pieces<kNumber + 1>(next);
     }
   }
@@ -260,6 +269,7 @@ class GatherBackwardConsumer {
   int keys_[2];
   tile::Accumulator<kMla ? kValueDim / 2 : kDim> dq_;
   tile::Accumulator<kHasTail ? kTail : 2> dq_tail_;
+  typename Piece<1>::Terms deferred_;
 };
 
 template <class Variant>

@@ -59,8 +59,6 @@ struct GatherMlaKernel {
           const GatheredSteps<1> step = cursor.next();
           const GatheredSource<Cursor> source(args, work, step.key);
           const uint32_t stage = shared.lefts.stage(count);
-          // A paged cache is read just once, and the right half has no time to wait for DRAM.
-          if (args.call.pages.table) source.template prefetch<0, 2 * kHalf>(args.kv.k);
           shared.lefts.acquire(count);
           source.load(shared.left[stage], args.kv.k, warp, shared.lefts.full(count));
           if constexpr (kRotary > 0)

@@ -53,19 +53,7 @@ class GatheredSource {
     full.track_cp_async();
   }
 
-  /// Starts some columns on their way to L2. The lanes that have the same key share them.
-  template <int kFirstColumn, int kColumns>
-  ANYMASK_DEVICE void prefetch(const gpu::AsyncTensor& tensor) const {
-    constexpr int kAtOnce = 64;  // bytes
-    const std::byte* row = tensor.at(slot_.page, kv_head_, slot_.row);
-#pragma unroll
-    for (int byte = 0; byte < 2 * kColumns; byte += 32 / kRows * kAtOnce) {
-      const int own = 2 * kFirstColumn + byte + ptx::lane() / kRows * kAtOnce;
-      ptx::prefetch_to_l2_if(row + own, slot_.exists() && own < tensor.row_bytes);
-    }
-  }
-
-  /// The same as `load` by TMA, where all of the warp's keys are there.
+  /// The same by TMA, where all of the warp's keys are there.
   template <class Tile>
   ANYMASK_DEVICE void load(Tile& tile, const gpu::AsyncTensor& tensor, bool has_map, const TmaTensor& map, int warp,
                            ptx::Mbarrier& full) const {
