@@ -31,7 +31,8 @@ def top_blocks(q: Tensor, k: Tensor, count: int) -> Tensor:
     weights = scores.masked_fill(blocks >= own, -torch.inf).softmax(-1).sum(2).nan_to_num()
     # Models lean on the first token, as a sink, and on the nearest ones.
     always = (blocks == 0) | (blocks == own) | (blocks == own - 1)
-    return weights.masked_fill(always, torch.inf).topk(min(count, len(blocks))).indices
+    chosen: Tensor = weights.masked_fill(always, torch.inf).topk(min(count, len(blocks))).indices
+    return chosen
 
 
 class SparseAttention:

@@ -97,7 +97,7 @@ class Expression:
         if not self._has_functions:
             return self
         tables: list[Expression] = []  # from the last function to the first
-        # Each has the selections that lead to it from the caller's own tokens; or None, if it is not reached by them alone.
+        # Each has the selections that lead to it from the caller's own tokens; or None, if more than those do.
         pending: list[tuple[Expression, _functions.Grid, tuple[_functions.Selection, ...] | None]] = [(self, grid, ())]
         while pending:
             call, own, selections = pending.pop()
@@ -197,7 +197,7 @@ def of_block_mask(block_mask: Any, make: Callable[..., T]) -> T:
 
     def table(counts: Tensor, lists: Tensor) -> Tensor:
         is_listed = (
-            (torch.arange(lists.shape[-1], device=lists.device) < counts[..., None]) & (0 <= lists) & (lists < columns)
+            (torch.arange(lists.shape[-1], device=lists.device) < counts[..., None]) & (lists >= 0) & (lists < columns)
         )
         flags = lists.new_zeros(*lists.shape[:-1], columns + 1, dtype=torch.bool)
         flags = flags.scatter(-1, lists.where(is_listed, columns).long(), True)[..., :columns]

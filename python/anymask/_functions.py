@@ -116,7 +116,7 @@ def tabulate(function: Predicate, grid: Grid) -> Tensor:
 def _packed(visible: Tensor, device: torch.device) -> Tensor:
     """Each eight flags along the last axis as a byte, the first in its lowest bit."""
     flags = visible.to(device, torch.bool).to(torch.uint8)
-    eights = F.pad(flags, (0, -flags.shape[-1] % 8)).unflatten(-1, (-1, 8))
+    eights: Tensor = F.pad(flags, (0, -flags.shape[-1] % 8)).unflatten(-1, (-1, 8))
     return (eights << torch.arange(8, dtype=torch.uint8, device=device)).sum(-1, dtype=torch.uint8)
 
 

@@ -17,7 +17,6 @@ from ._functions import Grid
 from ._operator import define_operator
 from ._sharded import is_sharded, on_local_shards
 
-
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 

@@ -19,7 +19,7 @@ void check_count(std::string_view name, const std::vector<T>& values, const Size
 
 /// `shape_window(axis, window)` fills in each axis but for its stride and size.
 template <class ShapeWindow>
-Mask on_grid(const Sizes& shape, std::string written, ShapeWindow shape_window) {
+Mask on_grid(const Sizes& shape, const std::string& written, ShapeWindow shape_window) {
   Grid grid;
   int64_t tokens = 1;
   for (int n = Grid::kAxes - 1, axis = static_cast<int>(shape.size()) - 1; n >= 0; --n, --axis) {
@@ -36,8 +36,7 @@ Mask on_grid(const Sizes& shape, std::string written, ShapeWindow shape_window) 
             " has ", tokens, " tokens, but there are ", lengths.queries, " queries and ", lengths.keys,
             " keys; use select for a part of the grid");
   };
-  return mask::make_mask(
-      mask::Call{.operand = mask::of_grid(grid), .text = std::move(written), .check = check, .grid = grid});
+  return mask::make_mask(mask::Call{.operand = mask::of_grid(grid), .text = written, .check = check, .grid = grid});
 }
 
 void check_rank(const Sizes& shape) {

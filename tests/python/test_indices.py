@@ -201,7 +201,8 @@ def test_a_call_that_goes_in_parts(gpu):
 
 
 @pytest.mark.parametrize("size, heads, lists, batch", [
-    ((1, 1), 16, 2, 2), ((1, 1), 2, 1, 1), ((1, 32), 6, 2, 2), ((1, 128), 32, 1, 2), ((24, 50), 4, 4, 1), ((64, 64), 2, 2, 2),
+    ((1, 1), 16, 2, 2), ((1, 1), 2, 1, 1), ((1, 32), 6, 2, 2), ((1, 128), 32, 1, 2), ((24, 50), 4, 4, 1),
+    ((64, 64), 2, 2, 2),
 ])  # fmt: skip
 def test_index_weights(one, size, heads, lists, batch):
     q, k, v = one.qkv(2, heads, 100, 384, 128, kv_heads=2)

@@ -126,7 +126,9 @@ class ForwardConsumer {
     const auto midway = [&](const tile::EarlyResults& early) {
       wait_for_pv_gemm(early);
       has_next = shared_.keys.is_full(++count_);
-      flags = own(count_).flags;  // stale unless `has_next`
+      // These are stale unless `has_next`. A gather's descriptor is written just before its stage is full, and the load
+      // could overtake the test; so its address gets a false dependency on that.
+      flags = own(count_ + (Config::kGathers ? has_next & params_.zero : 0)).flags;
     };
     do {
       issue_qk_gemm(scores, 0);
