@@ -1,18 +1,21 @@
 """Evaluates a FlexAttention `mask_mod` into one bit per pair, a few rows at a time."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._comparisons import Formula, SortedKeys
 from ._native import is_traced
 
 Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _PAIRS_AT_ONCE = 1 << 24
+_WORDS_AT_ONCE = 1 << 25
 _SAMPLES = 2048
 
 
@@ -86,10 +89,15 @@ def sample(function: Predicate, grid: Grid) -> tuple[Tensor, int, int]:
     return function(b, h, i[:: sizes[0]], j[:: sizes[1]]).to(grid.device, torch.bool), sizes[0], sizes[1]
 
 
-def _over_axes(function: Predicate, grid: Grid) -> tuple[Predicate, Tensor, Tensor, Tensor, Tensor]:
-    """The function of four vectors of indices, and the indices that it needs."""
+def _mapped(function: Callable[..., Any]) -> Callable[..., Any]:
     for axis in (3, 2, 1, 0):
         function = torch.vmap(function, in_dims=tuple(0 if n == axis else None for n in range(4)))
+    return function
+
+
+def _over_axes(function: Predicate, grid: Grid) -> tuple[Predicate, Tensor, Tensor, Tensor, Tensor]:
+    """The function of four vectors of indices, and the indices that it needs."""
+    function = _mapped(function)
     b, h, i, j = (torch.arange(size, device=grid.device) for size in grid[:4])
     probe = function(b, h, i[:1], j[:1])
     if probe.dim() != 4 or probe.is_floating_point():
@@ -106,11 +114,37 @@ def tabulate(function: Predicate, grid: Grid) -> Tensor:
     over_axes, b, h, i, j = _over_axes(function, grid)
     if isinstance(function, InBlocks) and _may_wait_for(function, grid):
         return _tabulate_blocks(function, len(b), len(h), grid)
+    if len(b) * len(h) * grid.q_len * grid.kv_len > _PAIRS_AT_ONCE and not torch.compiler.is_compiling():
+        table = tabulate_comparisons(function, b, h, i, j)
+        if table is not None:
+            return table
     parts = []  # nothing is written in place, since selective checkpointing may have saved it
     rows = max(1, _PAIRS_AT_ONCE // (len(b) * len(h) * grid.kv_len))
     for first in range(0, grid.q_len, rows):
         parts.append(_packed(over_axes(b, h, i[first : first + rows], j), grid.device))
     return torch.cat(parts, 2)
+
+
+def tabulate_comparisons(function: Predicate, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor | None:
+    """The same as `tabulate`, and many times faster; or None, if the function is not a formula of comparisons."""
+    formula = Formula(i.device)
+    try:
+        sides = _mapped(functools.partial(formula.record, function))(b, h, i, j)
+    except Exception:  # a function may fail on symbols in any way, and is then given tensors
+        return None
+
+    def own(numbers: Tensor) -> Tensor:
+        return numbers[: None if numbers.stride(0) else 1, : None if numbers.stride(1) else 1]
+
+    comparisons = [(SortedKeys.of(own(key[:, :, 0])), own(query[..., 0])) for key, query in sides]
+    words = len(b) * len(h) * -(-len(j) // 64) * len(formula.steps)
+    rows = max(1, _WORDS_AT_ONCE // words)
+    parts = [
+        formula.words([(keys, limits[..., first : first + rows]) for keys, limits in comparisons])
+        for first in range(0, len(i), rows)
+    ]
+    table = torch.cat(parts, 2)
+    return table.flatten().view(torch.uint8).view(*table.shape[:3], -1)[..., : -(-len(j) // 8)]
 
 
 def _packed(visible: Tensor, device: torch.device) -> Tensor:

@@ -201,7 +201,8 @@ def packed(
 def from_function(f: Predicate) -> Mask:
     """`f(b, h, i, j)`, a FlexAttention `mask_mod`. It is given `i`, not `p`.
 
-    Planning evaluates it for every pair, a few rows at a time, and keeps one bit for each.
+    Planning keeps one bit for each pair. A function that only compares integers of the query with integers of the key
+    is evaluated 64 keys at a time, and any other pair by pair.
     """
     if not callable(f):
         raise TypeError(f"f is a {type(f).__name__}, but must be a function of (b, h, i, j)")
