@@ -60,6 +60,22 @@ def planning(n: int) -> None:
         print(f"plan {n:7} {name:<20} {times}; {call().nbytes / 1e6:.0f} MB")
 
 
+def functions() -> None:
+    """Planning a window on a video of 61k tokens, from a function."""
+    q = heads(1, 1, 1, 8).expand(1, 16, 16 * 48 * 80, 8)
+
+    def near(i: torch.Tensor, j: torch.Tensor, measure: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        return (
+            (measure(i // 3840 - j // 3840) <= 2)
+            & (measure(i // 80 % 48 - j // 80 % 48) <= 6)
+            & (measure(i % 80 - j % 80) <= 6)
+        )
+
+    for name, measure in {"by words": torch.abs, "by pairs": lambda x: x.abs().clone()}.items():
+        mask = masks.from_function(lambda b, h, i, j, measure=measure: near(i, j, measure))  # type: ignore[misc]
+        print(f"from_function, {name}: {wall_us(functools.partial(anymask.plan, mask, q, q), 'cuda') / 1e3:.1f} ms")
+
+
 def options() -> None:
     q, k, v, d_out = (heads(4, 16, 4096, 128).requires_grad_() for _ in range(4))
     per_head = torch.rand(16, device="cuda")
@@ -98,5 +114,6 @@ if __name__ == "__main__":
     small_calls()
     planning(1 << 14)
     planning(1 << 20)
+    functions()
     options()
     moving_data()

@@ -30,7 +30,8 @@ endif()
 # These hold passes that run on either device; see core/for_each.h.
 set(passes
   core/copy.cpp
-  plan/classify_tiles.cpp plan/order_work.cpp plan/planner.cpp plan/prepare_kinds.cpp plan/tag_tokens.cpp
+  plan/classify_supertiles.cpp plan/classify_tiles.cpp plan/order_work.cpp plan/planner.cpp plan/prepare_kinds.cpp
+  plan/tag_tokens.cpp
   attention/backward_preprocess.cpp attention/gather_passes.cpp attention/invert_lists.cpp
   attention/split_kv.cpp attention/unite_lists.cpp
   ops/slice_mask.cpp ops/gather_scatter.cpp ops/sample_tokens.cpp

@@ -233,19 +233,24 @@ struct Packed {
   }
 };
 
-/// A tree as flags [B, 1 + nodes, 1 + nodes]. Row and column 0 are set, and stand for the tokens that are not nodes.
+/// One half of a tree. With the nodes numbered in preorder, each subtree is a range, and a node's ancestors are those
+/// whose ranges begin no later than its own and end no earlier. Each of the two conditions is a span.
 struct Ancestry {
   Tree tree;
-  const std::byte* flags;
+  const Range* subtrees;  // [batch, node]
+  bool compares_ends;
 
-  Table table() const { return {flags, 1, 8}; }
-  ANYMASK_HD int64_t row(Token query) const {
-    const int64_t side = tree.nodes + 1;
-    return ((tree.batch == 1 ? 0 : query.batch) * side + coordinate(query.moved_to(query.position()))) * side;
-  }
+  /// 0 for a key that is not a node.
   ANYMASK_HD uint32_t coordinate(Token key) const {
     const Range nodes = tree.of(key.batch, key.kv_len).keys;
-    return nodes.contains(key.index) ? key.index - nodes.begin + 1 : 0;
+    if (!nodes.contains(key.index)) return 0;
+    const Range own = subtrees[int64_t{tree.batch == 1 ? 0 : key.batch} * tree.nodes + key.index - nodes.begin];
+    return 1 + (compares_ends ? tree.nodes - own.end : own.begin);
+  }
+
+  ANYMASK_HD Span span(Token query) const {
+    const uint32_t own = coordinate(query.moved_to(query.position()));
+    return {0, own == 0 ? kNowhere : own + 1};
   }
 };
 

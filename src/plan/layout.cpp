@@ -12,6 +12,9 @@ namespace {
 // Ordinary masks have a few partial tiles in each row. The floor makes room for all tiles of a short sequence.
 constexpr int64_t kPoolTilesPerRow = 8;
 constexpr int64_t kMinPoolTiles = 16384;
+// The same for supertiles. The floor makes room for all of them up to 256k tokens.
+constexpr int64_t kSupertilesPerRow = 32;
+constexpr int64_t kMinSupertiles = 16384;
 constexpr int64_t kMaskTileBytes = kMaskTileWords * sizeof(uint32_t);
 
 /// Hands out consecutive arrays. Given null, it only counts.
@@ -32,9 +35,26 @@ class Divider {
   size_t used_ = 0;
 };
 
-TileIndex tile_index_of(int mask_tiles, int across) {
+TileIndex tile_index_of(int mask_tiles) {
   const int tiles = ceil_div(mask_tiles, kMaskTilesPerTile);
-  return {tiles, tiles, ceil_div(across, kWordBits), nullptr, nullptr, nullptr, nullptr};
+  return {tiles, tiles, nullptr, nullptr, nullptr};
+}
+
+TileMap tile_map_of(int tile_rows, int tile_columns, int capacity) {
+  const int rows = ceil_div(tile_rows, kSupertile), columns = ceil_div(tile_columns, kSupertile);
+  return {rows, columns, ceil_div(columns, kWordBits), capacity, capacity == int64_t{rows} * columns, nullptr, nullptr};
+}
+
+/// A table says something of every block of pairs, so its plan may too.
+int supertiles_to_hold(const LoweredMask& lowered, int64_t tile_rows, int64_t tile_columns) {
+  const int64_t rows = ceil_div(tile_rows, kSupertile), columns = ceil_div(tile_columns, kSupertile);
+  const auto has_table = [](const LoweredTerm& term) { return copied_table_bytes(term) != 0; };
+  int64_t count = rows * columns;
+  if (std::ranges::none_of(lowered.terms, has_table))
+    count = std::min(count, std::max(kMinSupertiles, kSupertilesPerRow * std::max(rows, columns)));
+  require(count <= INT32_MAX, "the mask is given block by block for ", lowered.bands.q_len, " x ", lowered.bands.kv_len,
+          " pairs, whose plan fits in no memory; state it with documents, intervals or indices");
+  return static_cast<int>(count);
 }
 
 void read_saved_lengths(Bands& bands, SavedLengths* saved, int batch) {
@@ -58,12 +78,12 @@ void divide_planned(PlanView& view, Divider& divider) {
   divider.take(program.key_summaries, term_columns);
   divider.take(view.partial_tiles, 1);
   divider.take(view.valid_by_entry, view.batch);
-  divider.take(view.bitmaps, mask_heads * view.rows * view.bitmaps_per_row);
+  divider.take(view.map.upper, mask_heads * view.map.rows * view.map.bitmaps_per_row);
+  divider.take(view.map.pool, mask_heads * view.map.capacity * kSupertile);
   // KV tiles are split at twice their mean length, which adds at most half as many work tiles again.
   TileIndex& keys = view.tile_indexes[static_cast<int>(Major::kKey)];
   keys.work_tiles += keys.tiles / 2;
   for (TileIndex& index : view.tile_indexes) {
-    divider.take(index.visits, mask_heads * index.tiles * index.words);
     divider.take(index.ranges, mask_heads * index.tiles);
     divider.take(index.longest_first, mask_heads * index.work_tiles);
     divider.take(index.in_order, mask_heads * index.work_tiles);
@@ -87,13 +107,13 @@ Layout::Parts Layout::divide(void* storage, TokenOrder order) const {
   view.heads = heads;
   view.rows = ceil_div(bands.q_len, kMaskTile);
   view.columns = ceil_div(bands.kv_len, kMaskTile);
-  view.tile_indexes[0] = tile_index_of(view.rows, view.columns);
-  view.tile_indexes[1] = tile_index_of(view.columns, view.rows);
+  view.tile_indexes[0] = tile_index_of(view.rows);
+  view.tile_indexes[1] = tile_index_of(view.columns);
   view.program.terms = terms;
   view.program.rows = view.rows;
   view.program.columns = view.columns;
   view.program.storage = static_cast<std::byte*>(storage);
-  view.bitmaps_per_row = ceil_div(view.columns, TileBitmap::kMaskTiles);
+  if (terms > 0) view.map = tile_map_of(view.rows, view.columns, supertiles);
   view.capacity = capacity;
 
   Divider divider(storage);
@@ -112,7 +132,6 @@ int64_t copied_table_bytes(const LoweredTerm& term) {
   if (const auto* blocks = std::get_if<mask::Blocks>(&kind)) {
     return int64_t{blocks->shape[0]} * blocks->shape[1] * blocks->shape[2] * blocks->shape[3];
   }
-  if (const auto* tree = std::get_if<mask::Tree>(&kind)) return tree->batch * (tree->nodes + 1L) * (tree->nodes + 1L);
   const auto is_table = []<class Kind>(const Kind&) {
     return mask::TableKind<Kind> || std::is_same_v<Kind, mask::Function>;
   };
@@ -126,7 +145,7 @@ Layout make_layout(const LoweredMask& lowered) {
   layout.has_lengths = lowered.has_lengths;
   layout.batch = lowered.batch;
   layout.heads = lowered.heads;
-  layout.terms = static_cast<int>(lowered.terms.size());
+  for (const LoweredTerm& leaf : lowered.terms) layout.terms += std::holds_alternative<mask::Tree>(leaf.kind) ? 2 : 1;
 
   // For a tile that finds the bit pool full, the kernel runs the mask program. That takes a copy of each table, so
   // where the tables are large, a pool with room for every tile is the smaller of the two.
@@ -142,9 +161,10 @@ Layout make_layout(const LoweredMask& lowered) {
     capacity = all_tiles;
     layout.table_bytes = 0;
   }
-  require(capacity < INT32_MAX - TileBitmap::kMaskTiles, "the mask needs the bits of ", capacity,
+  require(capacity < INT32_MAX - kWordBits, "the mask needs the bits of ", capacity,
           " tiles of 64 x 64, which fit in no memory; state it with documents, intervals or blocks");
   layout.capacity = static_cast<int>(capacity);
+  layout.supertiles = supertiles_to_hold(lowered, rows, columns);
   layout.skip_per_warpgroup = has_fine_blocks(lowered, Major::kQuery);
   layout.has_fine_columns = has_fine_blocks(lowered, Major::kKey);
   layout.permutation = choose_permutation(lowered);

@@ -27,6 +27,8 @@ struct Layout {
   int batch, heads, terms;
   /// Mask tiles in the bit pool.
   int capacity;
+  /// Supertiles in each mask head's pool.
+  int supertiles;
   /// The size of the plan's copies of tables; 0 if the pool can hold every tile, so that none is needed.
   int64_t table_bytes;
   size_t bytes;

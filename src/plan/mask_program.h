@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/portability.h"
+#include "plan/mask_tile.h"
 
 namespace anymask::planning {
 
@@ -17,30 +18,63 @@ struct Instruction {
   uint8_t joins, ands;
 };
 
+/// A stack of words is shifted, which keeps it in registers. Larger values would spill, so they are indexed instead.
+template <class Value, int kDepth>
+class ProgramStack {
+ public:
+  ANYMASK_HD void push(const Value& value) {
+    ANYMASK_UNROLL
+    for (int level = kShifts ? kDepth - 1 : 0; level > 0; --level) values_[level] = values_[level - 1];
+    values_[kShifts ? 0 : size_++] = value;
+  }
+
+  ANYMASK_HD Value pop() {
+    const Value top = values_[kShifts ? 0 : --size_];
+    ANYMASK_UNROLL
+    for (int level = 1; level < (kShifts ? kDepth : 1); ++level) values_[level - 1] = values_[level];
+    return top;
+  }
+
+ private:
+  static constexpr bool kShifts = sizeof(Value) <= 4;
+  Value values_[kDepth] = {};
+  int size_ = 0;
+};
+
+/// Tile states share one register, since producer warps have few.
+template <int kDepth>
+class ProgramStack<TileState, kDepth> {
+ public:
+  ANYMASK_HD void push(TileState state) { states_ = states_ << 2 | state; }
+
+  ANYMASK_HD TileState pop() {
+    const auto top = static_cast<TileState>(states_ & 3);
+    states_ >>= 2;
+    return top;
+  }
+
+ private:
+  uint32_t states_ = 0;
+};
+
 /// `value_of(term, n)` gives the nth term's value. There is at least one.
 template <int kDepth = kProgramDepth, class Term, class ValueOf>
 ANYMASK_HD auto run_program(const Term* terms, int count, ValueOf value_of) {
   using Value = decltype(value_of(*terms, 0));
-  // A stack of words is shifted, which keeps it in registers. Larger values would spill, so they are indexed instead.
-  constexpr bool kShifts = sizeof(Value) <= 4;
-  Value stack[kDepth] = {};
+  ProgramStack<Value, kDepth> stack;
   ANYMASK_NO_UNROLL
-  for (int n = 0, size = 0; n < count; ++n) {
+  for (int n = 0; n < count; ++n) {
     Value value = value_of(terms[n], n);
     const Instruction instruction = terms[n].instruction;
     if (instruction.negated) value = ~value;
     ANYMASK_NO_UNROLL
     for (int join = 0; join < instruction.joins; ++join) {
-      const Value other = stack[kShifts ? 0 : --size];
+      const Value other = stack.pop();
       value = (instruction.ands >> join & 1) != 0 ? value & other : value | other;
-      ANYMASK_UNROLL
-      for (int level = 1; level < (kShifts ? kDepth : 1); ++level) stack[level - 1] = stack[level];
     }
-    ANYMASK_UNROLL
-    for (int level = kShifts ? kDepth - 1 : 0; level > 0; --level) stack[level] = stack[level - 1];
-    stack[kShifts ? 0 : size++] = value;
+    stack.push(value);
   }
-  return stack[0];
+  return stack.pop();
 }
 
 }  // namespace anymask::planning

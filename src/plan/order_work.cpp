@@ -1,4 +1,4 @@
-// Makes a plan's Q-major and KV-major indexes from its bitmaps: what each tile visits, and the order to run them in.
+// Makes a plan's Q-major and KV-major indexes from its tile map: what each tile visits, and the order to run them in.
 #include "core/for_each.h"
 #include "plan/planner.h"
 
@@ -8,16 +8,16 @@ namespace {
 /// A KV tile shorter than this is never split: combining the splits would cost more than it saves.
 constexpr int kShortestSplit = 16;
 
-/// One of the Q tiles and KV tiles of every mask head.
-struct TileId {
-  int mask_head, tile;
+/// An index of a pass that has so many for the Q-major side of each mask head, and then so many for the KV-major one.
+struct OnEitherSide {
+  int mask_head, index;
   Major major;
 
-  ANYMASK_HD TileId(const PlanView& plan, int64_t index) {
-    const int query_tiles = plan.tile_indexes[0].tiles, both = query_tiles + plan.tile_indexes[1].tiles;
-    mask_head = static_cast<int>(index / both), tile = static_cast<int>(index % both);
-    major = tile < query_tiles ? Major::kQuery : Major::kKey;
-    if (major == Major::kKey) tile -= query_tiles;
+  ANYMASK_HD OnEitherSide(int64_t of_pass, int by_query, int by_key)
+      : mask_head(static_cast<int>(of_pass / (by_query + by_key))),
+        index(static_cast<int>(of_pass % (by_query + by_key))),
+        major(index < by_query ? Major::kQuery : Major::kKey) {
+    if (major == Major::kKey) index -= by_query;
   }
 
   ANYMASK_HD const TileIndex& tile_index(const PlanView& plan) const {
@@ -30,92 +30,129 @@ struct MeasureTile {
   PlanView plan;
 
   ANYMASK_HD void operator()(int64_t index) const {
-    const TileId at(plan, index);
-    const TileIndex& tile_index = at.tile_index(plan);
-    const int64_t place = int64_t{at.mask_head} * tile_index.tiles + at.tile;
+    const OnEitherSide at(index, plan.tile_indexes[0].tiles, plan.tile_indexes[1].tiles);
+    const int first_line = at.index * kMaskTilesPerTile;
+    const Band band = plan.bands.of(at.mask_head / plan.heads);
+    const Range reach = at.major == Major::kQuery ? band.tiles_across<Major::kQuery>(first_line, kMaskTilesPerTile)
+                                                  : band.tiles_across<Major::kKey>(first_line, kMaskTilesPerTile);
     int begin = INT32_MAX, end = 0, length = 0;
-    for (int word = Workers::rank(); word < tile_index.words; word += Workers::size()) {
-      const uint32_t visits = at.major == Major::kQuery ? along_rows(at, word) : along_columns(at, word);
-      tile_index.visits[place * tile_index.words + word] = visits;
+    for (int first = (reach.begin / kSupertile + Workers::rank()) * kSupertile; first < reach.end;
+         first += Workers::size() * kSupertile) {
+      const Range own = (reach - first) & Range{0, kSupertile};
+      const uint32_t visits = visits_from(at, first_line, first) & low_bits(own.end) & ~low_bits(own.begin);
       if (visits == 0) continue;
-      begin = min(begin, word * kWordBits + lowest_bit(visits));
-      end = word * kWordBits + highest_bit(visits) + 1;
+      begin = min(begin, first + lowest_bit(visits));
+      end = first + highest_bit(visits) + 1;
       length += count_bits(visits);
     }
     end = Workers::max(end);
     const VisitedRange measured{{min(Workers::min(begin), end), end}, Workers::sum(length)};
-    if (Workers::leads()) tile_index.ranges[place] = measured;
+    const TileIndex& tile_index = at.tile_index(plan);
+    if (Workers::leads()) tile_index.ranges[int64_t{at.mask_head} * tile_index.tiles + at.index] = measured;
   }
 
-  ANYMASK_HD uint32_t along_rows(const TileId& at, int word) const {
+  /// A bit for each of the 32 places across one supertile. An unstored one counts as visited throughout.
+  ANYMASK_HD uint32_t visits_from(const OnEitherSide& at, int first_line, int first) const {
+    const bool by_query = at.major == Major::kQuery;
+    const int row = by_query ? first_line : first, column = by_query ? first : first_line;
+    const MaskRef place = plan.map.place(at.mask_head, row / kSupertile, column / kSupertile);
+    if (place < 0) return place == kEmptyRef ? 0 : kAllVisible;
+    const TileBitmap* bitmaps = &plan.map.mask_tiles(at.mask_head, place, row);
+    const uint32_t own_columns = low_bits(kMaskTilesPerTile) << column % kSupertile;
+    const int rows = min(by_query ? kMaskTilesPerTile : kSupertile, plan.rows - row);
     uint32_t visits = 0;
-    for (int row = at.tile * kMaskTilesPerTile; row < min((at.tile + 1) * kMaskTilesPerTile, plan.rows); ++row) {
-      visits |= plan.bitmap(at.mask_head, row, word).visited;
-    }
-    return visits;
-  }
-
-  ANYMASK_HD uint32_t along_columns(const TileId& at, int word) const {
-    const int column = at.tile * kMaskTilesPerTile, rows = min(plan.rows - word * kWordBits, kWordBits);
-    const uint32_t own = low_bits(kMaskTilesPerTile) << column % TileBitmap::kMaskTiles;
-    uint32_t visits = 0;
-    for (int n = 0; n < rows; ++n) {
-      visits |= uint32_t{(plan.bitmap(at.mask_head, word * kWordBits + n, column / TileBitmap::kMaskTiles).visited &
-                          own) != 0}
-                << n;
-    }
+    for (int n = 0; n < rows; ++n)
+      visits |= by_query ? bitmaps[n].visited : uint32_t{(bitmaps[n].visited & own_columns) != 0} << n;
     return visits;
   }
 };
 
-/// Sorts by counting the work tiles that come before a tile's own. A KV tile that is over twice the mean length, such
-/// as one that holds a sink, is split so that no CTA is left running alone.
-struct PlaceTile {
+/// A counting sort. Each team lists the work tiles of one bucket of lengths, after those of the longer buckets; and
+/// one more lists them all in their own order. A KV tile that is over twice the mean length, such as one that holds a
+/// sink, is split so that no CTA is left running alone.
+struct ListWork {
   using Workers = Team<kWarp>;
   PlanView plan;
 
+  /// Lengths up to 256 mask tiles are told apart exactly.
+  ANYMASK_HD static int teams(int mask_tiles_across) { return min(mask_tiles_across, 256) + 2; }
+
+  struct Lengths {
+    const VisitedRange* ranges;
+    int tiles, longest_split = INT32_MAX, bucket_bits = 0;
+
+    ANYMASK_HD int splits(int tile) const {
+      const int length = ranges[tile].length;
+      return length <= longest_split ? 1 : min(ceil_div(length, longest_split), kMaxSplits);
+    }
+
+    ANYMASK_HD int bucket(int tile) const {
+      const int length = ranges[tile].length;
+      return (length <= longest_split ? length : length / splits(tile)) >> bucket_bits;
+    }
+  };
+
   ANYMASK_HD void operator()(int64_t index) const {
-    const TileId at(plan, index);
+    const OnEitherSide at(index, teams(plan.columns), teams(plan.rows));
     const TileIndex& tile_index = at.tile_index(plan);
-    const VisitedRange* ranges = tile_index.ranges + int64_t{at.mask_head} * tile_index.tiles;
-    const int limit = at.major == Major::kKey ? longest_split(ranges, tile_index.tiles) : INT32_MAX;
-    const auto splits_of = [&](int length) { return length <= limit ? 1 : min(ceil_div(length, limit), kMaxSplits); };
-
-    const VisitedRange own = ranges[at.tile];
-    const int splits = splits_of(own.length), own_length = own.length / splits;
-    int earlier = 0, longer = 0, all = 0;
-    for (int tile = Workers::rank(); tile < tile_index.tiles; tile += Workers::size()) {
-      const int count = splits_of(ranges[tile].length), length = ranges[tile].length / count;
-      all += count;
-      if (tile < at.tile) earlier += count;
-      if (length > own_length || (length == own_length && tile < at.tile)) longer += count;
+    const int buckets = teams(at.major == Major::kQuery ? plan.columns : plan.rows) - 1;
+    const Lengths lengths = lengths_of(at, buckets);
+    const int64_t offset = int64_t{at.mask_head} * tile_index.work_tiles;
+    WorkTile *longest_first = tile_index.longest_first + offset, *in_order = tile_index.in_order + offset;
+    if (at.index == buckets) {
+      const int count = list(lengths, in_order, [](int /*tile*/) { return true; });
+      for (int n = count + Workers::rank(); n < tile_index.work_tiles; n += Workers::size())
+        longest_first[n] = in_order[n] = {};
+      return;
     }
-    earlier = Workers::sum(earlier), longer = Workers::sum(longer), all = Workers::sum(all);
-
-    const int64_t list = int64_t{at.mask_head} * tile_index.work_tiles;
-    for (int split = Workers::rank(); split < splits; split += Workers::size()) {
-      const WorkTile work{at.tile, own.mask_tiles.split(split, splits), static_cast<int16_t>(split),
-                          static_cast<int16_t>(splits)};
-      tile_index.longest_first[list + longer + split] = tile_index.in_order[list + earlier + split] = work;
+    int longer = 0, own = 0;
+    for (int tile = Workers::rank(); tile < lengths.tiles; tile += Workers::size()) {
+      longer += lengths.bucket(tile) > at.index ? lengths.splits(tile) : 0;
+      own += lengths.bucket(tile) == at.index ? 1 : 0;
     }
-    const int spare = all + at.tile;
-    if (Workers::leads() && spare < tile_index.work_tiles)
-      tile_index.longest_first[list + spare] = tile_index.in_order[list + spare] = {};
+    if (Workers::bit_or(own) == 0) return;
+    list(lengths, longest_first + Workers::sum(longer), [&](int tile) { return lengths.bucket(tile) == at.index; });
   }
 
-  ANYMASK_HD static int longest_split(const VisitedRange* ranges, int tiles) {
+  ANYMASK_HD Lengths lengths_of(const OnEitherSide& at, int buckets) const {
+    const TileIndex& tile_index = at.tile_index(plan);
+    Lengths lengths{tile_index.ranges + int64_t{at.mask_head} * tile_index.tiles, tile_index.tiles};
     int64_t total = 0;
-    for (int tile = Workers::rank(); tile < tiles; tile += Workers::size()) total += ranges[tile].length;
-    return max(static_cast<int>(ceil_div(2 * Workers::sum(total), tiles)), kShortestSplit);
+    int longest = 0;
+    for (int tile = Workers::rank(); tile < lengths.tiles; tile += Workers::size())
+      total += lengths.ranges[tile].length, longest = max(longest, lengths.ranges[tile].length);
+    if (at.major == Major::kKey) {
+      const int64_t twice_the_mean = ceil_div(2 * Workers::sum(total), max(lengths.tiles, 1));
+      lengths.longest_split = max(static_cast<int>(twice_the_mean), kShortestSplit);
+    }
+    for (longest = Workers::max(longest); longest >= buckets; longest /= 2) ++lengths.bucket_bits;
+    return lengths;
+  }
+
+  /// Writes the work tiles of the tiles that are wanted, in order, and counts them.
+  template <class Wanted>
+  ANYMASK_HD static int list(const Lengths& lengths, WorkTile* to, Wanted is_wanted) {
+    int count = 0;
+    for (int first = 0; first < lengths.tiles; first += Workers::size()) {
+      const int tile = first + Workers::rank();
+      const int splits = tile < lengths.tiles && is_wanted(tile) ? lengths.splits(tile) : 0;
+      WorkTile* own = to + count + Workers::sum_before(splits);
+      for (int split = 0; split < splits; ++split) {
+        own[split] = {tile, lengths.ranges[tile].mask_tiles.split(split, splits), static_cast<int16_t>(split),
+                      static_cast<int16_t>(splits)};
+      }
+      count += Workers::sum(splits);
+    }
+    return count;
   }
 };
 
 }  // namespace
 
 void order_work(const Executor& executor, const PlanView& plan) {
-  const int64_t tiles = int64_t{plan.batch} * plan.heads * (plan.tile_indexes[0].tiles + plan.tile_indexes[1].tiles);
-  for_each(executor, tiles, MeasureTile{plan});
-  for_each(executor, tiles, PlaceTile{plan});
+  const int64_t mask_heads = int64_t{plan.batch} * plan.heads;
+  for_each(executor, mask_heads * (plan.tile_indexes[0].tiles + plan.tile_indexes[1].tiles), MeasureTile{plan});
+  for_each(executor, mask_heads * (ListWork::teams(plan.columns) + ListWork::teams(plan.rows)), ListWork{plan});
 }
 
 }  // namespace anymask::planning

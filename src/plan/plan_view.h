@@ -5,15 +5,9 @@
 #include "mask/token_permutation.h"
 #include "plan/band.h"
 #include "plan/tagged_mask.h"
+#include "plan/tile_map.h"
 
 namespace anymask::planning {
-
-/// The states of 32 neighbouring mask tiles of a row. The bits of its partial tiles lie side by side in the bit pool.
-struct TileBitmap {
-  static constexpr int kMaskTiles = 32;
-  uint32_t visited, partial;
-  MaskRef first_ref;
-};
 
 /// The queries and keys of a batch entry outside which nothing is visible. Tokens outside may hold anything, NaN
 /// included, so kernels must keep them out of every GEMM that sums over them.
@@ -38,7 +32,7 @@ struct alignas(16) WorkTile {
   ANYMASK_HD bool exists() const { return splits > 0; }
 };
 
-/// The mask tiles that a Q tile or KV tile visits: their range, and how many of those it does.
+/// The mask tiles that a Q tile or KV tile may visit: their range, and how many of those it does.
 struct VisitedRange {
   Range mask_tiles;
   int length;
@@ -47,8 +41,6 @@ struct VisitedRange {
 /// The plan indexed by Q tile, for the forward pass, or by KV tile, for the backward pass.
 struct TileIndex {
   int tiles, work_tiles;  // in a mask head
-  int words;              // in a tile's `visits`
-  uint32_t* visits;       // [mask head, tile, word]: a bit for each mask tile across
   VisitedRange* ranges;   // [mask head, tile]
   WorkTile *longest_first, *in_order;
 };
@@ -78,8 +70,7 @@ struct PlanView {
 
   // The rest is there only if the mask is more than a band.
   TaggedMask program;
-  int bitmaps_per_row;
-  TileBitmap* bitmaps;
+  TileMap map;
   AtomicValidRanges* valid_by_entry;
   /// The bit pool, the number of tiles that it holds, and the number that asked for a place.
   uint32_t* pool;
@@ -109,24 +100,21 @@ struct PlanView {
     return {band.seen_from<Major::kKey>().seen(), band.seen()};
   }
 
-  ANYMASK_HD TileBitmap& bitmap(int mask_head, int row, int index) const {
-    return bitmaps[(int64_t{mask_head} * rows + row) * bitmaps_per_row + index];
-  }
-
   ANYMASK_HD MaskRef mask_ref(const HeadMask& head, int row, int column) const {
-    if (is_planned()) return planned_ref(head.mask_head, row, column);
+    if (is_planned()) {
+      const MaskRef place = supertile_of(head.mask_head, row, column);
+      if (!ANYMASK_RARELY(place == kUnstoredRef)) return ref_in(place, head.mask_head, row, column);
+    }
     const Band own = head.band.within(row, column);
-    const TileState state = own.state();
-    return state == kEmpty ? kEmptyRef : state == kFull ? kFullRef : own.as_ref();
+    TileState state = own.state();
+    // An unstored supertile may still be sparse, so its mask tiles are judged from the summaries.
+    if (is_planned() && state != kEmpty) state = state & program.state<Tables::kNone>(head.mask_head, row, column);
+    return state == kEmpty ? kEmptyRef : state == kFull ? kFullRef : is_planned() ? kUnstoredRef : own.as_ref();
   }
 
+  /// The same in fewer registers, for a mask that is more than a band. All of an unstored supertile counts as unstored.
   ANYMASK_HD MaskRef planned_ref(int mask_head, int row, int column) const {
-    if (row >= rows || column >= columns) return kEmptyRef;
-    const TileBitmap own = bitmap(mask_head, row, column / TileBitmap::kMaskTiles);
-    const uint32_t bit = 1U << column % TileBitmap::kMaskTiles;
-    if ((own.partial & bit) == 0) return (own.visited & bit) != 0 ? kFullRef : kEmptyRef;
-    const int index = own.first_ref + count_bits(own.partial & (bit - 1));
-    return index < capacity ? index : kUnstoredRef;
+    return ref_in(supertile_of(mask_head, row, column), mask_head, row, column);
   }
 
   ANYMASK_HD uint32_t* stored(MaskRef ref) const { return pool + int64_t{ref} * kMaskTileWords; }
@@ -186,6 +174,17 @@ struct PlanView {
     const TileIndex& own = tile_index<kMajor>();
     if (is_planned()) return own.in_order[int64_t{head.mask_head} * own.work_tiles + rank];
     return whole_tile<kMajor>(head, rank);
+  }
+
+ private:
+  ANYMASK_HD MaskRef supertile_of(int mask_head, int row, int column) const {
+    return row < rows && column < columns ? map.place(mask_head, row / kSupertile, column / kSupertile) : kEmptyRef;
+  }
+
+  ANYMASK_HD MaskRef ref_in(MaskRef supertile, int mask_head, int row, int column) const {
+    if (supertile < 0) return supertile;
+    const TileBitmap own = map.mask_tiles(mask_head, supertile, row);
+    return own.ref(column % kSupertile, capacity);
   }
 };
 

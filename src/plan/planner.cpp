@@ -7,14 +7,20 @@
 namespace anymask::planning {
 namespace {
 
-struct StartEntry {
+/// An index stands for a batch entry, and for a bitmap of supertiles, as far as there are any.
+struct StartPlan {
   using Workers = Team<1>;
   Bands given;
+  int entries;
   SavedLengths* lengths;
   AtomicValidRanges* valid_by_entry;
   unsigned long long* partial_tiles;
+  TileBitmap* supertiles;
+  int64_t bitmaps;
 
   ANYMASK_HD void operator()(int64_t index) const {
+    if (index < bitmaps) supertiles[index] = {};
+    if (index >= entries) return;
     const auto batch = static_cast<int>(index);
     const Band band = given.of(batch);
     if (lengths != nullptr) lengths[batch] = {given.seqlen_k(batch), band.columns, band.rows};
@@ -49,10 +55,14 @@ PlanView build_in(TokenOrder order, Executor& executor, const LoweredMask& lower
                   void* storage) {
   const Layout::Parts parts = layout.divide(storage, order);
   const PlanView& plan = parts.view;
-  for_each(executor, layout.batch, StartEntry{lowered.bands, parts.lengths, plan.valid_by_entry, plan.partial_tiles});
+  const int64_t bitmaps = int64_t{plan.batch} * plan.heads * plan.map.rows * plan.map.bitmaps_per_row;
+  for_each(executor, max<int64_t>(plan.batch, bitmaps),
+           StartPlan{lowered.bands, plan.batch, parts.lengths, plan.valid_by_entry, plan.partial_tiles, plan.map.upper,
+                     bitmaps});
   if (!plan.is_planned()) return plan;
   plan.permutation ? tag_tokens(executor, permuted(lowered, plan.permutation), layout, parts)
                    : tag_tokens(executor, lowered, layout, parts);
+  if (!plan.map.holds_all) classify_supertiles(executor, plan);
   classify_tiles(executor, plan);
   order_work(executor, plan);
   return plan;

@@ -1,9 +1,10 @@
-// The planner runs where the tensors are, in four steps:
+// The planner runs where the tensors are, in these steps:
 //
-//   start           saves the lengths and clears the counters;
-//   tag_tokens      asks each kind about each token, and summarises the answers by 64;
-//   classify_tiles  judges each mask tile from the summaries, and looks at single pairs only where they leave a doubt;
-//   order_work      measures each Q tile and KV tile, and sorts them.
+//   start                saves the lengths and clears the counters;
+//   tag_tokens           asks each kind about each token, and summarises the answers by 64;
+//   classify_supertiles  finds the parts of a long sequence that are wholly empty or full, which the next step skips;
+//   classify_tiles       judges each mask tile from the summaries, and looks at single pairs only where in doubt;
+//   order_work           measures each Q tile and KV tile, and sorts them.
 #pragma once
 
 #include "core/executor.h"
@@ -22,6 +23,7 @@ PlanView plan_for_call(Executor& executor, const LoweredMask& lowered, TokenOrde
 void expand(const Executor& executor, const PlanView& plan, const Tensor& visible);
 
 void tag_tokens(Executor& executor, const LoweredMask& lowered, const Layout& layout, const Layout::Parts& parts);
+void classify_supertiles(Executor& executor, const PlanView& plan);
 void classify_tiles(const Executor& executor, const PlanView& plan);
 void order_work(const Executor& executor, const PlanView& plan);
 

@@ -73,17 +73,27 @@ struct LocateEntry {
   }
 };
 
-struct TraceNode {
+/// Parents come before their children, so one sweep up the nodes and one down them number a tree in preorder.
+struct NumberNodes {
   using Workers = Team<1>;
   mask::Tree tree;
-  std::byte* flags;
+  Range* all_subtrees;
 
-  ANYMASK_HD void operator()(int64_t index) const {
-    const int side = tree.nodes + 1, batch = static_cast<int>(index / side), node = static_cast<int>(index % side) - 1;
-    std::byte* row = flags + index * side;
-    for (int column = 0; column < side; ++column) row[column] = static_cast<std::byte>(column == 0 || node < 0);
-    const mask::Nodes nodes = tree.of(batch, tree.size(batch));
-    if (nodes.keys.contains(node)) nodes.climb(node, [&](int ancestor) { row[1 + ancestor] = std::byte{1}; });
+  ANYMASK_HD void operator()(int64_t batch) const {
+    const int count = tree.size(static_cast<int>(batch));
+    const mask::Nodes nodes = tree.of(static_cast<int>(batch), count);
+    Range* subtrees = all_subtrees + batch * tree.nodes;
+    for (int node = 0; node < count; ++node) subtrees[node] = {0, 1};
+    for (int node = count - 1; node >= 0; --node) {
+      if (const int parent = nodes.parent(node); parent >= 0) subtrees[parent].end += subtrees[node].end;
+    }
+    // Each range starts as its node alone, and grows as the children are placed.
+    for (int node = 0, after_roots = 0; node < count; ++node) {
+      const int parent = nodes.parent(node), size = subtrees[node].end;
+      const int first = parent >= 0 ? subtrees[parent].end : after_roots;
+      subtrees[node] = {first, first + 1};
+      parent >= 0 ? subtrees[parent].end = first + size : after_roots = first + size;
+    }
   }
 };
 
@@ -168,9 +178,10 @@ const mask::PackedEntry* locate_entries(Executor& executor, const mask::PackedLa
   return entries;
 }
 
-mask::Ancestry trace_ancestry(const Executor& executor, const mask::Tree& tree, std::byte* to) {
-  for_each(executor, tree.batch * (tree.nodes + 1L), TraceNode{tree, to});
-  return {tree, to};
+const Range* number_nodes(Executor& executor, const mask::Tree& tree) {
+  auto* subtrees = executor.scratch<Range>(int64_t{tree.batch} * tree.nodes);
+  for_each(executor, tree.batch, NumberNodes{tree, subtrees});
+  return subtrees;
 }
 
 mask::ListedBlocks flag_entries(Executor& executor, const mask::Lists& lists, int kv_len, std::byte* to) {

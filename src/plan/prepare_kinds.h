@@ -18,8 +18,8 @@ mask::BitRows tabulate(Executor& executor, const mask::Function& function, const
 /// Finds each batch entry's bits. One that would end past `bits` is made empty.
 const mask::PackedEntry* locate_entries(Executor& executor, const mask::PackedLayout& layout, int64_t bits);
 
-/// Writes down each node's ancestors.
-mask::Ancestry trace_ancestry(const Executor& executor, const mask::Tree& tree, std::byte* to);
+/// Gives each node the range of its subtree, in preorder.
+const Range* number_nodes(Executor& executor, const mask::Tree& tree);
 
 /// Sets a flag for each entry: a byte at `to`, or if that is null, a bit in scratch memory.
 mask::ListedBlocks flag_entries(Executor& executor, const mask::Lists& lists, int kv_len, std::byte* to);

@@ -76,7 +76,7 @@ struct TagTokens {
   }
 
   ANYMASK_HD QueryTag tag(int mask_head, int i) const {
-    const Token query = i < tokens.bands.q_len ? token(mask_head, false, i) : Token{0, 0, 1, -1, 0, 0};
+    const Token query = i < tokens.bands.q_len ? token(mask_head, false, i) : Token{.index = -1};
     if constexpr (mask::TableKind<Kind>) {
       return {.row = query.index < 0 ? mask::kNoRow : kind.row(query)};
     } else {
@@ -86,7 +86,7 @@ struct TagTokens {
 
   ANYMASK_HD void tag_queries(int mask_head, int row) const {
     const int64_t at = program.row_index(mask_head, n, row);
-    QuerySummary seen{mask::kNowhere, 0, 0, mask::kNowhere};
+    QuerySummary seen = QuerySummary::of_none();
     int64_t least_row = INT64_MAX, most_row = INT64_MIN;
     for (int i = Workers::rank(); i < kMaskTile; i += Workers::size()) {
       const QueryTag own = program.query_tags[at * kMaskTile + i] = tag(mask_head, row * kMaskTile + i);
@@ -94,36 +94,31 @@ struct TagTokens {
       if constexpr (mask::TableKind<Kind>) {
         least_row = min(least_row, own.row), most_row = max(most_row, own.row);
       } else {
-        const uint32_t begin = own.span.first, end = begin + own.span.count;
-        seen.all_begin = max(seen.all_begin, begin), seen.all_end = min(seen.all_end, end);
-        if (begin < end) seen.some_begin = min(seen.some_begin, begin), seen.some_end = max(seen.some_end, end);
+        seen.add(QuerySummary::of(own.span));
       }
     }
     if constexpr (mask::TableKind<Kind>) {
       seen = QuerySummary::of_rows(Workers::min(least_row) == Workers::max(most_row));
     } else {
-      seen = {Workers::min(seen.some_begin), Workers::max(seen.some_end), Workers::max(seen.all_begin),
-              Workers::min(seen.all_end)};
+      seen = seen.over<Workers>();
     }
     if (Workers::leads()) program.query_summaries[at] = seen;
   }
 
   ANYMASK_HD void tag_keys(int mask_head, int column) const {
     const int64_t at = program.column_index(mask_head, n, column);
-    uint32_t least = mask::kNowhere, most = 0, missing = 0, displaced = 0;
+    KeySummary summary = KeySummary::of_none();
     for (int j = Workers::rank(); j < kMaskTile; j += Workers::size()) {
-      uint32_t coordinate = mask::kNowhere;
-      if (column * kMaskTile + j < tokens.bands.kv_len) {
-        const Token key = token(mask_head, true, column * kMaskTile + j);
-        if (key.index >= 0) coordinate = kind.coordinate(key);
-        least = min(least, coordinate);
-        coordinate == mask::kNowhere ? missing = 1 : most = max(most, coordinate);
-      }
-      displaced |= coordinate ^ (column * kMaskTile + j);
+      const int index = column * kMaskTile + j;
+      const bool exists = index < tokens.bands.kv_len;
+      const Token key = exists ? token(mask_head, true, index) : Token{.index = -1};
+      const uint32_t coordinate = key.index >= 0 ? kind.coordinate(key) : mask::kNowhere;
+      const bool has_one = coordinate != mask::kNowhere;
+      summary.add(
+          {coordinate, has_one ? coordinate : 0, has_one || !exists, coordinate == static_cast<uint32_t>(index)});
       program.key_tags[at * kMaskTile + j] = coordinate;
     }
-    const KeySummary summary{Workers::min(least), Workers::max(most), Workers::bit_or(missing) == 0,
-                             Workers::bit_or(displaced) == 0};
+    summary = summary.over<Workers>();
     if (Workers::leads()) program.key_summaries[at] = summary;
   }
 };
@@ -140,8 +135,8 @@ class Tagger {
     }
   }
 
-  void tag(const LoweredTerm& leaf, int n) {
-    std::visit([&](const auto& kind) { tag(kind, leaf, n); }, leaf.kind);
+  void tag(const LoweredTerm& leaf) {
+    std::visit([&](const auto& kind) { tag(kind, leaf); }, leaf.kind);
   }
 
  private:
@@ -161,30 +156,30 @@ class Tagger {
     spaces_.push_back({plan_.bands, plan_.heads, reached});
   }
 
-  void tag(const mask::PositionRuns& kind, const LoweredTerm& leaf, int n) {
-    tag(number_documents(executor_, kind), leaf, n);
+  void tag(const mask::PositionRuns& kind, const LoweredTerm& leaf) { tag(number_documents(executor_, kind), leaf); }
+
+  void tag(const mask::Function& kind, const LoweredTerm& leaf) { tag(tabulate(executor_, kind, leaf.lengths), leaf); }
+
+  /// It takes two terms. The second is joined to the first before the tree's own joins.
+  void tag(const mask::Tree& kind, const LoweredTerm& leaf) {
+    const Range* subtrees = number_nodes(executor_, kind);
+    const auto [negated, joins, ands] = leaf.instruction;
+    LoweredTerm half = leaf;
+    half.instruction = {negated, 0, 0};
+    tag(mask::Ancestry{kind, subtrees, false}, half);
+    half.instruction = {negated, static_cast<uint8_t>(joins + 1), static_cast<uint8_t>(ands << 1 | (negated ? 0 : 1))};
+    tag(mask::Ancestry{kind, subtrees, true}, half);
   }
 
-  void tag(const mask::Function& kind, const LoweredTerm& leaf, int n) {
-    tag(tabulate(executor_, kind, leaf.lengths), leaf, n);
-  }
-
-  void tag(const mask::Tree& kind, const LoweredTerm& leaf, int n) {
-    const int64_t bytes = copied_table_bytes(leaf);
-    tag(trace_ancestry(executor_, kind,
-                       next_table_ != nullptr ? take_table(bytes) : executor_.scratch<std::byte>(bytes)),
-        leaf, n);
-  }
-
-  void tag(const mask::Lists& kind, const LoweredTerm& leaf, int n) {
+  void tag(const mask::Lists& kind, const LoweredTerm& leaf) {
     std::byte* to = next_table_ != nullptr ? take_table(copied_table_bytes(leaf)) : nullptr;
-    tag(flag_entries(executor_, kind, static_cast<int>(leaf.lengths.keys), to), leaf, n);
+    tag(flag_entries(executor_, kind, static_cast<int>(leaf.lengths.keys), to), leaf);
   }
 
   std::byte* take_table(int64_t bytes) { return std::exchange(next_table_, next_table_ + bytes); }
 
   template <class Kind>
-  void tag(Kind kind, const LoweredTerm& leaf, int n) {
+  void tag(Kind kind, const LoweredTerm& leaf) {
     Term term{.owned = mask::TableKind<Kind> && next_table_ != nullptr, .instruction = leaf.instruction};
     if constexpr (std::is_same_v<Kind, mask::Packed>) kind.entries = locate_entries(executor_, kind.layout, kind.bits);
     if constexpr (std::is_same_v<Kind, mask::Blocks>) {
@@ -197,7 +192,7 @@ class Tagger {
       term.element_bits = table.element_bits;
     }
     for_each(executor_, int64_t{plan_.batch} * plan_.heads * (plan_.rows + plan_.columns),
-             TagTokens<Kind>{tokens(leaf.space), kind, plan_.program, term, n});
+             TagTokens<Kind>{tokens(leaf.space), kind, plan_.program, term, terms_++});
   }
 
   Executor& executor_;
@@ -205,13 +200,14 @@ class Tagger {
   Tokens outermost_;
   std::vector<Tokens> spaces_;
   std::byte* next_table_;
+  int terms_ = 0;
 };
 
 }  // namespace
 
 void tag_tokens(Executor& executor, const LoweredMask& lowered, const Layout& layout, const Layout::Parts& parts) {
   Tagger tagger(executor, lowered, layout, parts);
-  for (int n = 0; n < layout.terms; ++n) tagger.tag(lowered.terms[n], n);
+  for (const LoweredTerm& leaf : lowered.terms) tagger.tag(leaf);
 }
 
 }  // namespace anymask::planning

@@ -33,6 +33,25 @@ union alignas(8) QueryTag {
 struct alignas(16) QuerySummary {
   uint32_t some_begin, some_end, all_begin, all_end;
 
+  ANYMASK_HD static QuerySummary of_none() { return {mask::kNowhere, 0, 0, mask::kNowhere}; }
+
+  ANYMASK_HD static QuerySummary of(mask::Span span) {
+    const uint32_t end = span.first + span.count;
+    return span.count == 0 ? QuerySummary{mask::kNowhere, 0, span.first, end}
+                           : QuerySummary{span.first, end, span.first, end};
+  }
+
+  ANYMASK_HD void add(const QuerySummary& more) {
+    some_begin = min(some_begin, more.some_begin), some_end = max(some_end, more.some_end);
+    all_begin = max(all_begin, more.all_begin), all_end = min(all_end, more.all_end);
+  }
+
+  /// Of the queries of all a team's threads.
+  template <class Team>
+  ANYMASK_HD QuerySummary over() const {
+    return {Team::min(some_begin), Team::max(some_end), Team::max(all_begin), Team::min(all_end)};
+  }
+
   /// For a table term there is only this to say: whether all have the same row.
   ANYMASK_HD static QuerySummary of_rows(bool same) { return {0, 0, 0, same}; }
   ANYMASK_HD bool same_row() const { return all_end != 0; }
@@ -42,10 +61,25 @@ struct alignas(16) QuerySummary {
 struct alignas(16) KeySummary {
   uint32_t least, most;
   bool complete, in_place;
+
+  ANYMASK_HD static KeySummary of_none() { return {mask::kNowhere, 0, true, true}; }
+
+  ANYMASK_HD void add(const KeySummary& more) {
+    least = min(least, more.least), most = max(most, more.most);
+    complete &= more.complete, in_place &= more.in_place;
+  }
+
+  /// Of the keys of all a team's threads.
+  template <class Team>
+  ANYMASK_HD KeySummary over() const {
+    const uint32_t faults = Team::bit_or(uint32_t{!complete} | uint32_t{!in_place} << 1);
+    return {Team::min(least), Team::max(most), (faults & 1) == 0, (faults & 2) == 0};
+  }
 };
 
-/// The planner reads the user's tables in place. Kernels meet only tables that the plan owns.
-enum class Tables { kAny, kOwned };
+/// The planner reads the user's tables in place. Kernels meet only tables that the plan owns. A mask whose supertiles
+/// may be unstored has none.
+enum class Tables { kAny, kOwned, kNone };
 
 #ifdef __CUDA_ARCH__
 /// A word from its thread's two rows of 64 contiguous, aligned flags. The four lanes that share the rows read 16 bytes
@@ -86,9 +120,15 @@ struct TaggedMask {
   }
 
   /// Judges a mask tile from summaries alone, and says kPartial when unsure.
+  template <Tables kTables>
   ANYMASK_HD TileState state(int mask_head, int row, int column) const {
     return run_program(term, terms, [&](const Term& own, int n) {
-      return term_state(own, row_index(mask_head, n, row), column_index(mask_head, n, column));
+#ifdef __CUDA_ARCH__
+      // Or the addresses would be worked out ahead, and kept in registers that producer warps do not have.
+      if (kTables == Tables::kNone)
+        ptx::fence_registers(mask_head), ptx::fence_registers(row), ptx::fence_registers(column);
+#endif
+      return term_state<kTables>(own, row_index(mask_head, n, row), column_index(mask_head, n, column));
     });
   }
 
@@ -118,7 +158,7 @@ struct TaggedMask {
     const QueryTag* queries = query_tags + row * kMaskTile;
     const uint32_t* keys = key_tags + column * kMaskTile;
     if (own.element_bits == 0) {
-      const TileState state = kTables == Tables::kAny ? term_state(own, row, column) : kPartial;
+      const TileState state = kTables == Tables::kAny ? term_state<kTables>(own, row, column) : kPartial;
       if (state != kPartial) return state == kFull ? kAllVisible : 0;
       constexpr int kAtOnce = kTables == Tables::kAny ? kWordBits : kMajor == Major::kQuery ? 16 : 4;
       return gather<kMajor, kAtOnce>(thread, [&](int i, int j) { return queries[i].span.contains(keys[j]); });
@@ -170,12 +210,13 @@ struct TaggedMask {
     }
   }
 
+  template <Tables kTables>
   ANYMASK_HD TileState term_state(const Term& own, int64_t row, int64_t column) const {
     const QuerySummary queries = query_summaries[row];
     const KeySummary keys = key_summaries[column];
-    if (own.element_bits != 0) {
+    if (kTables != Tables::kNone && own.element_bits != 0) {
       if (!queries.same_row() || !keys.complete || keys.least != keys.most) return kPartial;
-      return entry<Tables::kAny>(own, query_tags[row * kMaskTile].row, keys.least) ? kFull : kEmpty;
+      return entry<kTables>(own, query_tags[row * kMaskTile].row, keys.least) ? kFull : kEmpty;
     }
     if (keys.most < queries.some_begin || keys.least >= queries.some_end) return kEmpty;
     return keys.complete && queries.all_begin <= keys.least && keys.most < queries.all_end ? kFull : kPartial;

@@ -75,17 +75,18 @@ class TileIterator {
       }
       pending_ = ballot(visited);
       left_.end = first;
-      if (pending_ == 0 && plan_.is_planned() && first % kWordBits == 0) skip_gap(head);
+      if (pending_ == 0 && plan_.is_planned() && first % kSupertile == 0) skip_gap(head);
     }
   }
 
-  /// Each lane reads a word of the tile's `visits`, so a warp passes up to 1024 empty places at once.
+  /// Each lane looks at a supertile, so a warp passes up to 1024 empty places at once.
   ANYMASK_HD void skip_gap(const HeadMask& head) {
-    const TileIndex& index = plan_.tile_index<kMajor>();
-    const int64_t tile = int64_t{head.mask_head} * index.tiles + first_line_ / kMaskTilesPerTile;
-    const int word = left_.end / kWordBits - 1 - lane();
-    const uint32_t found = ballot(word >= 0 && (index.visits + tile * index.words)[word] != 0);
-    left_.end -= kWordBits * (found == 0 ? kLanes : lowest_bit(found));
+    for (uint32_t found = 0; found == 0 && !left_.empty();) {
+      const int along = first_line_ / kSupertile, across = left_.end / kSupertile - 1 - lane();
+      found = ballot(across >= 0 && (kMajor == Major::kQuery ? plan_.map.visits(head.mask_head, along, across)
+                                                             : plan_.map.visits(head.mask_head, across, along)));
+      left_.end -= kSupertile * (found == 0 ? kLanes : lowest_bit(found));
+    }
   }
 
   const PlanView& plan_;

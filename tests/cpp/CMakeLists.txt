@@ -5,7 +5,8 @@ FetchContent_MakeAvailable(GTest)
 include(GoogleTest)
 
 add_executable(anymask_tests attention_test.cpp elements_test.cpp layout_test.cpp plan_test.cpp stream_k_test.cpp
-                             lists_test.cpp lowering_test.cpp raster_order_test.cpp released_test.cpp)
+                             lists_test.cpp lowering_test.cpp raster_order_test.cpp released_test.cpp
+                             tile_map_test.cpp)
 target_link_libraries(anymask_tests PRIVATE anymask anymask_internal GTest::gtest_main)
 if(ANYMASK_WITH_CUDA)
   target_sources(anymask_tests PRIVATE async_copy_test.cu gpu_api_test.cu tma_test.cu variants_test.cu wgmma_test.cu)

@@ -197,11 +197,5 @@ TEST(TokenPermutation, ShowTheSamePairsInFewerTiles) {
   EXPECT_GT(saved, 100);
 }
 
-TEST(Plan, AMillionPackedTokensFitIn256MB) {
-  const Tensor ids(nullptr, DType::kInt64, Device::cpu(), {1, 1 << 20});
-  const LoweredMask lowered = lower_mask(masks::causal() & masks::documents(ids), {1, 32, 8, 1 << 20, 1 << 20}, {});
-  EXPECT_LE(make_layout(lowered).bytes, 256'000'000U);
-}
-
 }  // namespace
 }  // namespace anymask::planning

@@ -165,7 +165,8 @@ def test_many_tokens_choose_a_few_blocks(gpu, heads, kv_heads, lists, dim):
 
 def test_blocks_of_a_long_video_go_by_ranges(hopper):
     qkv = [x.requires_grad_() for x in hopper.qkv(1, 2, 70_000, dim=128)]
-    mask = masks.indices(draw(*qkv[:2], 20, (64, 64), 2)[0].index_fill(3, hopper.ints([2]), 0), 64)
+    chosen = torch.randint(-1, 1096, (1, 2, 1094, 20), device="cuda")
+    mask = masks.indices(chosen.index_fill(3, hopper.ints([2]), 0), 64)
     any_order, in_order = (
         torch.autograd.grad(hopper.attention(*qkv, mask, deterministic=own).square().sum(), qkv)
         for own in (False, True)

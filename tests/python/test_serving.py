@@ -107,7 +107,7 @@ def test_trees_in_a_plan(device, cpu, seed):
 
 
 def test_a_tree_too_long_for_the_pool(one):
-    """Its cells are then worked out by the kernel, from the plan's own copy of the ancestors."""
+    """Its tiles are then worked out by the kernel, from the plan's own numbering of the nodes."""
     length, parents = 12000, [-1, 0, 0, 1, -1]
     ids = torch.arange(length, device=one.device) % 3
     mask = masks.tree(one.ints(parents)) & masks.documents(ids)

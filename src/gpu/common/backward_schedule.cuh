@@ -90,18 +90,15 @@ class OrderedSemaphore {
   int& counter_;
 };
 
-/// A CTA's position at a dQ tile's semaphore: the number of CTAs that visit the row before `column`. A warp calls it.
+/// What a dQ tile's semaphore holds when it is the turn of the KV tile at `column`: one more than the number of the KV
+/// tile that visits the row before it, or 0 if none does. A warp calls it.
 template <int kKvMaskTiles>
 ANYMASK_DEVICE int dq_position(const planning::PlanView& plan, const HeadMask& head, int row, int column) {
-  const int first = head.band.seen_by(tokens_of(row)).begin / kMaskTile;
-  if (!plan.is_planned()) return column / kKvMaskTiles - first / kKvMaskTiles;
-  int earlier = 0;
-  for (int bitmap = first / 32 + ptx::lane(); bitmap * 32 < column; bitmap += 32) {
-    const uint32_t visited = plan.bitmap(head.mask_head, row, bitmap).visited & low_bits(min(column - bitmap * 32, 32));
-    earlier += count_bits(kKvMaskTiles == 1 ? visited : (visited | visited >> 1) & 0x55555555);
-  }
-  for (int step = 16; step > 0; step /= 2) earlier += __shfl_xor_sync(ptx::kAllLanes, earlier, step);
-  return earlier;
+  const Range before{head.band.seen_by(tokens_of(row)).begin / kMaskTile, column};
+  if (!plan.is_planned()) return before.empty() ? 0 : column / kKvMaskTiles;
+  TileIterator<Major::kQuery> earlier(plan, row);
+  earlier.start(head, before);
+  return earlier.done() ? 0 : earlier.next_index() / kKvMaskTiles + 1;
 }
 
 /// Adds to a warp's dK and dV those of the KV tile's earlier splits. Returns whether they are now whole.

@@ -205,8 +205,7 @@ class BackwardKernel {
     constexpr int kOwnColumns = kDim / (kWarps / 4), kAtOnce = kDim == 128 ? 64 : 32;
     const bool ordered = params_.schedule.deterministic;
     const gpu::OrderedSemaphore semaphore(params_.schedule.dq_semaphores[ordered ? dq_tile : 0]);
-    const int position = ordered ? gpu::dq_position<kKvMaskTiles>(attn_.plan, head_, row, column_) : 0;
-    if (ordered) semaphore.wait_for(position);
+    if (ordered) semaphore.wait_for(gpu::dq_position<kKvMaskTiles>(attn_.plan, head_, row, column_));
 #pragma unroll 1
     for (int part = 0; part < kOwnColumns; part += kAtOnce) {
       const int column = warp() / 4 * kOwnColumns + part;
@@ -217,7 +216,7 @@ class BackwardKernel {
     }
     if (!ordered) return;
     __syncthreads();
-    if (warp() == 0) semaphore.pass_on(position);
+    if (warp() == 0) semaphore.pass_on(column_ / kKvMaskTiles);
   }
 
   /// dK is staged where K was, and dV where V was.

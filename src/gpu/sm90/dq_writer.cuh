@@ -37,9 +37,8 @@ class DqWriter {
       const BackwardIteration iteration = take_iteration(n);
       if (iteration.dq_tile == BackwardIteration::kEnd) return;
       const gpu::OrderedSemaphore semaphore(schedule_.dq_semaphores[iteration.dq_tile]);
-      const int position =
-          gpu::dq_position<Config::kKvMaskTiles>(attn_.plan, iteration.head, iteration.row, iteration.column);
-      semaphore.wait_for(position);
+      semaphore.wait_for(
+          gpu::dq_position<Config::kKvMaskTiles>(attn_.plan, iteration.head, iteration.row, iteration.column));
       if constexpr (Config::kStagesDq) {
         ptx::fence_proxy_async_global();
         add(n, iteration.dq_tile);
@@ -49,7 +48,7 @@ class DqWriter {
       } else {
         let_consumers_add(n);
       }
-      semaphore.pass_on(position);
+      semaphore.pass_on(iteration.column / Config::kKvMaskTiles);
     }
   }
 
