@@ -82,15 +82,24 @@ class Plan:
 
 
 def plan(
-    mask: Expression | Tensor | BlockMask | None, q: Tensor, k: Tensor, *, kv_lengths: Tensor | None = None
+    mask: Expression | Tensor | BlockMask | None,
+    q: Tensor | Sequence[int],
+    k: Tensor | Sequence[int],
+    *,
+    kv_lengths: Tensor | None = None,
+    device: torch.device | str | int | None = None,
 ) -> Plan:
     """Plans `mask` for the shapes and device of `q` and `k`, without waiting for the GPU.
 
-    Later edits of the mask's tensors, or of `kv_lengths`, do not change the plan.
+    Either may be just a shape, `(batch, heads, length)` with or without the head dim. If both are, the plan is made on
+    `device`, which defaults to that of the mask's tensors. Later edits of those, or of `kv_lengths`, do not change it.
     """
     if isinstance(mask, Plan):
         raise TypeError("mask is already a plan")
-    q, k, mask = _native.tensor("q", q), _native.tensor("k", k), as_expression(mask)
+    mask = as_expression(mask)
+    if device is not None or not (isinstance(q, Tensor) and isinstance(k, Tensor)):
+        q, k = _stand_ins(q, k, device, next((x.device for x in (q, k, kv_lengths) if isinstance(x, Tensor)), mask))
+    q, k = _native.tensor("q", q), _native.tensor("k", k)
     if is_sharded(q):
         local: Plan = on_local_shards(plan, q=q, k=k, mask=mask, kv_lengths=kv_lengths)
         return local
@@ -107,6 +116,22 @@ def plan(
         views = _native.optional_view(lengths), _native.view(q), _native.view(k), _native.view(storage)
         _C.fill_plan(core, *views, _native.context(q))
     return Plan(storage, expression, integers)
+
+
+def _stand_ins(q: Any, k: Any, device: Any, otherwise: torch.device | Expression | None) -> list[Tensor]:
+    """Each shape as a tensor that takes no memory."""
+    where = _native.device_or(device, otherwise._device() if isinstance(otherwise, Expression) else otherwise)
+    results = []
+    for name, given in (("q", q), ("k", k)):
+        if isinstance(given, (tuple, list)):
+            sizes = [_native.integer(f"a size in {name}", size) for size in given]
+            if len(sizes) not in (3, 4) or min(sizes) < 0:
+                raise ValueError(f"{name} is {given}, but must be a tensor or its (batch, heads, length)")
+            given = torch.empty((), device=where).expand(*sizes[:3], 1)
+        elif _native.tensor(name, given).device != where:
+            raise ValueError(f"{name} is on device {given.device}, but the plan is for {where}")
+        results.append(given)
+    return results
 
 
 AnyMask = Union[Expression, Plan, Tensor, "BlockMask", None]

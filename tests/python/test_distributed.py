@@ -1,11 +1,13 @@
-"""Context parallelism, on gloo processes that share the CPU or one GPU."""
+"""Context parallelism, on processes that share the CPU or one GPU."""
 
 import datetime
+import importlib.util
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from random_masks import RandomMasks
+from random_masks import RandomMasks, listed
 
 import anymask
 import oracle
@@ -15,11 +17,13 @@ from anymask._bench.workloads import workloads
 LENGTH = 512
 
 
-def check_one(mask, visible, device, **options):
+def check_one(mask, visible, device, chosen=None, chosen_size=1, **options):
     """Each rank checks the whole result."""
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     q, k, v = (torch.randn(2, heads, LENGTH, dim).to(device, dtype) for heads, dim in ((4, 16), (2, 16), (2, 24)))
     shard = distributed.shard(mask, LENGTH, batch=2, heads=4, kv_heads=2, device=device)
+
+    lists = {} if chosen is None else {"chosen": shard.split(chosen.to(device), 2), "chosen_size": chosen_size}
 
     class Whole(torch.autograd.Function):
         @staticmethod
@@ -27,7 +31,7 @@ def check_one(mask, visible, device, **options):
             ctx.own = [(shard.split(x, 2) if x.dim() == 4 else x).detach().requires_grad_() for x in given]
             with torch.enable_grad():
                 ctx.out = distributed.attention(
-                    *ctx.own[:3], shard, **(options | dict(zip(["sinks"], ctx.own[3:], strict=False)))
+                    *ctx.own[:3], shard, **(options | lists | dict(zip(["sinks"], ctx.own[3:], strict=False)))
                 )
             return shard.gather(ctx.out, 2)
 
@@ -44,16 +48,56 @@ def check_one(mask, visible, device, **options):
     oracle.check(fused, q, k, v, None if visible is None else visible.to(device), backward=True, **options)
 
 
+def check_dropout(device):
+    """The output is linear in v, so the gradient of v says whether the backward pass drops the same pairs."""
+    shard = distributed.shard(masks.causal(), LENGTH, device=device)
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    q, k, v, d_out = torch.randn(4, 1, 2, shard.tokens.shape[1], 16).to(device, dtype)
+    out = distributed.attention(q, k, v.requires_grad_(), shard, dropout_p=0.5)
+    products = out.float() * d_out, v.float() * torch.autograd.grad(out, v, d_out)[0]
+    forward, backward = (shard.gather(x, 2).sum() for x in products)
+    assert abs(forward - backward) < 0.2
+
+
+def check_model(device):
+    """A model on a shard gives the same hidden states as on the whole sequence."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, initializer_range=0.2, attn_implementation="anymask", **sizes)
+    model = transformers.LlamaModel(config).to(device, torch.float32 if device == "cpu" else torch.float16)
+    tokens, ids = torch.randint(50, (1, LENGTH)).to(device), torch.arange(LENGTH, device=device) // 200
+    mask = masks.causal() & masks.documents(ids)
+    shard = distributed.shard(mask, LENGTH)
+    got = model(shard.split(tokens), attention_mask=shard, position_ids=shard.tokens, use_cache=False)[0]
+    expected = model(tokens, attention_mask=mask)[0]
+    assert (shard.gather(got) - expected).norm() < (1e-5 if device == "cpu" else 1e-2) * expected.norm()
+
+
 def run_rank(rank, ranks, store, device):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=2), ranks, rank)
+    # NCCL lets ranks share a GPU only if it takes them for different hosts.
+    os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+    has_models = ranks == 2 and importlib.util.find_spec("transformers")
+    if has_models:  # some of what it imports would otherwise keep the process group alive for ever
+        anymask.transformers.register()
+    backend = "gloo" if device == "cpu" else "nccl"
+    dist.init_process_group(backend, f"file://{store}", datetime.timedelta(minutes=2), ranks, rank)
     for seed in range(8):
         check_one(*RandomMasks(seed, device).draw(LENGTH, LENGTH), device)
     check_one(None, None, device, softcap=2.0, sinks=torch.randn(4).to(device))
     nothing = torch.zeros(LENGTH, LENGTH, dtype=torch.bool)
     check_one(masks.prefix(0), nothing, device)
     check_one(masks.prefix(3), nothing | (torch.arange(LENGTH) < 3), device)
+    grid = masks.natten((16, 32), 5)
+    check_one(grid, grid.to_dense(1, 1, LENGTH, LENGTH), device)
+    for size in 1, 16:
+        chosen = torch.randint(-2, LENGTH // size + 70, (2, 2, LENGTH, 9))
+        visible = listed(chosen, (1, size), 4, LENGTH, LENGTH).tril()
+        check_one(masks.causal(), visible, device, chosen, size)
+    check_dropout(device)
+    if has_models:
+        check_model(device)
     dist.destroy_process_group()
 
 

@@ -95,3 +95,17 @@ def test_bad_indices_on_a_gpu_see_nothing_or_are_clamped(cuda):
     assert seen.nonzero().tolist() == [[0, 0], [0, 2], [2, 0], [2, 2]]
     assert masks.ragged(torch.tensor([-5, 10**12], device=cuda), each=masks.causal()).to_dense(1, 1, 4, 4).sum() == 10
     assert masks.padding(torch.tensor([-3, 99], device=cuda)).to_dense(2, 1, 4, 4).sum((1, 2, 3)).tolist() == [0, 16]
+
+
+def test_a_plan_from_shapes(device):
+    mask, q, k = masks.documents(torch.arange(90, device=device) // 40), (2, 4, 70), torch.Size((2, 2, 90, 16))
+    tensors = torch.empty(*q, 16, device=device), torch.empty(k, device=device)
+    assert anymask.plan(mask, q, k).stats() == anymask.plan(mask, *tensors).stats()
+    assert anymask.plan(masks.chunked(9), q, k, device=device).device == tensors[0].device
+    assert anymask.plan(masks.chunked(9), q, tensors[1]).device == tensors[0].device
+
+
+@pytest.mark.parametrize("q", [(70,), (1, 1, -1), (1, 1, 2.5), "shape"])
+def test_a_bad_shape_for_a_plan_is_named(q):
+    with pytest.raises((TypeError, ValueError), match="q is"):
+        anymask.plan(masks.causal(), q, (1, 1, 70))

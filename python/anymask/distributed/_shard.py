@@ -1,6 +1,9 @@
-"""One rank's share of a deal: its tokens, its mask, and the exchange that brings it the keys that it needs."""
+"""One rank's share of a deal: its tokens, and the stages in which the keys that it needs arrive."""
 
 from __future__ import annotations
+
+import functools
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +14,27 @@ from .._mask import Mask
 from .._native import device_or
 from .._plan import Plan, plan
 from ._deal import Deal, deal
+from ._exchange import Transfer
+
+
+class Keys(NamedTuple):
+    """Some blocks of the sequence, side by side, as this rank's queries attend to them."""
+
+    blocks: int  # in each batch entry; one that has fewer is padded
+    places: Tensor  # [B, all blocks]: where each is among these, or -1
+    mask: Mask
+    plan: Plan
+
+
+class Stage(NamedTuple):
+    """In stage n, each rank sends to the nth rank after it, and receives from the nth before it."""
+
+    number: int
+    sent: list[int]  # blocks, for each rank
+    received: list[int]
+    outgoing: Tensor  # places among this rank's own blocks, numbered through the batch
+    incoming: Tensor  # the same among those of `keys`
+    keys: Keys | None  # if any arrive
 
 
 class Shard:
@@ -29,34 +53,20 @@ class Shard:
         device: torch.device,
         group: dist.ProcessGroup | None,
     ) -> None:
-        batch, heads, kv_heads = shape
         self.deal, self.group, self.rank = dealt, group, dist.get_rank(group)
-        owners, needs, ranks = dealt.owners.expand(batch, -1), dealt.needs.expand(batch, -1, -1), len(dealt.work)
-        self._all_tokens = self._tokens_of(owners.argsort(stable=True)).to(device)
-        self.tokens = self._all_tokens.chunk(ranks, 1)[self.rank]
+        self._mask, self._shape, self._ranks = mask, shape, len(dealt.work)
+        self._owners, self._needs = dealt.owners.expand(shape[0], -1), dealt.needs.expand(shape[0], -1, -1)
+        self._all_tokens = self._tokens_of(self._owners.argsort(stable=True)).to(device)
+        self.tokens = self._all_tokens.chunk(self._ranks, 1)[self.rank]
+        self._own_keys = self._keys(self._owners == self.rank)
+        # A stage in which nothing travels between any two ranks is left out.
+        distances = (torch.arange(self._ranks, device="cpu")[:, None] - self._owners[:, None]) % self._ranks
+        self._stages = [self._stage(number) for number in distances[self._needs].unique().tolist() if number]
 
-        # Blocks are numbered through the batch: those of this rank's own, and those of the keys that it assembles.
-        own, wanted = owners == self.rank, needs[:, self.rank]
-        self._blocks = max(int(wanted.sum(1).max()), 1)
-        own_places = own.flatten().cumsum(0).view_as(own) - 1
-        wanted_places = wanted.cumsum(1) - 1 + self._blocks * torch.arange(batch, device="cpu")[:, None]
-        outgoing = [own_places[own & needs[:, rank]] for rank in range(ranks)]
-        incoming = [wanted_places[wanted & (owners == rank)] for rank in range(ranks)]
-        self._outgoing, self._incoming = torch.cat(outgoing).to(device), torch.cat(incoming).to(device)
-        self._sent, self._received = [len(x) for x in outgoing], [len(x) for x in incoming]
-
-        blocks = (~wanted).to(torch.uint8).argsort(stable=True)[:, : self._blocks]
-        keys, filled = self._tokens_of(blocks).to(device), (wanted.sum(1) * dealt.block).to(device)
-        entries = slice(len(dealt.owners))
-        local = masks.padding(filled[entries])
-        if mask is not None:
-            local &= mask.select(self.tokens[entries], owners.shape[1] * dealt.block, keys[entries])
-        nothing = torch.empty((), device=device)
-        self.plan: Plan = plan(
-            local,
-            nothing.expand(batch, heads, self.tokens.shape[1], 1),
-            nothing.expand(batch, kv_heads, keys.shape[1], 1),
-        )
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """That of this rank's queries and all the keys that they need, whose `stats` say what the rank computes."""
+        return self._keys(self._needs[:, self.rank]).plan
 
     def split(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens of a tensor whose first axis is the batch and whose axis `dim` has the whole sequence."""
@@ -64,9 +74,34 @@ class Shard:
 
     def gather(self, x: Tensor, dim: int = 1) -> Tensor:
         """The whole sequence again, from every rank's tokens. It has no gradient."""
-        order, ranks = self._along(self._all_tokens.argsort(), x, dim, self.tokens.shape[1]), len(self._sent)
-        parts = self._exchange(x.detach().expand(ranks, *x.shape), [1] * ranks, [1] * ranks)
+        order, each = self._along(self._all_tokens.argsort(), x, dim, self.tokens.shape[1]), [1] * self._ranks
+        parts = Transfer(x.detach().expand(self._ranks, *x.shape), each, each, self.group).result()
         return torch.cat(parts.unbind(), dim).take_along_dim(order, dim)
+
+    def _stage(self, number: int) -> Stage:
+        target, source, device = (
+            (self.rank + number) % self._ranks,
+            (self.rank - number) % self._ranks,
+            self.tokens.device,
+        )
+        own, wanted = self._owners == self.rank, self._needs[:, self.rank] & (self._owners == source)
+        outgoing = (own.flatten().cumsum(0).view_as(own) - 1)[own & self._needs[:, target]]
+        firsts = wanted.sum(1).max() * torch.arange(len(wanted), device="cpu")[:, None]
+        incoming = (firsts + wanted.cumsum(1) - 1)[wanted]
+        sent, received = [0] * self._ranks, [0] * self._ranks
+        sent[target], received[source] = len(outgoing), len(incoming)
+        keys = self._keys(wanted) if len(incoming) else None
+        return Stage(number, sent, received, outgoing.to(device), incoming.to(device), keys)
+
+    def _keys(self, wanted: Tensor) -> Keys:
+        (batch, heads, kv_heads), device, entries = self._shape, self.tokens.device, slice(len(self.deal.owners))
+        blocks = max(int(wanted.sum(1).max()), 1)
+        tokens = self._tokens_of((~wanted).to(torch.uint8).argsort(stable=True)[:, :blocks]).to(device)
+        mask = masks.padding((wanted.sum(1) * self.deal.block)[entries].to(device))
+        if self._mask is not None:
+            mask &= self._mask.select(self.tokens[entries], self._all_tokens.shape[1], tokens[entries])
+        planned = plan(mask, (batch, heads, self.tokens.shape[1]), (batch, kv_heads, tokens.shape[1]), device=device)
+        return Keys(blocks, (wanted.cumsum(1) - 1).where(wanted, -1).to(device), mask, planned)
 
     def _tokens_of(self, blocks: Tensor) -> Tensor:
         return (blocks[..., None] * self.deal.block + torch.arange(self.deal.block, device="cpu")).flatten(1)
@@ -78,34 +113,6 @@ class Shard:
                 f"x has shape {list(x.shape)}, but must have batch size {len(indices)} and {length} along dim {dim}"
             )
         return indices.view(*indices.shape, *[1] * (x.dim() - 2)).movedim(1, dim)
-
-    def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        source = (rows.cpu() if dist.get_backend(self.group) == "gloo" else rows).contiguous()
-        target = source.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(target, source, received, sent, self.group)
-        return target.to(rows.device)
-
-    def _as_blocks(self, k: Tensor, v: Tensor) -> Tensor:
-        both = torch.cat([k.transpose(1, 2), v.transpose(1, 2)], 3)
-        return both.reshape(-1, self.deal.block, *both.shape[2:])
-
-    def _as_heads(self, blocks: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-        both = blocks.view(len(self.tokens), -1, *blocks.shape[2:]).transpose(1, 2)
-        return both[..., :dim], both[..., dim:]
-
-    def _fetch(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and values that this rank's queries need, from every rank's own."""
-        arrived = self._exchange(self._as_blocks(k, v)[self._outgoing], self._sent, self._received)
-        blocks = arrived.new_empty(len(k) * self._blocks, *arrived.shape[1:])
-        return self._as_heads(blocks.index_copy_(0, self._incoming, arrived), k.shape[3])
-
-    def _send_back(self, dk: Tensor, dv: Tensor) -> tuple[Tensor, Tensor]:
-        """The reverse, for gradients. Each rank adds up those of its own keys in float32, in the order of the ranks."""
-        arrived = self._exchange(self._as_blocks(dk, dv)[self._incoming], self._received, self._sent)
-        sums = arrived.new_zeros(self.tokens.numel() // self.deal.block, *arrived.shape[1:], dtype=torch.float32)
-        for places, part in zip(self._outgoing.split(self._sent), arrived.split(self._sent), strict=True):
-            sums.index_add_(0, places, part.float())
-        return self._as_heads(sums.to(dk.dtype), dk.shape[3])
 
 
 def shard(
