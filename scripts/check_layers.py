@@ -29,9 +29,10 @@ CPP = {
 
 # The package's modules and subpackages. Each imports only from those before it.
 PYTHON = [
-    *("_C", "_native", "_backends", "_functions", "_expression", "_encoding", "_operator", "_sharded", "_plan"),
-    *("_picture", "_drawing", "_mask", "formats", "masks", "_ops", "token_drop", "_compat"),
-    *("flash_attn_interface", "flash_attn", "transformers", "distributed", "_bench", "__init__", "__main__"),
+    *("_C", "_native", "_backends", "_comparisons", "_functions", "_expression", "_encoding", "_operator", "_sharded"),
+    *("_plan", "_picture", "_drawing", "_mask", "formats", "masks", "_ops", "token_drop", "_compat"),
+    *("flash_attn_interface", "flash_attn", "distributed", "transformers", "diffusers", "_bench"),
+    *("__init__", "__main__"),
 ]
 
 

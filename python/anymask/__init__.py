@@ -1,7 +1,8 @@
 """Fused attention in which any mask runs at the speed of the built-in ones."""
 
 from . import _C, formats, masks, token_drop
-from . import distributed as distributed  # these two stay out of `import *`, where they would hide other modules
+from . import diffusers as diffusers  # these three stay out of `import *`, where they would hide other modules
+from . import distributed as distributed
 from . import transformers as transformers
 from ._backends import BackendStatus, backends
 from ._compat.sdpa import scaled_dot_product_attention

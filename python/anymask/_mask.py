@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from . import _C, _drawing, _functions, _native
+from ._encoding import decode, encode
 from ._expression import SHALLOW, Expression
+from ._operator import define_operator
 from ._picture import Picture
 
 # A mask's calls, each after its operands. Among their arguments, "mask" stands for an operand and "tensor 2" for the
@@ -60,9 +62,11 @@ class Mask(Expression):
         for name, size in sizes.items():
             if _native.integer(name, size) < 0:
                 raise ValueError(f"{name} is {size}, but must not be negative")
-        visible = torch.empty(*sizes.values(), dtype=torch.bool, device=_native.device_or(device, self._device()))
-        mask = self._tabulated(_functions.Grid(batch, heads, q_len, kv_len, visible.device))
-        _C.to_dense(mask._to_core(), _native.view(visible), _native.context(visible))
+        like = torch.empty(0, device=_native.device_or(device, self._device()))
+        mask = self._tabulated(_functions.Grid(batch, heads, q_len, kv_len, like.device))
+        visible: Tensor = (_to_dense if torch.compiler.is_compiling() else _expand)(
+            like, *encode((mask, tuple(sizes.values())))
+        )
         return visible
 
     def show(self, q_len: int, kv_len: int, *, batch: int = 0, head: int = 0, size: int | None = None) -> None:
@@ -136,6 +140,20 @@ def _flatten_with_keys(mask: Mask) -> tuple[list[tuple[Any, Any]], Any]:
     tensors, steps = _flatten(mask)
     return [(_pytree.SequenceKey(n), tensor) for n, tensor in enumerate(tensors)], steps
 
+
+def _empty_flags(like: Tensor, _expression: str, integers: Sequence[int], _tensors: Sequence[Tensor]) -> Tensor:
+    return like.new_empty(integers[-4:], dtype=torch.bool)
+
+
+def _expand(like: Tensor, expression: str, integers: Sequence[int], tensors: Sequence[Tensor]) -> Tensor:
+    visible = _empty_flags(like, expression, integers, tensors)
+    _C.to_dense(decode(expression, integers, tensors)[0], _native.view(visible), _native.context(visible))
+    return visible
+
+
+_to_dense = define_operator(
+    "to_dense(Tensor like, str expression, SymInt[] integers, Tensor[] tensors) -> Tensor", _expand, _empty_flags
+)
 
 Mask.__module__ = "anymask"  # the name that pickles hold
 _pytree.register_pytree_node(Mask, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys)

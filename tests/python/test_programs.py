@@ -83,3 +83,22 @@ def test_packed_texts_have_their_own_perplexities(tmp_path):
     needs_model("openai-community/gpt2")
     assert "12 layers" in output_of(EXAMPLES / "packed_perplexity.py", "--save", tmp_path / "layers.pt")
     assert "layer 10" in output_of(EXAMPLES / "real_scores.py", tmp_path / "layers.pt")
+
+
+def test_one_prompt_gives_the_gradients_of_a_batch_of_copies():
+    pytest.importorskip("transformers")
+    lines = output_of(EXAMPLES / "shared_prompt.py", "--prompt", 200, "--answers", 3, 20, CUDA_VISIBLE_DEVICES="")
+    assert float(lines.splitlines()[-1].split()[3]) < 1e-4
+
+
+def test_a_video_transformer_runs_under_a_window():
+    pytest.importorskip("diffusers")
+    assert "in the window" in output_of(EXAMPLES / "video_window.py", CUDA_VISIBLE_DEVICES="")
+
+
+def test_sharded_training_follows_one_process():
+    pytest.importorskip("transformers")
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
+    lines = output_of(*torchrun, EXAMPLES / "train_sharded.py", "--steps", 4, "--length", 512, CUDA_VISIBLE_DEVICES="")
+    sharded, alone = zip(*(map(float, line.split()[1:]) for line in lines.splitlines()[-4:]), strict=True)
+    assert sharded == pytest.approx(alone, abs=2e-4) and alone[-1] < alone[0]

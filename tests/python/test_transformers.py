@@ -4,8 +4,10 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 import anymask
+from anymask import masks
 
 transformers = pytest.importorskip("transformers")
 anymask.transformers.register()
@@ -15,6 +17,7 @@ SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "i
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
 CONFIGS = {
+    "llama": {},
     "mistral": {"sliding_window": 12},
     "gemma2": MIXED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
     "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
@@ -249,18 +252,218 @@ def test_compiled_model():
         pair.check(inputs["attention_mask"], **inputs)
 
 
-def test_what_cannot_be_honoured_raises():
-    pair = decoder("mistral", "cpu")
-    with pytest.raises(ValueError, match="output_attentions"):
-        pair.ours(**pair.padded(left=False), output_attentions=True)
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_output_attentions(name):
+    pair = decoder(name, "cpu")
+    inputs = pair.padded(left=False) | {"output_attentions": True}
+    ours, eager = (model(**inputs) for model in (pair.ours, pair.eager))
+    for got, expected in zip((ours[0], *ours.attentions), (eager[0], *eager.attentions), strict=True):
+        pair.assert_close(got[0], expected[0])
 
 
 def test_a_mask_stays_sparse_when_it_is_cast_or_moved(device):
-    from anymask.transformers._model_mask import PlannedMask, make_mask
+    from anymask.transformers._model_mask import make_mask
 
     mask = make_mask(1, 70, 70)
     for moved in (mask.to(torch.bfloat16), mask.half().to(device, non_blocking=True), mask.to(device=device).float()):
-        assert torch.is_floating_point(moved) and isinstance(moved, PlannedMask) and moved._dense is mask._dense is None
-        assert moved.planned.device == moved.device
+        assert torch.is_floating_point(moved) and moved.behind.planned.device == moved.device
+        assert moved.behind.spelled_out is None
         assert torch.equal(moved == 0, torch.ones(1, 1, 70, 70, dtype=torch.bool, device=moved.device).tril())
-        mask._dense = None
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_models_edit_of_its_mask_is_honoured(mode):
+    from anymask.transformers._attend import attend
+    from anymask.transformers._model_mask import make_mask
+
+    with mode():
+        mask, (q, k, v) = make_mask(1, 9, 9), torch.randn(3, 1, 1, 9, 8)
+        mask[..., 1:].fill_(-torch.inf)
+        torch.testing.assert_close(attend(torch.nn.Module(), q, k, v, mask)[0][:, :, 0], v[:, :, 0].expand(1, 9, 8))
+
+
+def own_mask(device):
+    """Answers that share a prompt, and the same as an additive tensor."""
+    mask = masks.causal() & (masks.prefix(20) | masks.documents(torch.arange(70, device=device) // 16))
+    return mask, torch.where(mask.to_dense(2, 1, 70, 70), 0, -torch.inf)
+
+
+@pytest.mark.parametrize("form", ["mask", "plan", "block mask", "by layer type"])
+@pytest.mark.parametrize("name", ["gemma2", "gpt2"])
+def test_a_mask_of_ones_own_replaces_the_models(device, name, form):
+    if (name, form) == ("gpt2", "by layer type"):
+        pytest.skip("it has one type of layer")
+    pair, (mask, additive) = decoder(name, device), own_mask(device)
+    visible, tokens = additive == 0, pair.padded(left=False)["input_ids"]
+    given = {
+        "mask": lambda: mask,
+        "plan": lambda: anymask.plan(mask, (2, 1, 70), (2, 1, 70)),
+        "block mask": lambda: create_block_mask(lambda b, h, i, j: visible[b, 0, i, j], 2, 1, 70, 70, device),
+        "by layer type": lambda: dict.fromkeys(MIXED["layer_types"], mask),
+    }[form]()
+    with torch.no_grad():
+        expected = pair.eager(tokens, attention_mask=additive.to(pair.eager.dtype))[0]
+        pair.assert_close(pair.ours(tokens, attention_mask=given)[0], expected)
+
+
+def test_a_mask_of_ones_own_over_a_cache_and_for_each_head():
+    pair, tokens = decoder("llama", "cpu"), torch.randint(5, 90, (2, 70))
+    starts = torch.tensor([0, 50]).view(1, 2, 1, 1).expand(1, 2, 10, 1)
+    mask = masks.causal() & masks.intervals(starts, torch.full_like(starts, 70))
+    additive = torch.where(mask.to_dense(2, 4, 10, 70), 0, -torch.inf)
+    with torch.no_grad():
+        results = [
+            model(tokens[:, 60:], given, past_key_values=model(tokens[:, :60]).past_key_values)[0]
+            for model, given in ((pair.ours, mask), (pair.eager, additive))
+        ]
+    pair.assert_close(*results)
+
+
+def test_a_mask_for_a_model_that_has_left_anymask_is_refused():
+    pair = decoder("llama", "cpu")
+    pair.ours.set_attn_implementation("sdpa")
+    with pytest.raises(TypeError, match="attention is 'sdpa'"):
+        pair.ours(torch.ones(1, 9, dtype=torch.long), attention_mask=masks.causal())
+
+
+def test_offsets_run_on_through_a_batch(device):
+    pair = decoder("llama", device)
+    offsets = torch.tensor([0, 30, 70, 75, 140, 140], device=device)
+    positions = torch.cat([torch.arange(n) for n in offsets.diff().tolist()]).view(2, 70).to(device)
+    inputs = {"input_ids": torch.randint_like(positions, 5, 90), "position_ids": positions}
+    with torch.no_grad():
+        got = pair.ours(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
+        pair.assert_close(got, pair.eager(**inputs, use_cache=False)[0])
+
+
+def test_the_texts_offsets_do_not_reach_a_vision_tower():
+    vision = {"model_type": "clip_vision_model", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4, "initializer_factor": 3.0}
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=SMALL | {"model_type": "llama"}, image_token_index=3
+    )
+    pair, offsets = Pair(transformers.LlavaModel(config), "cpu"), torch.tensor([0, 1, 17])  # both have 17 tokens
+    inputs = {"input_ids": torch.tensor([[7] + [3] * 16]), "position_ids": torch.tensor([[0, *range(16)]])}
+    inputs |= {"pixel_values": torch.randn(1, 3, 16, 16), "use_cache": False}
+    pair.check(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+
+def test_a_sliding_window_of_zero():
+    experts = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 4}
+    pair = Pair(transformers.Qwen2MoeModel(transformers.Qwen2MoeConfig(**SMALL, **experts)), "cpu")
+    inputs = pair.padded(left=True)
+    pair.check(inputs["attention_mask"], **inputs)
+
+
+INDEXER = {"mlp_layer_types": ["dense"] * 2, "index_head_dim": 16}
+SPARSE = {
+    "deepseek_v32": CONFIGS["deepseek_v3"] | INDEXER | {"index_topk": 12, "index_n_heads": 8},
+    "minimax_m3_vl_text": INDEXER
+    | {"rotary_dim": 8, "dense_intermediate_size": 48, "index_n_heads": 2, "layer_types": ["minimax_m3_sparse"] * 2}
+    | {"index_block_size": 8, "index_topk_blocks": 3},
+}
+
+
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize("name", SPARSE)
+def test_models_that_choose_their_keys(name, left, structured_only):
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {name}")
+    # In a later layer, the choice could depend on what padding tokens gave in the first.
+    options = {key: x[:1] if key.endswith("types") else x for key, x in (SMALL | SPARSE[name]).items()}
+    config = transformers.AutoConfig.for_model(name, **options | {"num_hidden_layers": 1})
+    pair = Pair(transformers.AutoModel.from_config(config), "cpu")
+    inputs = pair.padded(left)
+    pair.check(inputs["attention_mask"], **inputs)
+
+
+@pytest.mark.parametrize("name", ["bloom", "gpt_neo"])
+def test_a_model_that_cannot_use_anymask_says_so(name):
+    sizes = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(name, **sizes, attention_types=[[["global", "local"], 1]])
+    with pytest.warns(UserWarning, match=r"anymask will not run \w+: .* not used by \w+Attention"):
+        model = transformers.AutoModel.from_config(config, attn_implementation="anymask")
+    assert model(torch.ones(1, 9, dtype=torch.long))[0].isfinite().all()
+
+
+@pytest.mark.parametrize("given", ["padded", "packed", "own"])
+def test_compiled_as_one_graph(given, structured_only):
+    pair = decoder("gemma2", "cpu")
+    torch.compiler.reset()
+    pair.ours.compile(backend="aot_eager", fullgraph=True)
+    inputs = pair.packed() if given == "packed" else pair.padded(left=False) | {"use_cache": False}
+    if given != "own":
+        return pair.check(inputs.get("attention_mask"), **inputs)
+    mask, additive = own_mask("cpu")
+    with torch.no_grad():
+        expected = pair.eager(**inputs | {"attention_mask": additive})[0]
+        pair.assert_close(pair.ours(**inputs | {"attention_mask": mask})[0], expected)
+
+
+def test_an_unknown_mask_function_is_compiled():
+    config, ids = transformers.LlamaConfig(attn_implementation="anymask"), torch.randint(3, (2, 50))
+
+    def visible(embeddings):
+        extra = {"and_mask_function": lambda b, h, i, j: ids[b, i] >= ids[b, j]}
+        return transformers.masking_utils.create_causal_mask(config, embeddings, None, None, **extra) == 0
+
+    got = torch.compile(visible, backend="aot_eager", fullgraph=True)(torch.empty(2, 50, 8))
+    assert torch.equal(got, (ids[:, None, :, None] >= ids[:, None, None]).tril())
+
+
+def test_a_sink_for_each_query():
+    from anymask.transformers._attend import attend
+
+    inputs = [torch.randn(2, 3, 20, dim, requires_grad=True) for dim in (8, 8, 8, 1)]
+    mask = masks.causal() & ~masks.prefix(2)  # the first rows see nothing
+    fused, plain = (
+        attend(torch.nn.Module(), *inputs[:3], mask, sinks=inputs[3], output_attentions=spelled_out)[0]
+        for spelled_out in (False, True)
+    )
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x.square().sum(), inputs)) for x in (fused, plain)))
+
+
+def test_other_implementations_still_compile_as_one_graph():
+    pair = decoder("gemma2", "cpu")
+    pair.ours.set_attn_implementation("eager")
+    torch.compiler.reset()
+    pair.ours.compile(backend="eager", fullgraph=True)
+    pair.check(**pair.packed())
+
+
+def test_a_compiled_model_that_computes_with_its_mask():
+    config = transformers.BloomConfig(vocab_size=99, hidden_size=32, n_layer=1, n_head=4, initializer_range=0.3)
+    model, tokens = transformers.BloomModel(config).eval(), torch.randint(5, 90, (2, 20))
+    expected = model(tokens)[0]
+    model.config._attn_implementation = "anymask"
+    torch.testing.assert_close(torch.compile(model, backend="aot_eager")(tokens, use_cache=False)[0], expected)
+
+
+def test_exported_for_any_length():
+    pair, length = decoder("mistral", "cpu"), torch.export.Dim("length", min=30, max=999)
+    shapes = {"input_ids": {1: length}, "attention_mask": {1: length}, "use_cache": None}
+    program = torch.export.export(pair.ours, (), pair.padded(False) | {"use_cache": False}, dynamic_shapes=shapes)
+    assert "anymask.attention" in program.graph_module.code
+    pair.ours, inputs = program.module(), pair.padded(left=True, length=200)
+    pair.check(inputs["attention_mask"], **inputs, use_cache=False)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_continuous_batching(monkeypatch, device, name):
+    if not hasattr(transformers, "ContinuousBatchingConfig"):
+        pytest.skip("this version of transformers has no settings for continuous batching")
+    from anymask.transformers import _batching
+
+    appends, append = [], _batching.append_to_cache
+    monkeypatch.setattr(_batching, "append_to_cache", lambda *args, **kwargs: appends.append(append(*args, **kwargs)))
+    pair, prompts = decoder(name, device), [torch.randint(5, 90, (n,)).tolist() for n in (5, 50, 1, 17)]
+    page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    settings = {page: 16, "num_blocks": 64, "max_batch_tokens": 32, "use_cuda_graph": False, "return_logprobs": True}
+    greedy = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    results = pair.ours.generate_batch(prompts, greedy, transformers.ContinuousBatchingConfig(**settings)).values()
+    for prompt, result in zip(prompts, results, strict=True):
+        with torch.no_grad():
+            logits = pair.eager(torch.tensor([prompt + result.generated_tokens], device=device)).logits
+        expected = logits[0, len(prompt) - 1 : -1].float().log_softmax(-1).cpu()[range(6), result.generated_tokens]
+        pair.assert_close(torch.tensor(result.logprobs), expected)
+    assert bool(appends) == (name == "llama")  # decoding steps read the cache in place, unless a layer has a window

@@ -1,5 +1,6 @@
 """PyTorch's `scaled_dot_product_attention`, and the tensor masks that it shares with the transformers adapter."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,12 @@ from .._sharded import is_sharded, on_local_shards
 _FEW_QUERIES = 64
 
 
+def joined(mask: Mask | Plan | None, other: Mask, name: str) -> Mask:
+    if isinstance(mask, Plan):
+        raise ValueError(f"the mask is a plan, to which {name} cannot be joined; give the mask itself")
+    return other if mask is None else mask & other
+
+
 class TensorMask(NamedTuple):
     """The plans of a boolean or additive mask of rank 4.
 
@@ -30,9 +37,9 @@ class TensorMask(NamedTuple):
     biased: Plan | None
 
     @staticmethod
-    def of(given: Tensor, q: Tensor, k: Tensor, more: Mask | None = None) -> "TensorMask":
+    def of(given: Tensor, q: Tensor, k: Tensor, more: Mask | Plan | None = None) -> "TensorMask":
         def planned(mask: Mask) -> Plan:
-            return plan(mask if more is None else mask & more, q, k)
+            return plan(joined(more, mask, "a tensor mask"), q, k)
 
         if not given.is_floating_point():
             return TensorMask(planned(masks.dense(given)), None)
@@ -48,13 +55,14 @@ class TensorMask(NamedTuple):
         return TensorMask(planned(visible & masks.prefix(keys)), planned(visible & masks.prefix(k.shape[2] - keys)))
 
     def attend(
-        self, given: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, **options: Any
-    ) -> Tensor:
+        self, given: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None,
+        run: Callable[..., Any] = attention, **options: Any,
+    ) -> Tensor:  # fmt: skip
         parts: list[Tensor] = []
         if self.plain is not None:
-            parts.append(attention(q, k, v, self.plain, bias=bias, **options))
+            parts.append(run(q, k, v, self.plain, bias=bias, **options))
         if self.biased is not None:
-            parts.append(attention(q, k, v, self.biased, bias=given if bias is None else given + bias, **options))
+            parts.append(run(q, k, v, self.biased, bias=given if bias is None else given + bias, **options))
         return parts[0] if len(parts) == 1 else parts[0] + parts[1]
 
 
@@ -72,48 +80,57 @@ def scaled_dot_product_attention(
 
     `is_causal` is aligned to the top left. `attn_mask` is boolean or additive, and the tiles that it hides are skipped.
     """
+    return masked_sdpa(None, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def masked_sdpa(
+    mask: Mask | Plan | None, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0, is_causal: bool = False, scale: float | Tensor | None = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    """The same, with a mask that applies as well."""
     options = {"dropout_p": dropout_p, "scale": scale}
-    causal = masks.causal("top_left") if is_causal else None
+    if is_causal:
+        mask = joined(mask, masks.causal("top_left"), "is_causal")
     if (alignment := alignment_of(attn_mask)) is not None:
-        causal = masks.causal(alignment) if causal is None else causal & masks.causal(alignment)
+        mask = joined(mask, masks.causal(alignment), "attn_mask")
         _check_causal_bias(attn_mask, query, key)
         attn_mask = None
     if is_jagged(query):
         if attn_mask is not None:
             raise ValueError("attn_mask cannot be given with jagged tensors; pad them")
-        return attention(query, key, value, causal, **options)  # type: ignore[call-overload,no-any-return]
+        return attention(query, key, value, mask, **options)  # type: ignore[call-overload,no-any-return]
     attend: Any = partial(on_local_shards, _attend) if is_sharded(query) else _attend
     out: Tensor = attend(
-        query=query, key=key, value=value, attn_mask=attn_mask, causal=causal, enable_gqa=enable_gqa, **options
+        query=query, key=key, value=value, attn_mask=attn_mask, mask=mask, enable_gqa=enable_gqa, **options
     )
     return out
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, causal: Mask | None, enable_gqa: bool,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, mask: Mask | Plan | None, enable_gqa: bool,
     **options: Any,
 ) -> Tensor:  # fmt: skip
-    given = {"query": query, "key": key, "value": value}
-    for name, x in given.items():
+    inputs = {"query": query, "key": key, "value": value}
+    for name, x in inputs.items():
         if not isinstance(x, Tensor) or x.is_nested:
             tensor(name, x)
         if x.dim() < 2:
             raise ValueError(f"{name} has shape {list(x.shape)}, but must be [..., length, dim]")
-    rank = max(x.dim() for x in given.values())
-    q, k, v = (_with_rank(x, max(rank, 4)) for x in given.values())
+    rank = max(x.dim() for x in inputs.values())
+    q, k, v = (_with_rank(x, max(rank, 4)) for x in inputs.values())
     if not enable_gqa or q.shape[-3] == 1:
-        heads = _common("heads", given, [x.shape[-3:-2] for x in (q, k, v)], "; set enable_gqa for grouped heads")
+        heads = _common("heads", inputs, [x.shape[-3:-2] for x in (q, k, v)], "; set enable_gqa for grouped heads")
         q = q.expand(*q.shape[:-3], *heads, -1, -1)
     if k.shape[-3] != v.shape[-3]:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    batch = _common("leading dims", given, [x.shape[:-3] for x in (q, k, v)])
+    batch = _common("leading dims", inputs, [x.shape[:-3] for x in (q, k, v)])
     q, k, v = (_flatten(x, batch) for x in (q, k, v))
 
     if attn_mask is None:
-        out: Tensor = attention(q, k, v, causal, return_lse=False, **options)
+        out: Tensor = attention(q, k, v, mask, return_lse=False, **options)
     else:
-        mask = _checked_mask(attn_mask, rank, batch, (*q.shape[1:3], k.shape[2]))
-        out = TensorMask.of(mask, q, k, causal).attend(mask, q, k, v, **options)
+        given = _checked_mask(attn_mask, rank, batch, (*q.shape[1:3], k.shape[2]))
+        out = TensorMask.of(given, q, k, mask).attend(given, q, k, v, **options)
     return out.view((*batch, *out.shape[1:])[-rank:])
 
 
