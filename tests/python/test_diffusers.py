@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import anymask
 from anymask import masks
@@ -33,8 +34,9 @@ class Pair:
         """The output, and the gradients of the weights."""
         results = []
         for model, own in (self.ours, run), (self.stock, run_stock or run):
-            out = own(model).sample
-            gradients = torch.autograd.grad(out.float().square().mean(), list(model.parameters()), allow_unused=True)
+            with sdpa_kernel(SDPBackend.MATH):  # a fused one gives NaN gradients under some of these masks
+                out = own(model).sample
+                gradients = torch.autograd.grad(out.float().square().sum(), list(model.parameters()), allow_unused=True)
             results.append((out, torch.cat([x.flatten() for x in gradients if x is not None])))
         for got, expected in zip(*results, strict=True):
             assert (got - expected).float().norm() <= (1e-4 if self.device == "cpu" else 2e-2) * expected.float().norm()
