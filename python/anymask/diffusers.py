@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import re
 import warnings
 from collections.abc import Callable
@@ -20,8 +21,10 @@ from .masks import from_block_mask
 
 MaskOfLayer = Callable[[str, int], Mask | Plan | None]
 
-# Parts of a model whose tokens are not those of the image or the video.
-_OTHER_TOKENS = re.compile(r"(^|[._])(context|text|txt|caption|token_refiner|audio|connector|siglip|temporal|motion)")
+# Parts of a model whose tokens are not those of the image or the video, or are a video's along time alone.
+_OTHER_TOKENS = re.compile(
+    r"(^|[._])(context|text|txt|caption|token_refiner|audio|connector|siglip|temporal|temp_|motion|transformer_in)"
+)
 
 
 def use(model: nn.Module, mask: Mask | Plan | MaskOfLayer | None = None) -> None:
@@ -68,10 +71,10 @@ class _Forward:
         redirect = _Redirect(self, given.get("hidden_states"), given.get("encoder_hidden_states"))
         with redirect:
             result = self.forward(*args, **kwargs)
-        if redirect.calls == 0:
+        if not redirect.was_called:
             problem = f"{self.name or 'the layer'} does not call scaled_dot_product_attention, so anymask cannot run it"
-            if self.mask is not None and not _OTHER_TOKENS.search(self.name) and redirect.context is None:
-                raise ValueError(f"mask is given, but {problem}; use diffusers' native attention backend")
+            if redirect.context is None and self.mask_for(redirect.own_tokens) is not None:
+                raise ValueError(f"mask is given, but {problem}; use diffusers' native backend, or give it no mask")
             warnings.warn(problem, stacklevel=2)
         return result
 
@@ -86,7 +89,11 @@ class _Redirect(TorchFunctionMode):
 
     def __init__(self, layer: _Forward, hidden: Any, context: Any) -> None:
         super().__init__()
-        self.layer, self.hidden, self.context, self.calls = layer, hidden, None if context is hidden else context, 0
+        self.layer, self.was_called = layer, False
+        self.context = context if isinstance(context, Tensor) and context is not hidden else None
+        # A layer is given [batch, tokens, channels], or an image with its channels first.
+        shape = hidden.shape if isinstance(hidden, Tensor) else (0, 0, 0)
+        self.own_tokens = shape[1] if len(shape) == 3 else math.prod(shape[2:])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.unflatten:  # whose Python wrapper torch.compile cannot trace from here
@@ -94,22 +101,14 @@ class _Redirect(TorchFunctionMode):
         if func is not F.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
         arguments = dict(zip(("query", "key"), args, strict=False)) | (kwargs or {})
-        self.calls += 1
-        return masked_sdpa(self.mask_for(arguments["query"], arguments["key"]), *args, **(kwargs or {}))
+        self.was_called = True
+        mask = self.mask_for(arguments["query"].shape[-2], arguments["key"].shape[-2])
+        return masked_sdpa(mask, *args, **(kwargs or {}))
 
-    def mask_for(self, query: Tensor, key: Tensor) -> Mask | Plan | None:
-        """A layer's first call is its own. Any later one is to an adapter's tokens."""
-        tokens = query.shape[-2]
-        if self.layer.mask is None or self.calls > 1:
-            return None
-        if key.shape[-2] != tokens:
-            adds_text = isinstance(self.context, Tensor) and key.shape[-2] == tokens + self.context.shape[1]
-            if adds_text and self.layer.mask_for(tokens) is not None:
-                raise ValueError(f"mask is given, but {self.layer.name or 'the layer'} adds the text to its keys alone")
-            return None
-        # With text, the sequence is a joint one if it is longer than the image's; else its length agrees by chance.
-        if self.context is not None and isinstance(self.hidden, Tensor):
-            own = self.hidden.shape[1] if self.hidden.dim() == 3 else self.hidden.shape[2:].numel()
-            if tokens == own:
-                return None
-        return self.layer.mask_for(tokens)
+    def mask_for(self, queries: int, keys: int) -> Mask | Plan | None:
+        """With text, the sequence is a joint one if the queries are more than the layer's own tokens."""
+        if self.context is None or queries != self.own_tokens:
+            return self.layer.mask_for(queries) if queries == keys else None
+        if keys == queries + self.context.shape[1] and self.layer.mask_for(queries) is not None:
+            raise ValueError(f"mask is given, but {self.layer.name or 'the layer'} adds the text to its keys alone")
+        return None

@@ -108,6 +108,14 @@ def test_a_unet_is_asked_for_a_mask_at_each_resolution(device, calls):
     assert len(calls) == 8 and set(asked) == {("attn1", 64), ("attn1", 16)}
 
 
+def test_a_layer_that_attends_to_each_batch_entry_in_turn(calls):
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "pooled_projection_dim": 16, "text_embed_dim": 16}
+    model = diffusers.MochiTransformer3DModel(num_layers=1, in_channels=4, time_embed_dim=4, **sizes)
+    anymask.diffusers.use(model, mask := masks.window(3, 3))
+    model(torch.randn(2, 4, 2, 8, 8), torch.randn(2, 16, 16), torch.ones(2), torch.ones(2, 16, dtype=torch.bool))
+    assert [given is mask for given in calls] == [False, True, True]  # the first pools the text
+
+
 def test_a_vae_that_calls_pytorch_itself(calls):
     pair = Pair(diffusers.AutoencoderKLWan(base_dim=4, z_dim=2, dim_mult=[1, 1], temperal_downsample=[False]), "cpu")
     anymask.diffusers.use(pair.ours)
