@@ -1,5 +1,7 @@
 """Moves blocks of keys and values between ranks, without blocking the kernels."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,7 +14,7 @@ class Transfer:
         self._device = rows.device
         self._source = (rows.cpu() if dist.get_backend(group) == "gloo" else rows).contiguous()
         self._target = self._source.new_empty(sum(received), *rows.shape[1:])
-        self._work = dist.all_to_all_single(self._target, self._source, received, sent, group, async_op=True)
+        self._work: Any = dist.all_to_all_single(self._target, self._source, received, sent, group, async_op=True)
 
     def result(self) -> Tensor:
         self._work.wait()
