@@ -88,7 +88,7 @@ void bind_masks(nb::module_& module) {
 void bind_plans(nb::module_& module) {
   const auto lowered_of = [](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q,
                              const Tensor& k) {
-    return planning::lower_around_lists(mask.value_or(Mask()), api::check_queries_and_keys(q, k), kv_lengths);
+    return planning::lower_around_lists(mask.value_or(Mask()), api::check_queries_and_keys(q, k), {kv_lengths});
   };
   nb::class_<planning::Layout>(module, "Layout")
       .def_ro("bytes", &planning::Layout::bytes)

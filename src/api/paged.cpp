@@ -35,7 +35,7 @@ PagedCall check_call(const Tensor& q, const PagedCache& cache, const AttentionOp
   const auto* mask = std::get_if<Mask>(&options.mask);
   require(mask != nullptr, "mask is a plan, which is for one pair of lengths; give paged_attention the mask itself");
   decode::DirectMask::check(*mask);
-  const planning::LoweredMask lowered = planning::lower_around_lists(*mask, shape, cache.kv_lengths);
+  const planning::LoweredMask lowered = planning::lower_around_lists(*mask, shape, {cache.kv_lengths});
   planning::check_device(lowered, q.device);
   requests.bands = lowered.lists ? lowered.lists->within.bands : lowered.bands;
   PagedCall call{{api::make_unmasked_params(shape, q, options), shape.heads / std::max(shape.kv_heads, 1), requests,

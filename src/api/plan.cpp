@@ -14,7 +14,7 @@ int Plan::batch() const { return layout_->batch; }
 Plan plan(const Mask& mask, const Tensor& q, const Tensor& k, const OptionalTensor& kv_lengths,
           const Context& context) {
   const planning::LoweredMask lowered =
-      planning::lower_around_lists(mask, api::check_queries_and_keys(q, k), kv_lengths);
+      planning::lower_around_lists(mask, api::check_queries_and_keys(q, k), {kv_lengths});
   planning::check_device(lowered, q.device);
   auto layout = std::make_shared<const planning::Layout>(planning::make_layout(lowered));
   Executor executor(q.device, context);

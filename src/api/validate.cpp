@@ -188,7 +188,7 @@ PlannedCall plan_call(Executor& executor, const planning::Shape& shape, const At
     if (plan->layout().lists) call.lists = plan->layout().lists->view(plan->storage());
   } else {
     const planning::LoweredMask lowered =
-        planning::lower_around_lists(std::get<Mask>(options.mask), shape, options.kv_lengths);
+        planning::lower_around_lists(std::get<Mask>(options.mask), shape, {options.kv_lengths});
     planning::check_device(lowered, device);
     attn.plan = planning::plan_for_call(executor, lowered, order);
     if (lowered.lists)

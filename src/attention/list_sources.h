@@ -32,7 +32,7 @@ struct PlannedPart {
   ANYMASK_HD int head(const Place& at) const { return plan.mask_head(at.request.batch, at.mask_head, mask_heads); }
 
   ANYMASK_HD Range reach(const Place& at, int token) const {
-    const Range in_band = plan.bands.of(at.request.batch).seen_by({token, token + 1});
+    const Range in_band = BandPart{plan.bands}.reach(at, token);
     if (!plan.is_planned()) return in_band;
     const planning::TileIndex& index = plan.tile_index<Major::kQuery>();
     const Range visited = index.ranges[int64_t{head(at)} * index.tiles + token / kMaxTokens].mask_tiles;

@@ -118,6 +118,35 @@ ANYMASK_HD T atomic_add(T* total, T value) {
 #endif
 }
 
+template <class T>
+ANYMASK_HD T atomic_load(T* place) {
+#ifdef __CUDA_ARCH__
+  return *static_cast<volatile T*>(place);
+#else
+  return std::atomic_ref(*place).load(std::memory_order_relaxed);
+#endif
+}
+
+/// Gives what was there before.
+template <class T>
+ANYMASK_HD T atomic_compare_exchange(T* place, std::type_identity_t<T> expected, T value) {
+#ifdef __CUDA_ARCH__
+  return atomicCAS(place, expected, value);
+#else
+  std::atomic_ref(*place).compare_exchange_strong(expected, value, std::memory_order_relaxed);
+  return expected;
+#endif
+}
+
+/// Orders this thread's accesses, as all others see them.
+ANYMASK_HD void memory_fence() {
+#ifdef __CUDA_ARCH__
+  __threadfence();
+#else
+  std::atomic_thread_fence(std::memory_order_acq_rel);
+#endif
+}
+
 ANYMASK_HD void atomic_or(uint32_t* word, uint32_t bits) {
 #ifdef __CUDA_ARCH__
   atomicOr(word, bits);

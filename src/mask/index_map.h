@@ -21,9 +21,9 @@ struct Selection {
 
  private:
   ANYMASK_HD Token pick(const View& indices, Token token) const {
-    const int64_t index = indices.index(token.batch, token.index);
+    const int64_t index = indices.index(token.batch, token.row());
     token.index = 0 <= index && index < length ? static_cast<int>(index) : -1;
-    token.q_len = token.kv_len = length;
+    token.q_len = token.kv_len = length, token.origin = 0;
     return token;
   }
 };

@@ -41,7 +41,11 @@ struct Span {
 struct Token {
   int batch, head, heads;
   int index, q_len, kv_len;
+  /// Where requests share the rows of q, the row of this one's first query.
+  int origin = 0;
 
+  /// A query's place in the tensors that have an entry for each row of q.
+  ANYMASK_HD int row() const { return origin + index; }
   ANYMASK_HD int position() const { return index + kv_len - q_len; }
   /// The query that has this position.
   ANYMASK_HD Token moved_to(int position) const { return {batch, head, heads, position, kv_len, kv_len}; }
@@ -124,7 +128,7 @@ struct SameId {
   ANYMASK_HD uint32_t coordinate(Token key) const { return digit(kv_ids.index(key.batch, key.index)); }
 
   ANYMASK_HD Span span(Token query) const {
-    const int at = queries_by_position ? query.position() : query.index;
+    const int at = queries_by_position ? query.position() : query.row();
     const uint32_t own = at < 0 ? kNowhere : digit(ids.index(query.batch, at));
     return {own, own == kNowhere ? 0U : 1U};
   }
@@ -160,8 +164,8 @@ struct Interval : KeysByIndex {
 
   ANYMASK_HD Span span(Token query) const {
     const int head = query.head_of(heads);
-    return Span::between(starts.index(query.batch, head, query.index, which),
-                         ends.index(query.batch, head, query.index, which));
+    return Span::between(starts.index(query.batch, head, query.row(), which),
+                         ends.index(query.batch, head, query.row(), which));
   }
 };
 
@@ -201,7 +205,7 @@ struct Blocks {
 
   Table table() const { return {flags.data, flags.strides[3], 8 * size_of(flags.dtype)}; }
   ANYMASK_HD int64_t row(Token query) const {
-    return flags.offset(query.batch, query.head_of(shape[1]), query.index / q_size);
+    return flags.offset(query.batch, query.head_of(shape[1]), query.row() / q_size);
   }
   ANYMASK_HD uint32_t coordinate(Token key) const { return key.index / kv_size; }
 };
@@ -265,7 +269,7 @@ struct ListedBlocks {
 
   ANYMASK_HD int64_t row(Token query) const {
     const int64_t head = int64_t{batch == 1 ? 0 : query.batch} * heads + query.head_of(heads);
-    return (head * rows + query.index / q_size) * columns;
+    return (head * rows + query.row() / q_size) * columns;
   }
 
   ANYMASK_HD uint32_t coordinate(Token key) const { return key.index / kv_size; }

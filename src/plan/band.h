@@ -97,13 +97,23 @@ struct Bands {
   View kv_lengths = {};
   mask::Window window = {};
   mask::Limits limits = {{}, INT32_MAX, {}, {}};
+  /// If there are any, the entries are requests that share the `q_len` rows of q.
+  View q_offsets = {};
+
+  ANYMASK_HD Range rows_of_q(int batch) const {
+    if (!q_offsets) return {0, q_len};
+    const auto offset = [&](int at) { return static_cast<int>(clamp<int64_t>(q_offsets.index(at), 0, q_len)); };
+    return {offset(batch), offset(batch + 1)};
+  }
 
   /// The entry's own Lk.
   ANYMASK_HD int seqlen_k(int batch) const {
     return static_cast<int>(clamp<int64_t>(kv_lengths.index_or(batch, kv_len), 0, kv_len));
   }
 
+  /// The first is for calls that have no offsets.
   ANYMASK_HD Band of(int batch) const { return of(batch, q_len, seqlen_k(batch)); }
+  ANYMASK_HD Band of_request(int batch) const { return of(batch, rows_of_q(batch).size(), seqlen_k(batch)); }
 
   ANYMASK_HD Band of(int batch, int queries, int keys) const {
     return {window.diagonals(queries, keys), limits.query_limit(batch, queries), limits.key_limit(batch, keys)};

@@ -45,7 +45,7 @@ struct ClassifySupertiles {
     const Index4 at(index, plan.map.rows, plan.map.bitmaps_per_row);
     const auto mask_head = static_cast<int>(at.a), row = static_cast<int>(at.b);
     const int first = static_cast<int>(at.c) * kWordBits, batch = mask_head / plan.heads;
-    const Band band = plan.bands.of(batch);
+    const Band band = plan.bands.of_request(batch);
     const Verdict verdict = Verdict::of([&](int n) { return in_band(band, row, first + n); },
                                         [&](int n) { return coarse.state<Tables::kNone>(mask_head, row, first + n); });
     TileBitmap bitmap{verdict.full, 0, 0};

@@ -1,6 +1,7 @@
 // Decides whether each mask tile of a partial supertile is empty, full or partial, stores the partial ones' bits, and
 // finds the valid ranges.
 #include "plan/planner.h"
+#include "plan/shared_runs.h"
 #include "plan/verdicts.h"
 
 namespace anymask::planning {
@@ -13,13 +14,14 @@ struct ClassifyTiles {
   /// Each warp judges another supertile.
   static constexpr int kAtOnce = kMaskTileWords / kWarp;
   PlanView plan;
+  SharedRuns shared_runs;
   int teams_per_row;
 
   ANYMASK_HD void operator()(int64_t index) const {
     const int64_t line = index / teams_per_row;
     const auto mask_head = static_cast<int>(line / plan.rows), row = static_cast<int>(line % plan.rows);
     const int batch = mask_head / plan.heads, warps = max(Workers::size() / kWarp, 1);
-    const Band band = plan.bands.of(batch);
+    const Band band = plan.bands.of_request(batch);
     const auto tiles_in = [&](int column) {
       return SupertileRow{plan.program, band, mask_head, row, column * kSupertile};
     };
@@ -79,26 +81,61 @@ struct ClassifyTiles {
     }
     bitmap.visited |= some_visible;
     bitmap.partial = some_visible & Workers::bit_or(some_hidden);
-    if (bitmap.partial == 0 || !stores) return;
+    if (bitmap.partial != 0 && stores) bitmap.first_ref = store({words, bitmap.partial});
+  }
 
-    using Count = unsigned long long;
-    const Count claimed = Workers::leads() ? atomic_add<Count>(plan.partial_tiles, count_bits(bitmap.partial)) : 0;
-    int ref = bitmap.first_ref = Workers::max(static_cast<int>(min<Count>(claimed, plan.capacity)));
-    for (uint32_t left = bitmap.partial; left != 0 && ref < plan.capacity; left &= left - 1, ++ref) {
-      for (int thread = Workers::rank(); thread < kMaskTileWords; thread += Workers::size()) {
-        plan.stored(ref)[thread] = words[lowest_bit(left)][thread];
+  /// The partial tiles in one row of a supertile.
+  struct Run {
+    const uint32_t (*words)[kMaskTileWords];
+    uint32_t partial;
+
+    /// Calls `visit(word, its place in the run)` for this thread's words of the first `most` tiles.
+    template <class Visit>
+    ANYMASK_HD void for_each_word(int most, Visit visit) const {
+      uint32_t left = partial;
+      for (int n = 0; left != 0 && n < most; left &= left - 1, ++n) {
+        for (int thread = Workers::rank(); thread < kMaskTileWords; thread += Workers::size())
+          visit(words[lowest_bit(left)][thread], n * kMaskTileWords + thread);
       }
     }
+  };
+
+  /// Gives the run's first ref. Its tiles past the pool's end are unstored.
+  ANYMASK_HD MaskRef store(const Run& run) const {
+    using Count = unsigned long long;
+    uint32_t hash = 0;
+    SharedRuns::Found found{SharedRuns::kNone, nullptr};
+    if (shared_runs.size > 0) {
+      run.for_each_word(kSupertile, [&](uint32_t word, int place) { hash += SharedRuns::hash_of(word, place); });
+      hash = SharedRuns::with_length(Workers::sum(hash), count_bits(run.partial));
+      if (Workers::leads())
+        found = shared_runs.find(hash, atomic_load(plan.partial_tiles) < static_cast<Count>(plan.capacity));
+      if (const MaskRef ref = Workers::max(found.ref); ref != SharedRuns::kNone && is_stored_at(ref, run)) return ref;
+    }
+    const Count claimed = Workers::leads() ? atomic_add<Count>(plan.partial_tiles, count_bits(run.partial)) : 0;
+    const MaskRef ref = Workers::max(static_cast<int>(min<Count>(claimed, plan.capacity)));
+    run.for_each_word(plan.capacity - ref, [&](uint32_t word, int place) { plan.stored(ref)[place] = word; });
+    Workers::sync();
+    if (found.claimed != nullptr) SharedRuns::publish(found.claimed, hash, ref);
+    return ref;
+  }
+
+  /// Hashes may collide, so the bits are compared too.
+  ANYMASK_HD bool is_stored_at(MaskRef ref, const Run& run) const {
+    uint32_t differs = 0;
+    run.for_each_word(plan.capacity - ref,
+                      [&](uint32_t word, int place) { differs |= word ^ atomic_load(plan.stored(ref) + place); });
+    return Workers::bit_or(differs) == 0;
   }
 };
 
 }  // namespace
 
-void classify_tiles(const Executor& executor, const PlanView& plan) {
+void classify_tiles(const Executor& executor, const PlanView& plan, const SharedRuns& shared_runs) {
   constexpr int64_t kEnoughTeams = 1 << 14;
   const int64_t rows = int64_t{plan.batch} * plan.heads * plan.rows;
   const auto teams = static_cast<int>(min<int64_t>(ceil_div(kEnoughTeams, max<int64_t>(rows, 1)), plan.map.columns));
-  for_each(executor, rows * teams, ClassifyTiles{plan, teams});
+  for_each(executor, rows * teams, ClassifyTiles{plan, shared_runs, teams});
 }
 
 }  // namespace anymask::planning

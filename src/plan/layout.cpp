@@ -9,13 +9,19 @@
 namespace anymask::planning {
 namespace {
 
-// Ordinary masks have a few partial tiles in each row. The floor makes room for all tiles of a short sequence.
-constexpr int64_t kPoolTilesPerRow = 8;
-constexpr int64_t kMinPoolTiles = 16384;
-// The same for supertiles. The floor makes room for all of them up to 256k tokens.
-constexpr int64_t kSupertilesPerRow = 32;
-constexpr int64_t kMinSupertiles = 16384;
+// The floor of the bit pool makes room for all tiles of a short sequence.
+constexpr int64_t kMinPoolTiles = 6144;
+// Ordinary masks have a few partial supertiles in each row. The floor makes room for all of them up to 180k tokens.
+constexpr int64_t kSupertilesPerRow = 16;
+constexpr int64_t kMinSupertiles = 8192;
 constexpr int64_t kMaskTileBytes = kMaskTileWords * sizeof(uint32_t);
+
+/// For one mask head. Ordinary masks have a few partial tiles in each row; and the longer they are, the more of those
+/// are equal, and share their bits.
+int64_t pool_tiles_for(int64_t rows) {
+  constexpr int64_t kPerEarlyRow = 8, kEarlyRows = 2048;
+  return std::max(kPerEarlyRow * std::min(rows, kEarlyRows), rows);
+}
 
 /// Hands out consecutive arrays. Given null, it only counts.
 class Divider {
@@ -69,13 +75,13 @@ void read_saved_lengths(Bands& bands, SavedLengths* saved, int batch) {
 void divide_planned(PlanView& view, Divider& divider) {
   const int64_t mask_heads = int64_t{view.batch} * view.heads;
   TaggedMask& program = view.program;
-  const int64_t term_rows = mask_heads * program.terms * view.rows,
-                term_columns = mask_heads * program.terms * view.columns;
+  const int64_t terms = mask_heads * program.terms, tagged_terms = mask_heads * program.tagged_terms;
   divider.take(program.term, program.terms);
-  divider.take(program.query_tags, term_rows * kMaskTile);
-  divider.take(program.key_tags, term_columns * kMaskTile);
-  divider.take(program.query_summaries, term_rows);
-  divider.take(program.key_summaries, term_columns);
+  divider.take(program.bands, terms);
+  divider.take(program.query_tags, tagged_terms * view.rows * kMaskTile);
+  divider.take(program.key_tags, tagged_terms * view.columns);
+  divider.take(program.query_summaries, terms * view.rows);
+  divider.take(program.key_summaries, terms * view.columns);
   divider.take(view.partial_tiles, 1);
   divider.take(view.valid_by_entry, view.batch);
   divider.take(view.map.upper, mask_heads * view.map.rows * view.map.bitmaps_per_row);
@@ -110,6 +116,7 @@ Layout::Parts Layout::divide(void* storage, TokenOrder order) const {
   view.tile_indexes[0] = tile_index_of(view.rows);
   view.tile_indexes[1] = tile_index_of(view.columns);
   view.program.terms = terms;
+  view.program.tagged_terms = tagged_terms;
   view.program.rows = view.rows;
   view.program.columns = view.columns;
   view.program.storage = static_cast<std::byte*>(storage);
@@ -146,13 +153,17 @@ Layout make_layout(const LoweredMask& lowered) {
   layout.batch = lowered.batch;
   layout.heads = lowered.heads;
   for (const LoweredTerm& leaf : lowered.terms) layout.terms += std::holds_alternative<mask::Tree>(leaf.kind) ? 2 : 1;
+  layout.tagged_terms = layout.terms - static_cast<int>(std::ranges::count_if(lowered.terms, is_band));
 
   // For a tile that finds the bit pool full, the kernel runs the mask program. That takes a copy of each table, so
   // where the tables are large, a pool with room for every tile is the smaller of the two.
   const int64_t mask_heads = int64_t{lowered.batch} * lowered.heads;
   const int64_t rows = ceil_div(given.q_len, kMaskTile), columns = ceil_div(given.kv_len, kMaskTile);
-  const int64_t all_tiles = layout.terms > 0 ? mask_heads * rows * columns : 0;
-  int64_t capacity = std::max(kMinPoolTiles, kPoolTilesPerRow * mask_heads * std::max(rows, columns));
+  // Requests that share the rows of q each round theirs up.
+  const int64_t all_rows = given.q_offsets ? lowered.heads * (rows + lowered.batch) : mask_heads * rows;
+  const int64_t all_tiles = layout.terms > 0 ? all_rows * columns : 0;
+  int64_t capacity = std::max(kMinPoolTiles, mask_heads * pool_tiles_for(std::max(rows, columns)));
+  if (rows == 1) capacity = all_tiles;  // which the decode kernels rely on
   for (const LoweredTerm& leaf : lowered.terms) {
     const int64_t bytes = copied_table_bytes(leaf);
     layout.table_bytes += bytes < 0 ? all_tiles * kMaskTileBytes : bytes;
@@ -164,6 +175,7 @@ Layout make_layout(const LoweredMask& lowered) {
   require(capacity < INT32_MAX - kWordBits, "the mask needs the bits of ", capacity,
           " tiles of 64 x 64, which fit in no memory; state it with documents, intervals or blocks");
   layout.capacity = static_cast<int>(capacity);
+  layout.may_overflow = capacity < all_tiles;
   layout.supertiles = supertiles_to_hold(lowered, rows, columns);
   layout.skip_per_warpgroup = has_fine_blocks(lowered, Major::kQuery);
   layout.has_fine_columns = has_fine_blocks(lowered, Major::kKey);

@@ -24,9 +24,10 @@ struct Layout {
   /// With no tensors in it.
   Bands bands;
   bool has_lengths, skip_per_warpgroup, has_fine_columns;
-  int batch, heads, terms;
+  int batch, heads, terms, tagged_terms;
   /// Mask tiles in the bit pool.
   int capacity;
+  bool may_overflow;
   /// Supertiles in each mask head's pool.
   int supertiles;
   /// The size of the plan's copies of tables; 0 if the pool can hold every tile, so that none is needed.

@@ -86,17 +86,18 @@ Mask as_mask(Executor& executor, const PlanView& plan) {
   return of_kind(mask::Blocks{View(visible), {plan.batch, plan.heads, q_len, kv_len}, 1, 1});
 }
 
-LoweredMask lower_around_grid(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths) {
-  LoweredMask whole = lower_mask(mask, shape, kv_lengths);
+LoweredMask lower_around_grid(const Mask& mask, const Shape& shape, const EntryLengths& lengths) {
+  LoweredMask whole = lower_mask(mask, shape, lengths);
   const TakenApart parts = take_apart(mask, mask::joins_grid);
   const mask::Grid grid = mask::root_as<mask::Call>(parts.call)->grid.value();
-  // TMA reads squares in place, which is faster still while the bit pool holds them.
-  const bool has_squares = choose_permutation(whole) && partial_tiles_in_squares(whole) <= make_layout(whole).capacity;
-  const bool moves_its_end = kv_lengths && grid.after > 0;
-  if (has_squares || moves_its_end || !gains_from_patches(grid)) return whole;
+  // TMA reads squares in place, which is faster still, unless there are so many that their waste outweighs it.
+  constexpr int64_t kMostSquares = 16384;
+  const bool has_squares = choose_permutation(whole) && partial_tiles_in_squares(whole) <= kMostSquares;
+  const bool moves_its_end = lengths.kv_lengths && grid.after > 0;
+  if (has_squares || moves_its_end || lengths.q_offsets || !gains_from_patches(grid)) return whole;
 
   const auto around = std::make_shared<LoweredLists>(
-      LoweredLists{{kNoLists, lower_mask(parts.within, shape, kv_lengths), {}, 0, true, false, grid}});
+      LoweredLists{{kNoLists, lower_mask(parts.within, shape, lengths), {}, 0, true, false, grid}});
   if (!around->within.terms.empty()) around->whole = whole;
   return {.bands = {shape.q_len, shape.kv_len},
           .batch = whole.batch,
@@ -107,21 +108,17 @@ LoweredMask lower_around_grid(const Mask& mask, const Shape& shape, const Option
 
 }  // namespace
 
-LoweredMask lower_around_lists(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths) {
-  if (!mask::joins_lists(mask))
-    return (mask::joins_grid(mask) ? lower_around_grid : lower_mask)(mask, shape, kv_lengths);
+LoweredMask lower_around_lists(const Mask& mask, const Shape& shape, const EntryLengths& lengths) {
+  if (!mask::joins_lists(mask)) return (mask::joins_grid(mask) ? lower_around_grid : lower_mask)(mask, shape, lengths);
   const TakenApart parts = take_apart(mask, mask::joins_lists);
   // A tree changes what every window of its mask means, so both parts must have it.
   if (parts.beside && has<mask::Tree>(parts.within) != has<mask::Tree>(*parts.beside))
-    return lower_mask(mask, shape, kv_lengths);
+    return lower_mask(mask, shape, lengths);
 
   const LoweredMask call = lower_mask(parts.call, shape, {});
-  const auto lists = std::make_shared<LoweredLists>(LoweredLists{{std::get<mask::Lists>(call.terms[0].kind),
-                                                                  lower_mask(parts.within, shape, kv_lengths),
-                                                                  {},
-                                                                  0,
-                                                                  parts.is_bounded}});
-  if (parts.beside) lists->beside_keys = most_keys(lists->beside.emplace(lower_mask(*parts.beside, shape, kv_lengths)));
+  const auto lists = std::make_shared<LoweredLists>(LoweredLists{
+      {std::get<mask::Lists>(call.terms[0].kind), lower_mask(parts.within, shape, lengths), {}, 0, parts.is_bounded}});
+  if (parts.beside) lists->beside_keys = most_keys(lists->beside.emplace(lower_mask(*parts.beside, shape, lengths)));
 
   lists->is_alone = !has<mask::Lists>(parts.within) && !(parts.beside && has<mask::Lists>(*parts.beside));
 

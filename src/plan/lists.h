@@ -60,7 +60,7 @@ struct ListsLayout : AroundLists<Layout> {
 
 /// As `lower_mask`, but for attention and its plans. It takes the mask apart if only & and | lie above its lists, or
 /// only & above a grid that gains from it.
-LoweredMask lower_around_lists(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths);
+LoweredMask lower_around_lists(const Mask& mask, const Shape& shape, const EntryLengths& lengths);
 
 inline const mask::Lists kNoLists{{}, 1, 1, 0, 0, 1, kMaskTile};
 

@@ -195,7 +195,8 @@ class Lowering {
 
 }  // namespace
 
-LoweredMask lower_mask(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths) {
+LoweredMask lower_mask(const Mask& mask, const Shape& shape, const EntryLengths& given) {
+  const auto& [kv_lengths, q_offsets] = given;
   LoweredMask lowered{{shape.q_len, shape.kv_len}};
   Lowering lowering(lowered, shape);
   if (kv_lengths) {
@@ -205,6 +206,11 @@ LoweredMask lower_mask(const Mask& mask, const Shape& shape, const OptionalTenso
     lowering.add_operand({"kv_lengths", lengths, lengths.shape[0]});
     lowered.bands.kv_lengths = View(lengths);
     lowered.has_lengths = true;
+  }
+  if (q_offsets) {
+    Argument{"q_offsets", *q_offsets}.is_index().has_shape({shape.batch + 1}).holds_offsets(shape.q_len);
+    lowering.add_operand({"q_offsets", *q_offsets, shape.batch});
+    lowered.bands.q_offsets = View(q_offsets);
   }
   if (mask.node() != nullptr) lowering.lower(mask);
   return lowered;

@@ -14,6 +14,11 @@ struct Shape {
   int batch, heads, kv_heads, q_len, kv_len;
 };
 
+/// The tensors that give each batch entry lengths of its own. With `q_offsets`, the entries share the rows of q.
+struct EntryLengths {
+  OptionalTensor kv_lengths = {}, q_offsets = {};
+};
+
 /// A sequence that terms are read in, reached from its parent's.
 struct IndexSpace {
   static constexpr int kOutermost = -1;
@@ -27,6 +32,15 @@ struct LoweredTerm {
   mask::Lengths lengths;
   Instruction instruction;
 };
+
+template <class Kind>
+inline constexpr bool kMayBeBand = std::is_same_v<Kind, mask::Window> || std::is_same_v<Kind, mask::Limits>;
+
+/// Whether a term is a band by itself, and so needs no tags.
+inline bool is_band(const LoweredTerm& term) {
+  return term.space == IndexSpace::kOutermost &&
+         std::visit([]<class Kind>(const Kind&) { return kMayBeBand<Kind>; }, term.kind);
+}
 
 struct LoweredLists;
 
@@ -45,7 +59,7 @@ struct LoweredMask {
 };
 
 /// Checks the mask against the shape. The result's form depends on the tensors' shapes and types only.
-LoweredMask lower_mask(const Mask& mask, const Shape& shape, const OptionalTensor& kv_lengths);
+LoweredMask lower_mask(const Mask& mask, const Shape& shape, const EntryLengths& lengths);
 
 void check_device(const LoweredMask& lowered, Device device);
 

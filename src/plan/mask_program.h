@@ -61,20 +61,23 @@ class ProgramStack<TileState, kDepth> {
 template <int kDepth = kProgramDepth, class Term, class ValueOf>
 ANYMASK_HD auto run_program(const Term* terms, int count, ValueOf value_of) {
   using Value = decltype(value_of(*terms, 0));
-  ProgramStack<Value, kDepth> stack;
+  // The top of the stack is kept apart, so that a chain of one operator never touches the rest.
+  ProgramStack<Value, kDepth - 1> below;
+  Value top{};
   ANYMASK_NO_UNROLL
   for (int n = 0; n < count; ++n) {
     Value value = value_of(terms[n], n);
     const Instruction instruction = terms[n].instruction;
     if (instruction.negated) value = ~value;
+    if (instruction.joins == 0 && n > 0) below.push(top);
     ANYMASK_NO_UNROLL
     for (int join = 0; join < instruction.joins; ++join) {
-      const Value other = stack.pop();
-      value = (instruction.ands >> join & 1) != 0 ? value & other : value | other;
+      if (join > 0) top = below.pop();
+      value = (instruction.ands >> join & 1) != 0 ? value & top : value | top;
     }
-    stack.push(value);
+    top = value;
   }
-  return stack.pop();
+  return top;
 }
 
 }  // namespace anymask::planning

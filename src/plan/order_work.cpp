@@ -32,7 +32,7 @@ struct MeasureTile {
   ANYMASK_HD void operator()(int64_t index) const {
     const OnEitherSide at(index, plan.tile_indexes[0].tiles, plan.tile_indexes[1].tiles);
     const int first_line = at.index * kMaskTilesPerTile;
-    const Band band = plan.bands.of(at.mask_head / plan.heads);
+    const Band band = plan.bands.of_request(at.mask_head / plan.heads);
     const Range reach = at.major == Major::kQuery ? band.tiles_across<Major::kQuery>(first_line, kMaskTilesPerTile)
                                                   : band.tiles_across<Major::kKey>(first_line, kMaskTilesPerTile);
     int begin = INT32_MAX, end = 0, length = 0;
@@ -57,12 +57,12 @@ struct MeasureTile {
     const int row = by_query ? first_line : first, column = by_query ? first : first_line;
     const MaskRef place = plan.map.place(at.mask_head, row / kSupertile, column / kSupertile);
     if (place < 0) return place == kEmptyRef ? 0 : kAllVisible;
-    const TileBitmap* bitmaps = &plan.map.mask_tiles(at.mask_head, place, row);
+    const auto visited_in = [&](int n) { return plan.map.mask_tiles(at.mask_head, place, row + n).visited; };
     const uint32_t own_columns = low_bits(kMaskTilesPerTile) << column % kSupertile;
     const int rows = min(by_query ? kMaskTilesPerTile : kSupertile, plan.rows - row);
     uint32_t visits = 0;
     for (int n = 0; n < rows; ++n)
-      visits |= by_query ? bitmaps[n].visited : uint32_t{(bitmaps[n].visited & own_columns) != 0} << n;
+      visits |= by_query ? visited_in(n) : uint32_t{(visited_in(n) & own_columns) != 0} << n;
     return visits;
   }
 };

@@ -3,11 +3,12 @@
 #include "core/for_each.h"
 #include "plan/granularity.h"
 #include "plan/lists.h"
+#include "plan/shared_runs.h"
 
 namespace anymask::planning {
 namespace {
 
-/// An index stands for a batch entry, and for a bitmap of supertiles, as far as there are any.
+/// An index stands for a batch entry, a bitmap of supertiles and an entry of the hash table, as far as there are any.
 struct StartPlan {
   using Workers = Team<1>;
   Bands given;
@@ -17,12 +18,14 @@ struct StartPlan {
   unsigned long long* partial_tiles;
   TileBitmap* supertiles;
   int64_t bitmaps;
+  SharedRuns shared_runs;
 
   ANYMASK_HD void operator()(int64_t index) const {
     if (index < bitmaps) supertiles[index] = {};
+    if (index < shared_runs.size) shared_runs.entries[index] = 0;
     if (index >= entries) return;
     const auto batch = static_cast<int>(index);
-    const Band band = given.of(batch);
+    const Band band = given.of_request(batch);
     if (lengths != nullptr) lengths[batch] = {given.seqlen_k(batch), band.columns, band.rows};
     if (valid_by_entry != nullptr) valid_by_entry[batch] = {{-given.q_len, -given.kv_len}, {0, 0}};
     if (partial_tiles != nullptr && batch == 0) *partial_tiles = 0;
@@ -53,17 +56,21 @@ struct ExpandTile {
 
 PlanView build_in(TokenOrder order, Executor& executor, const LoweredMask& lowered, const Layout& layout,
                   void* storage) {
-  const Layout::Parts parts = layout.divide(storage, order);
+  Layout::Parts parts = layout.divide(storage, order);
+  parts.view.bands.q_offsets = lowered.bands.q_offsets;
   const PlanView& plan = parts.view;
   const int64_t bitmaps = int64_t{plan.batch} * plan.heads * plan.map.rows * plan.map.bitmaps_per_row;
-  for_each(executor, max<int64_t>(plan.batch, bitmaps),
+  SharedRuns runs;
+  if (layout.may_overflow)
+    runs.entries = executor.scratch<SharedRuns::Entry>(runs.size = SharedRuns::size_for(plan.capacity));
+  for_each(executor, std::max<int64_t>({plan.batch, bitmaps, runs.size}),
            StartPlan{lowered.bands, plan.batch, parts.lengths, plan.valid_by_entry, plan.partial_tiles, plan.map.upper,
-                     bitmaps});
+                     bitmaps, runs});
   if (!plan.is_planned()) return plan;
   plan.permutation ? tag_tokens(executor, permuted(lowered, plan.permutation), layout, parts)
                    : tag_tokens(executor, lowered, layout, parts);
   if (!plan.map.holds_all) classify_supertiles(executor, plan);
-  classify_tiles(executor, plan);
+  classify_tiles(executor, plan, runs);
   order_work(executor, plan);
   return plan;
 }

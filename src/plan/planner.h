@@ -13,6 +13,8 @@
 
 namespace anymask::planning {
 
+struct SharedRuns;
+
 /// Fills `layout.bytes` of storage.
 void build(Executor& executor, const LoweredMask& lowered, const Layout& layout, void* storage);
 
@@ -24,7 +26,7 @@ void expand(const Executor& executor, const PlanView& plan, const Tensor& visibl
 
 void tag_tokens(Executor& executor, const LoweredMask& lowered, const Layout& layout, const Layout::Parts& parts);
 void classify_supertiles(Executor& executor, const PlanView& plan);
-void classify_tiles(const Executor& executor, const PlanView& plan);
+void classify_tiles(const Executor& executor, const PlanView& plan, const SharedRuns& shared_runs);
 void order_work(const Executor& executor, const PlanView& plan);
 
 }  // namespace anymask::planning

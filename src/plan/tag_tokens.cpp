@@ -29,9 +29,12 @@ struct Tokens {
   }
 
   ANYMASK_HD Token at(int batch, int head, bool is_key, int index) const {
-    const Reached own =
-        reached == nullptr ? Reached{index, bands.q_len, bands.seqlen_k(batch)} : reached[place(batch, is_key, index)];
-    const Token token{batch, head, heads, own.index, own.q_len, own.kv_len};
+    const Range rows = bands.rows_of_q(batch);
+    const Reached own = reached != nullptr
+                            ? reached[place(batch, is_key, index)]
+                            : Reached{is_key || index < rows.size() ? index : -1, rows.size(), bands.seqlen_k(batch)};
+    const Token token{
+        batch, head, heads, own.index, own.q_len, own.kv_len, reached == nullptr && !is_key ? rows.begin : 0};
     if (!selection.kept || token.index < 0) return token;
     return is_key ? selection.key(token) : selection.query(token);
   }
@@ -68,7 +71,18 @@ struct TagTokens {
     if (index == 0 && Workers::leads()) program.term[n] = term;
     const int mask_tiles = program.rows + program.columns;
     const auto mask_head = static_cast<int>(index / mask_tiles), tile = static_cast<int>(index % mask_tiles);
+    if constexpr (kMayBeBand<Kind>) {
+      if (term.tagged == Term::kBand && tile == 0 && Workers::leads())
+        program.band(mask_head, n) = band(mask_head / tokens.heads);
+    }
     tile < program.rows ? tag_queries(mask_head, tile) : tag_keys(mask_head, tile - program.rows);
+  }
+
+  ANYMASK_HD Band band(int batch) const {
+    Bands own{tokens.bands.q_len, tokens.bands.kv_len};
+    if constexpr (std::is_same_v<Kind, mask::Window>) own.window = kind;
+    if constexpr (std::is_same_v<Kind, mask::Limits>) own.limits = kind;
+    return own.of(batch, tokens.bands.rows_of_q(batch).size(), tokens.bands.seqlen_k(batch));
   }
 
   ANYMASK_HD Token token(int mask_head, bool is_key, int index) const {
@@ -89,7 +103,8 @@ struct TagTokens {
     QuerySummary seen = QuerySummary::of_none();
     int64_t least_row = INT64_MAX, most_row = INT64_MIN;
     for (int i = Workers::rank(); i < kMaskTile; i += Workers::size()) {
-      const QueryTag own = program.query_tags[at * kMaskTile + i] = tag(mask_head, row * kMaskTile + i);
+      const QueryTag own = tag(mask_head, row * kMaskTile + i);
+      if (term.tagged != Term::kBand) program.queries(mask_head, term.tagged, row)[i] = own;
       if (row * kMaskTile + i >= tokens.bands.q_len) continue;
       if constexpr (mask::TableKind<Kind>) {
         least_row = min(least_row, own.row), most_row = max(most_row, own.row);
@@ -108,18 +123,24 @@ struct TagTokens {
   ANYMASK_HD void tag_keys(int mask_head, int column) const {
     const int64_t at = program.column_index(mask_head, n, column);
     KeySummary summary = KeySummary::of_none();
-    for (int j = Workers::rank(); j < kMaskTile; j += Workers::size()) {
-      const int index = column * kMaskTile + j;
+    uint32_t coordinates[kMaskTile / Workers::size()];
+    ANYMASK_UNROLL
+    for (int turn = 0; turn < kMaskTile / Workers::size(); ++turn) {
+      const int index = column * kMaskTile + turn * Workers::size() + Workers::rank();
       const bool exists = index < tokens.bands.kv_len;
       const Token key = exists ? token(mask_head, true, index) : Token{.index = -1};
       const uint32_t coordinate = key.index >= 0 ? kind.coordinate(key) : mask::kNowhere;
       const bool has_one = coordinate != mask::kNowhere;
       summary.add(
           {coordinate, has_one ? coordinate : 0, has_one || !exists, coordinate == static_cast<uint32_t>(index)});
-      program.key_tags[at * kMaskTile + j] = coordinate;
+      coordinates[turn] = coordinate;
     }
     summary = summary.over<Workers>();
     if (Workers::leads()) program.key_summaries[at] = summary;
+    ANYMASK_UNROLL
+    for (int turn = 0; turn < kMaskTile / Workers::size() && term.tagged != Term::kBand; ++turn)
+      program.keys(mask_head, term.tagged, column)
+          .set(turn * Workers::size() + Workers::rank(), coordinates[turn], summary);
   }
 };
 
@@ -180,7 +201,9 @@ class Tagger {
 
   template <class Kind>
   void tag(Kind kind, const LoweredTerm& leaf) {
-    Term term{.owned = mask::TableKind<Kind> && next_table_ != nullptr, .instruction = leaf.instruction};
+    Term term{.tagged = is_band(leaf) ? Term::kBand : tagged_terms_++,
+              .instruction = leaf.instruction,
+              .owned = mask::TableKind<Kind> && next_table_ != nullptr};
     if constexpr (std::is_same_v<Kind, mask::Packed>) kind.entries = locate_entries(executor_, kind.layout, kind.bits);
     if constexpr (std::is_same_v<Kind, mask::Blocks>) {
       if (term.owned) kind = copy_table(executor_, kind, take_table(copied_table_bytes(leaf)));
@@ -200,7 +223,7 @@ class Tagger {
   Tokens outermost_;
   std::vector<Tokens> spaces_;
   std::byte* next_table_;
-  int terms_ = 0;
+  int terms_ = 0, tagged_terms_ = 0;
 };
 
 }  // namespace

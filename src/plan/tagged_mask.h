@@ -3,9 +3,9 @@
 // kernel can still compute the mask tiles that did not fit in the bit pool.
 #pragma once
 
-#include "mask/kinds.h"
+#include "plan/band.h"
 #include "plan/mask_program.h"
-#include "plan/mask_tile.h"
+#include "plan/tags.h"
 
 #ifdef __CUDACC__
 #include "gpu/ptx/basics.cuh"
@@ -13,68 +13,18 @@
 
 namespace anymask::planning {
 
-struct Term {
+struct alignas(8) Term {
+  /// A window or a limit on the caller's own tokens is kept as a band, and has no tags.
+  static constexpr int kBand = -1;
+  /// Which of the terms with tags it is, or kBand.
+  int tagged;
+  /// 0 for a span kind.
+  uint8_t element_bits;
+  Instruction instruction;
   /// A table's address; or, if `owned`, its place in the plan's storage, where it has one byte per entry.
   int64_t table;
   int64_t column_stride;
-  /// 0 for a span kind.
-  uint8_t element_bits;
   bool owned;
-  Instruction instruction;
-};
-
-/// What a term says of a query.
-union alignas(8) QueryTag {
-  mask::Span span;
-  int64_t row;
-};
-
-/// Of a mask tile's queries, the coordinates that some of them see and those that all of them see.
-struct alignas(16) QuerySummary {
-  uint32_t some_begin, some_end, all_begin, all_end;
-
-  ANYMASK_HD static QuerySummary of_none() { return {mask::kNowhere, 0, 0, mask::kNowhere}; }
-
-  ANYMASK_HD static QuerySummary of(mask::Span span) {
-    const uint32_t end = span.first + span.count;
-    return span.count == 0 ? QuerySummary{mask::kNowhere, 0, span.first, end}
-                           : QuerySummary{span.first, end, span.first, end};
-  }
-
-  ANYMASK_HD void add(const QuerySummary& more) {
-    some_begin = min(some_begin, more.some_begin), some_end = max(some_end, more.some_end);
-    all_begin = max(all_begin, more.all_begin), all_end = min(all_end, more.all_end);
-  }
-
-  /// Of the queries of all a team's threads.
-  template <class Team>
-  ANYMASK_HD QuerySummary over() const {
-    return {Team::min(some_begin), Team::max(some_end), Team::max(all_begin), Team::min(all_end)};
-  }
-
-  /// For a table term there is only this to say: whether all have the same row.
-  ANYMASK_HD static QuerySummary of_rows(bool same) { return {0, 0, 0, same}; }
-  ANYMASK_HD bool same_row() const { return all_end != 0; }
-};
-
-/// Of a mask tile's keys, the range of their coordinates, whether each has one, and whether it is the key's own index.
-struct alignas(16) KeySummary {
-  uint32_t least, most;
-  bool complete, in_place;
-
-  ANYMASK_HD static KeySummary of_none() { return {mask::kNowhere, 0, true, true}; }
-
-  ANYMASK_HD void add(const KeySummary& more) {
-    least = min(least, more.least), most = max(most, more.most);
-    complete &= more.complete, in_place &= more.in_place;
-  }
-
-  /// Of the keys of all a team's threads.
-  template <class Team>
-  ANYMASK_HD KeySummary over() const {
-    const uint32_t faults = Team::bit_or(uint32_t{!complete} | uint32_t{!in_place} << 1);
-    return {Team::min(least), Team::max(most), (faults & 1) == 0, (faults & 2) == 0};
-  }
 };
 
 /// The planner reads the user's tables in place. Kernels meet only tables that the plan owns. A mask whose supertiles
@@ -102,15 +52,26 @@ __device__ inline uint32_t word_of_bytes(const std::byte* top, const std::byte* 
 #endif
 
 struct TaggedMask {
-  int terms;
+  int terms, tagged_terms;
   int rows, columns;  // in mask tiles
   std::byte* storage;
   Term* term;
-  // [mask head, term, token] and [mask head, term, mask tile]
+  /// [mask head, term]
+  Band* bands;
+  // [mask head, term with tags, token or mask tile]
   QueryTag* query_tags;
-  uint32_t* key_tags;
+  KeyTags* key_tags;
+  // [mask head, term, mask tile]
   QuerySummary* query_summaries;
   KeySummary* key_summaries;
+
+  ANYMASK_HD Band& band(int mask_head, int n) const { return bands[int64_t{mask_head} * terms + n]; }
+  ANYMASK_HD QueryTag* queries(int mask_head, int tagged, int row) const {
+    return query_tags + ((int64_t{mask_head} * tagged_terms + tagged) * rows + row) * kMaskTile;
+  }
+  ANYMASK_HD KeyTags& keys(int mask_head, int tagged, int column) const {
+    return key_tags[(int64_t{mask_head} * tagged_terms + tagged) * columns + column];
+  }
 
   ANYMASK_HD int64_t row_index(int mask_head, int n, int row) const {
     return (int64_t{mask_head} * terms + n) * rows + row;
@@ -128,68 +89,128 @@ struct TaggedMask {
       if (kTables == Tables::kNone)
         ptx::fence_registers(mask_head), ptx::fence_registers(row), ptx::fence_registers(column);
 #endif
-      return term_state<kTables>(own, row_index(mask_head, n, row), column_index(mask_head, n, column));
+      const QuerySummary of_queries = query_summaries[row_index(mask_head, n, row)];
+      const KeySummary of_keys = key_summaries[column_index(mask_head, n, column)];
+      if (kTables == Tables::kNone || own.element_bits == 0) return state_of_spans(of_queries, of_keys);
+      if (!of_queries.same_row() || !of_keys.complete || of_keys.least != of_keys.most) return kPartial;
+      return entry<kTables>(own, queries(mask_head, own.tagged, row)->row, of_keys.least) ? kFull : kEmpty;
     });
   }
 
   /// A thread's word of a mask tile, or of its transpose.
   template <Major kMajor, Tables kTables>
   ANYMASK_HD uint32_t word(int mask_head, int row, int column, int thread) const {
-    return run_program(term, terms, [&](const Term& own, int n) {
-      return term_word<kMajor, kTables>(own, row_index(mask_head, n, row), column_index(mask_head, n, column), thread);
+    return run_program(term, terms, [&](const Term& own, int n) -> uint32_t {
+      const KeySummary summary = key_summaries[column_index(mask_head, n, column)];
+      const TileState state = state_of_spans(query_summaries[row_index(mask_head, n, row)], summary);
+      if (own.element_bits == 0 && state != kPartial) return state == kFull ? kAllVisible : 0;
+      if (own.tagged == Term::kBand) return band(mask_head, n).within(row, column).seen_from<kMajor>().word(thread);
+      const Tile tile{queries(mask_head, own.tagged, row), keys(mask_head, own.tagged, column), summary, thread};
+      return own.element_bits == 0 ? word_of_spans<kMajor>(tile) : word_of_table<kMajor, kTables>(own, tile);
     });
   }
 
   /// One pair, once planning is over.
   ANYMASK_HD bool shows(int mask_head, int query, int key) const {
-    const auto of_term = [&](const Term& own, int n) {
-      const QueryTag tag = query_tags[row_index(mask_head, n, 0) * kMaskTile + query];
-      const uint32_t coordinate = key_tags[column_index(mask_head, n, 0) * kMaskTile + key];
-      const bool visible =
-          own.element_bits == 0 ? tag.span.contains(coordinate) : entry<Tables::kOwned>(own, tag.row, coordinate);
-      return visible ? kFull : kEmpty;
+    const auto visible = [&](const Term& own, int n) {
+      if (own.tagged == Term::kBand) return band(mask_head, n).seen_by({query, query + 1}).contains(key);
+      const QueryTag tag = queries(mask_head, own.tagged, 0)[query];
+      const int column = key / kMaskTile;
+      const uint32_t coordinate = keys(mask_head, own.tagged, column)
+                                      .coordinate(key % kMaskTile, key_summaries[column_index(mask_head, n, column)]);
+      return own.element_bits == 0 ? tag.span.contains(coordinate) : entry<Tables::kOwned>(own, tag.row, coordinate);
     };
-    return run_program(term, terms, of_term) == kFull;
+    return run_program(term, terms, [&](const Term& own, int n) { return visible(own, n) ? kFull : kEmpty; }) == kFull;
   }
 
  private:
+  /// One term's tags for a mask tile, and the thread that wants its word.
+  struct Tile {
+    const QueryTag* queries;
+    const KeyTags& keys;
+    KeySummary summary;
+    int thread;
+
+    ANYMASK_HD QueryTag query(int half) const { return queries[fragment_row(thread, 2 * half)]; }
+    ANYMASK_HD KeyTags::Bytes bytes() const { return keys.of_threads[thread % 4]; }
+  };
+
+  ANYMASK_HD static TileState state_of_spans(const QuerySummary& queries, const KeySummary& keys) {
+    if (keys.most < queries.some_begin || keys.least >= queries.some_end) return kEmpty;
+    return keys.complete && queries.all_begin <= keys.least && keys.most < queries.all_end ? kFull : kPartial;
+  }
+
+  template <Major kMajor>
+  ANYMASK_HD static uint32_t word_of_spans(const Tile& tile) {
+    const auto visible = [](QueryTag query, uint32_t coordinate) { return query.span.contains(coordinate); };
+    if constexpr (kMajor == Major::kKey) {
+      return by_keys<16>(tile, visible);
+    } else {
+      if (!KeyTags::are_bytes(tile.summary))
+        return by_queries<16>(tile, visible, [&](int j) { return tile.keys.wide[j]; });
+      return tile.bytes().within(KeyTags::bytes_in(tile.query(0).span, tile.summary),
+                                 KeyTags::bytes_in(tile.query(1).span, tile.summary));
+    }
+  }
+
   template <Major kMajor, Tables kTables>
-  ANYMASK_HD uint32_t term_word(const Term& own, int64_t row, int64_t column, int thread) const {
-    const QueryTag* queries = query_tags + row * kMaskTile;
-    const uint32_t* keys = key_tags + column * kMaskTile;
-    if (own.element_bits == 0) {
-      const TileState state = kTables == Tables::kAny ? term_state<kTables>(own, row, column) : kPartial;
-      if (state != kPartial) return state == kFull ? kAllVisible : 0;
-      constexpr int kAtOnce = kTables == Tables::kAny ? kWordBits : kMajor == Major::kQuery ? 16 : 4;
-      return gather<kMajor, kAtOnce>(thread, [&](int i, int j) { return queries[i].span.contains(keys[j]); });
+  ANYMASK_HD uint32_t word_of_table(const Term& own, const Tile& tile) const {
+    const auto visible = [&](QueryTag query, uint32_t column) { return entry<kTables>(own, query.row, column); };
+    if constexpr (kMajor == Major::kKey) return by_keys<8>(tile, visible);
+    const KeySummary& summary = tile.summary;
+    const QueryTag top = tile.query(0), bottom = tile.query(1);
+    // Blocks of keys share a column of the table, so it is read once for each block and not for each pair.
+    if (constexpr uint32_t kFewColumns = 8;
+        summary.most - summary.least <= kFewColumns && KeyTags::are_bytes(summary)) {
+      const KeyTags::Bytes bytes = tile.bytes();
+      uint32_t word = 0;
+      ANYMASK_NO_UNROLL
+      for (int byte = 0; byte <= static_cast<int>(summary.most - summary.least); ++byte) {
+        const uint32_t column = summary.least + byte;
+        const uint32_t rows =
+            (visible(top, column) ? kFirstRowBits : 0) | (visible(bottom, column) ? ~kFirstRowBits : 0);
+        word |= bytes.within({byte, byte + 1}, {byte, byte + 1}) & rows;
+      }
+      return word;
     }
 #ifdef __CUDA_ARCH__
     if (kTables == Tables::kAny && own.element_bits == 8 && own.column_stride == 1 && !own.owned) {
-      const int64_t top = queries[fragment_row(thread, 0)].row, bottom = queries[fragment_row(thread, 2)].row;
-      const KeySummary summary = key_summaries[column];
-      const bool aligned =
-          top != mask::kNoRow && bottom != mask::kNoRow && ((own.table + top) | (own.table + bottom)) % 16 == 0;
+      const bool aligned = top.row != mask::kNoRow && bottom.row != mask::kNoRow &&
+                           ((own.table + top.row) | (own.table + bottom.row)) % 16 == 0;
       if (__all_sync(ptx::kAllLanes, aligned && summary.in_place)) {
         const auto* first = bits_as<const std::byte*>(own.table) + summary.least;
-        return word_of_bytes(first + top, first + bottom, thread);
+        return word_of_bytes(first + top.row, first + bottom.row, tile.thread);
       }
     }
 #endif
-    return gather<kMajor, 4>(thread, [&](int i, int j) { return entry<kTables>(own, queries[i].row, keys[j]); });
+    return by_queries<4>(tile, visible, [&](int j) { return tile.keys.coordinate(j, summary); });
   }
 
-  /// The loads for `kAtOnce` pairs overlap. Kernels, and most of all the backward ones, have few registers for them.
-  template <Major kMajor, int kAtOnce, class Visible>
-  ANYMASK_HD static uint32_t gather(int thread, Visible visible) {
+  // A word pair by pair, for a thread whose two rows are queries, or keys. The loads for `kAtOnce` pairs overlap;
+  // kernels have few registers for them.
+
+  template <int kAtOnce, class Visible, class CoordinateOf>
+  ANYMASK_HD static uint32_t by_queries(const Tile& tile, Visible visible, CoordinateOf coordinate_of) {
+    const QueryTag rows[2] = {tile.query(0), tile.query(1)};
+    return by_pairs<kAtOnce>(tile.thread, [&](int half, int j) { return visible(rows[half], coordinate_of(j)); });
+  }
+
+  template <int kAtOnce, class Visible>
+  ANYMASK_HD static uint32_t by_keys(const Tile& tile, Visible visible) {
+    const int top = fragment_row(tile.thread, 0);
+    const uint32_t rows[2] = {tile.keys.coordinate(top, tile.summary), tile.keys.coordinate(top + 8, tile.summary)};
+    return by_pairs<kAtOnce>(tile.thread, [&](int half, int i) { return visible(tile.queries[i], rows[half]); });
+  }
+
+  template <int kAtOnce, class Visible>
+  ANYMASK_HD static uint32_t by_pairs(int thread, Visible visible) {
     uint32_t bits = 0;
     ANYMASK_NO_UNROLL
     for (int first = 0; first < kWordBits; first += kAtOnce) {
       uint32_t some = 0;
       ANYMASK_UNROLL
-      for (int n = 0; n < kAtOnce; ++n) {
-        const int down = fragment_row(thread, n), across = 2 * first + fragment_column(thread, n);
-        some |= uint32_t{kMajor == Major::kQuery ? visible(down, across) : visible(across, down)} << n;
-      }
+      for (int n = 0; n < kAtOnce; ++n)
+        some |= uint32_t{visible(half_of(n), 2 * first + fragment_column(thread, n))} << n;
       bits |= some << first;
     }
     return bits;
@@ -208,18 +229,6 @@ struct TaggedMask {
       case 32: return static_cast<const uint32_t*>(table)[at] != 0;
       default: return static_cast<const uint64_t*>(table)[at] != 0;
     }
-  }
-
-  template <Tables kTables>
-  ANYMASK_HD TileState term_state(const Term& own, int64_t row, int64_t column) const {
-    const QuerySummary queries = query_summaries[row];
-    const KeySummary keys = key_summaries[column];
-    if (kTables != Tables::kNone && own.element_bits != 0) {
-      if (!queries.same_row() || !keys.complete || keys.least != keys.most) return kPartial;
-      return entry<kTables>(own, query_tags[row * kMaskTile].row, keys.least) ? kFull : kEmpty;
-    }
-    if (keys.most < queries.some_begin || keys.least >= queries.some_end) return kEmpty;
-    return keys.complete && queries.all_begin <= keys.least && keys.most < queries.all_end ? kFull : kPartial;
   }
 };
 

@@ -35,7 +35,7 @@ struct TileMap {
   /// only `visited` is set in the upper level.
   bool holds_all;
   TileBitmap* upper;  // [mask head, row, bitmap]
-  TileBitmap* pool;   // [mask head, place, row of mask tiles]
+  TileBitmap* pool;   // [mask head, place, row of mask tiles], with the last two swapped if it holds all
 
   ANYMASK_HD TileBitmap& supertiles(int mask_head, int row, int bitmap) const {
     return upper[(int64_t{mask_head} * rows + row) * bitmaps_per_row + bitmap];
@@ -45,14 +45,16 @@ struct TileMap {
     return (supertiles(mask_head, row, column / kWordBits).visited >> column % kWordBits & 1) != 0;
   }
 
-  /// A supertile's place in the pool, or one of the constant refs.
+  /// A supertile's place in the pool, or one of the constant refs. If the pool holds all, that is just its column.
   ANYMASK_HD MaskRef place(int mask_head, int row, int column) const {
-    if (holds_all) return row * columns + column;
+    if (holds_all) return column;
     return supertiles(mask_head, row, column / kWordBits).ref(column % kWordBits, capacity);
   }
 
   ANYMASK_HD TileBitmap& mask_tiles(int mask_head, MaskRef place, int tile_row) const {
-    return pool[(int64_t{mask_head} * capacity + place) * kSupertile + tile_row % kSupertile];
+    const int64_t within =
+        holds_all ? int64_t{tile_row} * columns + place : int64_t{place} * kSupertile + tile_row % kSupertile;
+    return pool[int64_t{mask_head} * capacity * kSupertile + within];
   }
 
   /// The first of some columns whose supertile is partial or has a place; or else their end.

@@ -70,26 +70,47 @@ TEST(Plan, AnUndecidedTileThatProvesEmptyOrFullTakesNoPlaceInThePool) {
   EXPECT_EQ(*planned.view.partial_tiles, 0U);
 }
 
-TEST(Plan, EveryTileMayBePartial) {
-  constexpr int kLength = 130 * kMaskTile;
-  std::vector<int32_t> ids(kLength);
-  for (int n = 0; n < kLength; ++n) ids[n] = n % 7;
-  const Planned planned(masks::documents(ints(ids)), kLength);
-  ids.assign(kLength, 0);  // the plan is a snapshot, also for the tiles that it computes later
+constexpr int kManyTiles = 130;
 
-  int unstored = 0;
-  for (int tile = 0; tile < 130 * 130; ++tile) {
-    const int row = tile / 130, column = tile % 130, ref = planned.mask_ref(row, column),
-              thread = tile % kMaskTileWords;
+/// Checks some pairs of every mask tile and of its transpose, and gives the number of tiles that are unstored.
+int check_documents(std::vector<int32_t> ids) {
+  const std::vector<int32_t> given = ids;
+  const Planned planned(masks::documents(ints(ids)), kManyTiles * kMaskTile);
+  std::ranges::fill(ids, 0);  // the plan is a snapshot, also for the tiles that it computes later
+
+  int unstored = 0, wrong = 0;
+  for (int tile = 0; tile < kManyTiles * kManyTiles; ++tile) {
+    const int row = tile / kManyTiles, column = tile % kManyTiles, thread = tile % kMaskTileWords;
+    const MaskRef ref = planned.mask_ref(row, column);
     unstored += ref == kUnstoredRef ? 1 : 0;
     const uint32_t word = planned.view.word(planned.head, row, column, ref, thread);
+    const uint32_t transposed = planned.view.evaluate<Major::kKey>(planned.head, row, column, kUnstoredRef, thread);
+    const auto visible = [&](int i, int j) -> uint32_t {
+      return given[row * kMaskTile + i] >= 0 && given[row * kMaskTile + i] == given[column * kMaskTile + j] ? 1 : 0;
+    };
     for (int n = 0; n < kWordBits; ++n) {
-      ASSERT_EQ(word >> n & 1, (row * kMaskTile + fragment_row(thread, n)) % 7 ==
-                                   (column * kMaskTile + fragment_column(thread, n)) % 7);
+      const int down = fragment_row(thread, n), across = fragment_column(thread, n);
+      wrong += (word >> n & 1) != visible(down, across) || (transposed >> n & 1) != visible(across, down) ? 1 : 0;
     }
   }
-  EXPECT_EQ(unstored, 130 * 130 - planned.view.capacity);
-  EXPECT_GT(unstored, 0);
+  EXPECT_EQ(wrong, 0);
+  return unstored;
+}
+
+TEST(Plan, EveryTileMayBePartialAndDifferent) {
+  std::mt19937 random(0);
+  // Ids that lie within a byte of each other, that just do not, and that are far apart.
+  for (const int spacing : {21, 22, 100000}) {
+    std::vector<int32_t> ids(size_t{kManyTiles} * kMaskTile);
+    for (int32_t& id : ids) id = (static_cast<int>(random() % 8) - 1) * spacing;
+    EXPECT_GT(check_documents(ids), kManyTiles * kManyTiles / 2);
+  }
+}
+
+TEST(Plan, EqualTilesShareTheirBits) {
+  std::vector<int32_t> ids(size_t{kManyTiles} * kMaskTile);
+  for (int n = 0; n < std::ssize(ids); ++n) ids[n] = n % 7;
+  EXPECT_EQ(check_documents(ids), 0);
 }
 
 TEST(Plan, TheValidRangesAreTheBoxOfVisiblePairs) {

@@ -137,14 +137,24 @@ TEST(TileMap, ASupertileThatProvesEmptyOrFullTakesNoPlace) {
   EXPECT_EQ(all.view.map.place(0, 3, 0), kFullRef);
 }
 
+/// Of causal documents.
+size_t plan_bytes(int length, DType id_type = DType::kInt32) {
+  const Tensor ids(nullptr, id_type, Device::cpu(), {1, length});
+  return make_layout(lower_mask(masks::causal() & masks::documents(ids), {1, 32, 8, length, length}, {})).bytes;
+}
+
 TEST(TileMap, TenTimesTheTokensTakeAtMostTwelveTimesThePlan) {
-  const auto bytes = [](int length) {
-    const Tensor ids(nullptr, DType::kInt32, Device::cpu(), {1, length});
-    return make_layout(lower_mask(masks::causal() & masks::documents(ids), {1, 32, 8, length, length}, {})).bytes;
-  };
-  for (const int length : {10'000, 30'000, 100'000, 1'000'000, 10'000'000})
-    EXPECT_LE(bytes(10 * length), 12 * bytes(length)) << length;
-  EXPECT_LE(bytes(1'000'000), 85'000'000U);
+  for (const int length : {10'000, 30'000, 100'000, 1'000'000, 5'000'000})
+    EXPECT_LE(plan_bytes(10 * length), 12 * plan_bytes(length)) << length;
+  // Only past 50M tokens does the upper level show, which has three bits for each supertile.
+  EXPECT_LE(plan_bytes(100'000'000), 3'400'000'000U);
+}
+
+TEST(TileMap, AMillionTokensTakeAtMost40Megabytes) {
+  constexpr int kLength = 1 << 20;
+  const Mask sinks = masks::sliding_window(4096) | (masks::causal() & masks::prefix(4));
+  EXPECT_LE(make_layout(lower_mask(sinks, {1, 32, 8, kLength, kLength}, {})).bytes, 40'000'000U);
+  EXPECT_LE(plan_bytes(kLength, DType::kInt64), 40'000'000U);
 }
 
 }  // namespace

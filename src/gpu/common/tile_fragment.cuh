@@ -120,10 +120,24 @@ struct TileFragment {
   }
 };
 
-/// A producer warp prefetches the stored bits of two mask tiles into L1, for the consumers that will apply them.
-ANYMASK_DEVICE void prefetch_bits(const planning::PlanView& plan, const MaskRef (&refs)[2]) {
-  const int lane = ptx::lane(), ref = refs[lane / 4 % 2];
-  ptx::prefetch_if(plan.stored(ref) + 32 * (lane % 4), ref >= 0 && lane < 8);
+/// A producer warp prefetches into L1 what consumers will make the bits of two mask tiles from. Those are stored bits,
+/// or else the tags of the side that changes from one iteration to the next, which is at `indices`.
+template <Major kMajor>
+ANYMASK_DEVICE void prefetch_bits(const planning::PlanView& plan, const MaskRef (&refs)[2], const HeadMask& head,
+                                  const int* indices) {
+  const int lane = ptx::lane(), half = lane / 4 % 2, ref = refs[half], line = lane % 4;
+  ptx::prefetch_if(plan.stored(ref) + 32 * line, ref >= 0 && lane < 8);
+  const planning::TaggedMask& program = plan.program;
+  const int n = lane / 8;
+  if (!ANYMASK_RARELY(ref == kUnstoredRef) || n >= program.terms) return;
+  const int tagged = program.term[n].tagged;
+  if constexpr (kMajor == Major::kQuery) {
+    ptx::prefetch(program.key_summaries + program.column_index(head.mask_head, n, indices[half]));
+    ptx::prefetch_if(program.keys(head.mask_head, tagged, indices[half]).wide + line * kMaskTile / 4, tagged >= 0);
+  } else {
+    ptx::prefetch(program.query_summaries + program.row_index(head.mask_head, n, *indices));
+    ptx::prefetch_if(program.queries(head.mask_head, tagged, *indices) + line * kMaskTile / 4, tagged >= 0);
+  }
 }
 
 }  // namespace anymask::gpu

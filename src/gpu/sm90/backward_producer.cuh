@@ -148,7 +148,7 @@ class BackwardLoader {
     const uint32_t stage = shared_.queries.stage(count_);
     shared_.queued_iterations.wait(count_);
     const BackwardIteration& iteration = shared_.iteration_queue[shared_.queued_iterations.stage(count_)];
-    gpu::prefetch_bits(attn_.plan, iteration.refs);
+    gpu::prefetch_bits<Major::kKey>(attn_.plan, iteration.refs, iteration.head, &iteration.row);
     using Source = DenseSource<typename Config::Queries>;
     const int row = iteration.row;
     const Source q(params_.q, iteration.head.batch, iteration.head.head, &row);

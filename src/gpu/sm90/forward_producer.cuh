@@ -174,7 +174,8 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
     if (!params.attn.plan.is_planned()) continue;
 #pragma unroll
     for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup)
-      gpu::prefetch_bits(params.attn.plan, iteration.warpgroups[warpgroup].refs);
+      gpu::prefetch_bits<Major::kQuery>(params.attn.plan, iteration.warpgroups[warpgroup].refs, iteration.head,
+                                        iteration.columns);
   }
 }
 
