@@ -1,42 +1,20 @@
-"""Times what surrounds the kernels on a GPU: a call's host time, planning, the options, and token dropping."""
+"""Times what surrounds the kernels on a GPU: planning, the options that no suite has, and token dropping."""
 
 import functools
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import anymask
 from anymask import masks, token_drop
-from anymask._bench.run import gpu_us, wall_us
+from anymask._bench.timing import gpu_us, wall_us
 from anymask._bench.workloads import segments
 
 
 def heads(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def host_us(call: Callable[[], Any]) -> float:
-    """The median of several bursts, each too short to fill the GPU's queue."""
-    times = []
-    for _ in range(41):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(100):
-            call()
-        times.append(1e4 * (time.perf_counter() - start))
-    return statistics.median(times)
-
-
-def small_calls() -> None:
-    q = heads(1, 8, 256, 64)
-    plan = anymask.plan(masks.causal() & masks.chunked(100), q, q)
-    print(f"host time, causal():  {host_us(lambda: anymask.attention(q, q, q, masks.causal())):.1f} us")
-    print(f"host time, with plan: {host_us(lambda: anymask.attention(q, q, q, plan)):.1f} us")
-    q.requires_grad_()
-    print(f"the same, for training: {host_us(lambda: anymask.attention(q, q, q, plan)):.1f} us")
 
 
 def planning(n: int) -> None:
@@ -79,11 +57,10 @@ def functions() -> None:
 def options() -> None:
     q, k, v, d_out = (heads(4, 16, 4096, 128).requires_grad_() for _ in range(4))
     per_head = torch.rand(16, device="cuda")
-    choices: dict[str, Any] = {"scale": None, "deterministic": True, "sinks": per_head, "softcap": 30.0}
-    choices |= {"alibi_slopes": per_head, "bias": heads(1, 16, 4096, 4096), "dropout_p": 0.1}
+    choices: dict[str, Any] = {"scale": None, "deterministic": True, "sinks": per_head, "return_max_score": True}
     for name, value in choices.items():
         forward = functools.partial(anymask.attention, q, k, v, masks.causal(), **{name: value})
-        backward = functools.partial(torch.autograd.grad, forward(), (q, k, v), d_out, True)
+        backward = functools.partial(torch.autograd.grad, tree_leaves(forward())[0], (q, k, v), d_out, True)
         print(f"causal 4k, {name:<14} forward {gpu_us(forward):5.0f} us, backward {gpu_us(backward):5.0f} us")
 
 
@@ -111,7 +88,6 @@ def moving_data() -> None:
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
-    small_calls()
     planning(1 << 14)
     planning(1 << 20)
     functions()

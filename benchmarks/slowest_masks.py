@@ -11,7 +11,7 @@ from torch import Tensor
 
 import anymask
 from anymask import Mask, masks
-from anymask._bench.run import gpu_us
+from anymask._bench.timing import gpu_us
 from anymask._bench.workloads import segments
 
 HEADS, DIM = 16, 128

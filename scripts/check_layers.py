@@ -19,6 +19,7 @@ CPP = {
     "attention": BELOW_ATTENTION,
     "gpu/tile": {"core", "gpu/ptx"},
     "gpu/common": COMMON,
+    "gpu/generic": COMMON,
     "gpu/sm80": COMMON,
     "gpu/sm90": COMMON,
     "gpu": COMMON,

@@ -2,10 +2,10 @@ add_library(anymask STATIC
   core/check.cpp core/executor.cpp core/gpu.cpp core/tensor.cpp
   mask/algebra.cpp mask/constructors.cpp mask/grid_constructors.cpp mask/node.cpp mask/packed.cpp
   plan/direct_mask.cpp plan/granularity.cpp plan/layout.cpp plan/lists.cpp plan/lowering.cpp plan/patches.cpp
-  attention/backend.cpp attention/gather.cpp attention/paged_kv.cpp attention/stream_k.cpp
+  attention/backend.cpp attention/gather.cpp attention/stream_k.cpp
   gpu/backend.cpp cpu/backend.cpp
-  api/attention.cpp api/dispatch.cpp api/explain.cpp api/paged.cpp api/plan.cpp api/staging.cpp api/validate.cpp
-  api/weights.cpp)
+  api/attention.cpp api/bias_sums.cpp api/dispatch.cpp api/explain.cpp api/paged.cpp api/plan.cpp api/staging.cpp
+  api/validate.cpp api/weights.cpp)
 add_library(anymask::anymask ALIAS anymask)
 target_compile_features(anymask PUBLIC cxx_std_20)
 target_include_directories(anymask PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
@@ -32,8 +32,8 @@ set(passes
   core/copy.cpp
   plan/classify_supertiles.cpp plan/classify_tiles.cpp plan/order_work.cpp plan/planner.cpp plan/prepare_kinds.cpp
   plan/tag_tokens.cpp
-  attention/backward_preprocess.cpp attention/gather_passes.cpp attention/invert_lists.cpp
-  attention/split_kv.cpp attention/unite_lists.cpp
+  attention/backward_preprocess.cpp attention/bias_gradients.cpp attention/bias_tables.cpp
+  attention/gather_passes.cpp attention/invert_lists.cpp attention/paged_kv.cpp attention/shared_prefix.cpp attention/split_kv.cpp attention/unite_lists.cpp
   ops/slice_mask.cpp ops/gather_scatter.cpp ops/sample_tokens.cpp
   ops/append.cpp ops/formats.cpp ops/inspect.cpp ops/merge.cpp)
 if(ANYMASK_WITH_CUDA)

@@ -12,7 +12,8 @@
 
 namespace anymask {
 
-/// A score is scale * q·k, then softcap * tanh(score / softcap), plus bias, minus alibi_slopes * |p - j|.
+/// A score is scale * q·k, then softcap * tanh(score / softcap), plus bias and relative_bias, minus alibi_slopes * |p -
+/// j|.
 struct AttentionOptions {
   std::variant<Mask, Plan> mask = {};
   /// [B]: how much of k and v is filled. Each entry is masked as if it were alone. A plan has its own.
@@ -36,6 +37,14 @@ struct AttentionOptions {
   OptionalTensor q_scale = {}, k_scale = {}, v_scale = {};
   /// Makes the bits of a batch entry's result independent of the other entries.
   bool batch_invariant = false;
+  /// Broadcasts to [B, H, Lq, n]. A pair gets its column j - p + relative_origin, or the nearest that there is.
+  OptionalTensor relative_bias = {};
+  /// By default n / 2.
+  std::optional<int64_t> relative_origin = {};
+  /// Lets float32 GEMMs on a GPU round their operands to TF32, and so run on tensor cores.
+  bool allow_tf32 = false;
+  /// For 8-bit inputs: lets the probabilities be rounded to 8 bits too.
+  bool fp8_probs = false;
 };
 
 struct AttentionInputs {
@@ -47,15 +56,18 @@ struct AttentionOutputs {
   Tensor out;
   /// float32 [B, H, Lq]: the natural log of each row's sum of exponentials, sinks included.
   OptionalTensor lse = {};
+  /// float32 [B, H, Lq]: each row's largest visible score, or minus infinity. Only the forward pass looks at it.
+  OptionalTensor max_score = {};
 };
 
-/// Where the backward pass writes. Each has the shape of its input. `q`, `k` and `v` have its type too; `bias` and
-/// `sinks` are float32. In latent attention, where the input `v` is the first columns of a `k` with over 256, `v` may
+/// Where the backward pass writes. Each has the shape of its input. `q`, `k` and `v` have its type too; the
+/// others are float32. In latent attention, where the input `v` is the first columns of a `k` with over 256, `v` may
 /// be the same view of `k` here. That then gets the sum of the two gradients, in about half the time.
 struct AttentionGradients {
   Tensor q, k, v;
   OptionalTensor bias = {};
   OptionalTensor sinks = {};
+  OptionalTensor relative_bias = {};
 };
 
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, const AttentionOptions& options = {},

@@ -11,6 +11,7 @@ enum class Backend {
   kHopper,    ///< TMA and wgmma, on compute capability 9.0.
   kPortable,  ///< cp.async and mma.sync, on compute capability 7.5 and later.
   kCpu,       ///< Threads and SIMD.
+  kGeneric,   ///< One plain kernel: float32 on every GPU, and all types on compute capability 7.0 and 7.5.
 };
 
 std::string to_string(Backend backend);

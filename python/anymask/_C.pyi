@@ -4,8 +4,9 @@ from typing import TypeAlias, overload
 import torch
 
 View: TypeAlias = tuple[int, int, int, tuple[int, ...], tuple[int, ...], int | torch.SymInt, int]
-Outputs: TypeAlias = tuple[View, View | None]
-Cache: TypeAlias = tuple[View, View, View, View, View | None]
+Outputs: TypeAlias = tuple[View, View | None, View | None]
+Part: TypeAlias = tuple[View, View | None]
+Cache: TypeAlias = tuple[View, View, View, View, View | None, View | None, int | None, int]
 
 version: str
 max_mask_size: int
@@ -47,14 +48,25 @@ class Options:
         deterministic: bool,
         batch_invariant: bool,
         backend: str,
+        relative_bias: View | None,
+        relative_origin: int | None,
+        fp8_probs: bool,
+        allow_tf32: bool,
         /,
     ) -> None: ...
 
 def backends() -> list[tuple[str, bool, str]]: ...
 def to_dense(mask: Mask, visible: View, context: Context, /) -> None: ...
-def lay_out(mask: Mask | None, kv_lengths: View | None, q: View, k: View, /) -> Layout: ...
+def lay_out(mask: Mask | None, kv_lengths: View | None, q: View, k: View, q_offsets: View | None, /) -> Layout: ...
 def fill_plan(
-    mask: Mask | None, kv_lengths: View | None, q: View, k: View, storage: View, context: Context, /
+    mask: Mask | None,
+    kv_lengths: View | None,
+    q: View,
+    k: View,
+    q_offsets: View | None,
+    storage: View,
+    context: Context,
+    /,
 ) -> None: ...
 def attention(q: View, k: View, v: View, outputs: Outputs, options: Options, context: Context, /) -> None: ...
 def explain(
@@ -66,20 +78,31 @@ def attention_backward(
     v: View,
     outputs: Outputs,
     d_outputs: Outputs,
-    gradients: tuple[View, View, View, View | None, View | None],
+    gradients: tuple[View, View, View, View | None, View | None, View | None],
     options: Options,
     context: Context,
     /,
 ) -> None: ...
 def paged_attention(q: View, cache: Cache, outputs: Outputs, options: Options, context: Context, /) -> None: ...
-def check_paged_attention(q: View, cache: Cache, options: Options, /) -> None: ...
+def check_paged_attention(q: View, cache: Cache, options: Options, context: Context, /) -> None: ...
+def append_to_slots(
+    k: View,
+    v: View | None,
+    k_scale: View | None,
+    v_scale: View | None,
+    k_cache: View,
+    v_cache: View,
+    slots: View,
+    context: Context,
+    /,
+) -> None: ...
 def append_to_cache(
     k: View, v: View | None, k_scale: View | None, v_scale: View | None, cache: Cache, context: Context, /
 ) -> None: ...
 def index_weights(q: View, k: View, lse: View, sums: View, options: Options, context: Context, /) -> None: ...
 def key_weights(q: View, k: View, lse: View, totals: View, options: Options, context: Context, /) -> None: ...
-def merge(parts: Sequence[Outputs], merged: Outputs, context: Context, /) -> None: ...
-def merge_backward(part: Outputs, merged: Outputs, d_merged: Outputs, d_part: Outputs, context: Context, /) -> None: ...
+def merge(parts: Sequence[Part], merged: Part, context: Context, /) -> None: ...
+def merge_backward(part: Part, merged: Part, d_merged: Part, d_part: Part, context: Context, /) -> None: ...
 def density(plan: Plan, batch: int, head: int, image: View, context: Context, /) -> None: ...
 def count_tiles(plan: Plan, block: int, counts: View, context: Context, /) -> None: ...
 def stats(plan: Plan, context: Context, /) -> tuple[int, int, int, int, int, float, int]: ...

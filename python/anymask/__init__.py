@@ -11,7 +11,9 @@ from ._ops import flops as _flops  # noqa: F401  (it registers formulas)
 from ._ops.attention import attention, attention_backward
 from ._ops.explain import Explanation, explain
 from ._ops.merge import merge
-from ._ops.serving import append_to_cache, paged_attention
+from ._ops.paged_cache import CsrPages, append_to_cache
+from ._ops.prepared import prepare
+from ._ops.serving import paged_attention, plan_paged
 from ._ops.weights import index_weights, key_weights
 from ._picture import Picture
 from ._plan import Plan, PlanStats, plan
@@ -19,6 +21,7 @@ from ._plan import Plan, PlanStats, plan
 __version__: str = _C.version
 __all__ = [
     "BackendStatus",
+    "CsrPages",
     "Explanation",
     "Mask",
     "Picture",
@@ -36,6 +39,8 @@ __all__ = [
     "merge",
     "paged_attention",
     "plan",
+    "plan_paged",
+    "prepare",
     "scaled_dot_product_attention",
     "token_drop",
 ]

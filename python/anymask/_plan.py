@@ -59,7 +59,7 @@ class Plan:
         return Plan(self._storage.to(torch.device(device), non_blocking=non_blocking), self._expression, self._integers)
 
     def __repr__(self) -> str:
-        mask, _, q, k = decode(self._expression, self._integers, None)
+        mask, _, q, k, *_ = decode(self._expression, self._integers, None)
         return f"<plan of {mask} for {q[2]} queries and {k[2]} keys: {self.nbytes} bytes on {self.device}>"
 
     def __copy__(self, _memo: Any = None) -> Plan:
@@ -105,16 +105,23 @@ def plan(
         return local
     if k.device != q.device:
         raise ValueError(f"k is on device {k.device}; move it to q's, {q.device}")
-    lengths = _native.optional_tensor("kv_lengths", kv_lengths)
+    return make_plan(mask, q, k, _native.optional_tensor("kv_lengths", kv_lengths))
+
+
+def make_plan(
+    mask: Expression | None, q: Tensor, k: Tensor, lengths: Tensor | None, q_offsets: Tensor | None = None
+) -> Plan:
+    """With `q_offsets`, the batch entries are requests that share the rows of `q`."""
     mask = tabulated(mask, q, k)
-    expression, integers, tensors = encode((mask, lengths, tuple(q.shape), tuple(k.shape)))
+    offsets = () if q_offsets is None else (q_offsets,)
+    expression, integers, tensors = encode((mask, lengths, tuple(q.shape), tuple(k.shape), *offsets))
     if _native.is_traced(q):
         return Plan(torch.ops.anymask.plan(q.new_empty(0), expression, integers, tensors), expression, integers)
     storage = _empty_storage(q, expression, integers)
     if storage.numel():
         core = None if mask is None else mask._to_core()
-        views = _native.optional_view(lengths), _native.view(q), _native.view(k), _native.view(storage)
-        _C.fill_plan(core, *views, _native.context(q))
+        views = _native.optional_view(lengths), _native.view(q), _native.view(k), _native.optional_view(q_offsets)
+        _C.fill_plan(core, *views, _native.view(storage), _native.context(q))
     return Plan(storage, expression, integers)
 
 
@@ -155,9 +162,11 @@ def tabulated(mask: Expression | None, q: Tensor, k: Tensor) -> Expression | Non
     return mask._tabulated(Grid(q.shape[0], q.shape[1], q.shape[2], k.shape[2], q.device))
 
 
-def _arguments(expression: str, integers: Sequence[int], tensors: Sequence[Tensor] | None) -> tuple[Any, Any, Any, Any]:
-    mask, kv_lengths, q_shape, k_shape = decode(expression, integers, tensors)
-    return mask, kv_lengths, _native.outline(q_shape), _native.outline(k_shape)
+def _arguments(
+    expression: str, integers: Sequence[int], tensors: Sequence[Tensor] | None
+) -> tuple[Any, Any, Any, Any, Any]:
+    mask, kv_lengths, q_shape, k_shape, *offsets = decode(expression, integers, tensors)
+    return mask, kv_lengths, _native.outline(q_shape), _native.outline(k_shape), offsets[0] if offsets else None
 
 
 @functools.lru_cache(maxsize=1024)

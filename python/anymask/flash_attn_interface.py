@@ -11,7 +11,7 @@ from ._compat.flash_layouts import Segments
 from ._mask import Mask
 from ._native import tensor
 from ._ops.merge import merge
-from ._ops.operators import copy_into
+from ._ops.results import copy_into
 
 __all__ = [
     "flash_attn_combine",

@@ -22,10 +22,12 @@ namespace anymask {
 namespace {
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-using Outputs = std::pair<Tensor, OptionalTensor>;
+using Outputs = std::tuple<Tensor, OptionalTensor, OptionalTensor>;
+using Part = std::pair<Tensor, OptionalTensor>;
 using LayoutPointer = std::shared_ptr<planning::Layout>;
 
-AttentionOutputs unpack(const Outputs& outputs) { return {outputs.first, outputs.second}; }
+AttentionOutputs unpack(const Outputs& outputs) { return {get<0>(outputs), get<1>(outputs), get<2>(outputs)}; }
+AttentionOutputs unpack(const Part& part) { return {part.first, part.second}; }
 
 /// GPU memory comes from `allocate(bytes, device)`, which returns a PyTorch tensor.
 Context make_context(uintptr_t stream, int threads, nb::handle allocate) {
@@ -87,21 +89,22 @@ void bind_masks(nb::module_& module) {
 /// Python owns a plan's storage, so that PyTorch can trace, move and free it. Planning is therefore in two steps.
 void bind_plans(nb::module_& module) {
   const auto lowered_of = [](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q,
-                             const Tensor& k) {
-    return planning::lower_around_lists(mask.value_or(Mask()), api::check_queries_and_keys(q, k), {kv_lengths});
+                             const Tensor& k, const OptionalTensor& q_offsets) {
+    return planning::lower_around_lists(mask.value_or(Mask()), api::check_queries_and_keys(q, k),
+                                        {kv_lengths, q_offsets});
   };
   nb::class_<planning::Layout>(module, "Layout")
       .def_ro("bytes", &planning::Layout::bytes)
       .def_ro("batch", &planning::Layout::batch);
-  module.def("lay_out",
-             [=](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q, const Tensor& k) {
-               return std::make_shared<planning::Layout>(planning::make_layout(lowered_of(mask, kv_lengths, q, k)));
-             });
+  module.def("lay_out", [=](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q,
+                            const Tensor& k, const OptionalTensor& q_offsets) {
+    return std::make_shared<planning::Layout>(planning::make_layout(lowered_of(mask, kv_lengths, q, k, q_offsets)));
+  });
   module.def(
       "fill_plan",
       [=](const std::optional<Mask>& mask, const OptionalTensor& kv_lengths, const Tensor& q, const Tensor& k,
-          const Tensor& storage, const Context& context) {
-        const planning::LoweredMask lowered = lowered_of(mask, kv_lengths, q, k);
+          const OptionalTensor& q_offsets, const Tensor& storage, const Context& context) {
+        const planning::LoweredMask lowered = lowered_of(mask, kv_lengths, q, k, q_offsets);
         const planning::Layout layout = planning::make_layout(lowered);
         planning::check_device(lowered, storage.device);
         Argument{"the plan's storage", storage}.has_shape({static_cast<int64_t>(layout.bytes)});
@@ -134,16 +137,19 @@ void bind_attention(nb::module_& module) {
   nb::class_<AttentionOptions>(module, "Options")
       .def("__init__",
            [](AttentionOptions* self, const std::variant<Mask, Plan>& mask) { new (self) AttentionOptions{mask}; })
-      .def("__init__", [](AttentionOptions* self, const std::optional<std::variant<Mask, Plan>>& mask,
-                          const OptionalTensor& kv_lengths, const OptionalTensor& bias,
-                          const OptionalTensor& alibi_slopes, const OptionalTensor& sinks, const OptionalTensor& seed,
-                          const OptionalTensor& q_scale, const OptionalTensor& k_scale, const OptionalTensor& v_scale,
-                          std::optional<double> scale, std::optional<double> softcap, double dropout_p,
-                          bool deterministic, bool batch_invariant, std::string_view backend) {
-        new (self) AttentionOptions{mask.value_or(Mask()),  kv_lengths, scale,     softcap, bias,
-                                    alibi_slopes,           sinks,      dropout_p, seed,    deterministic,
-                                    backend_named(backend), q_scale,    k_scale,   v_scale, batch_invariant};
-      });
+      .def("__init__",
+           [](AttentionOptions* self, const std::optional<std::variant<Mask, Plan>>& mask,
+              const OptionalTensor& kv_lengths, const OptionalTensor& bias, const OptionalTensor& alibi_slopes,
+              const OptionalTensor& sinks, const OptionalTensor& seed, const OptionalTensor& q_scale,
+              const OptionalTensor& k_scale, const OptionalTensor& v_scale, std::optional<double> scale,
+              std::optional<double> softcap, double dropout_p, bool deterministic, bool batch_invariant,
+              std::string_view backend, const OptionalTensor& relative_bias, std::optional<int64_t> relative_origin,
+              bool fp8_probs, bool allow_tf32) {
+             new (self) AttentionOptions{mask.value_or(Mask()),  kv_lengths,      scale,      softcap,  bias,
+                                         alibi_slopes,           sinks,           dropout_p,  seed,     deterministic,
+                                         backend_named(backend), q_scale,         k_scale,    v_scale,  batch_invariant,
+                                         relative_bias,          relative_origin, allow_tf32, fp8_probs};
+           });
   module.def(
       "attention",
       [](const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs, const AttentionOptions& options,
@@ -164,49 +170,55 @@ void bind_attention(nb::module_& module) {
   module.def(
       "attention_backward",
       [](const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs, const Outputs& d_outputs,
-         const std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor>& gradients,
+         const std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor, OptionalTensor>& gradients,
          const AttentionOptions& options, const Context& context) {
-        const auto& [dq, dk, dv, d_bias, d_sinks] = gradients;
-        attention_backward({q, k, v}, unpack(outputs), unpack(d_outputs), {dq, dk, dv, d_bias, d_sinks}, options,
-                           context);
+        const auto& [dq, dk, dv, d_bias, d_sinks, d_relative_bias] = gradients;
+        attention_backward({q, k, v}, unpack(outputs), unpack(d_outputs),
+                           {dq, dk, dv, d_bias, d_sinks, d_relative_bias}, options, context);
       },
       WithoutGil());
   module.def(
       "merge",
-      [](const std::vector<Outputs>& given, const Outputs& merged, const Context& context) {
+      [](const std::vector<Part>& given, const Part& merged, const Context& context) {
         std::vector<AttentionOutputs> parts(given.size());
-        std::transform(given.begin(), given.end(), parts.begin(), unpack);
+        std::transform(given.begin(), given.end(), parts.begin(), [](const Part& part) { return unpack(part); });
         merge(parts, unpack(merged), context);
       },
       WithoutGil());
   module.def(
       "merge_backward",
-      [](const Outputs& part, const Outputs& merged, const Outputs& d_merged, const Outputs& d_part,
-         const Context& context) {
+      [](const Part& part, const Part& merged, const Part& d_merged, const Part& d_part, const Context& context) {
         merge_backward(unpack(part), unpack(merged), unpack(d_merged), unpack(d_part), context);
       },
       WithoutGil());
 }
 
 void bind_serving(nb::module_& module) {
-  using Cache = std::tuple<Tensor, Tensor, Tensor, Tensor, OptionalTensor>;
+  using Cache =
+      std::tuple<Tensor, Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor, std::optional<int64_t>, int64_t>;
   const auto cache_of = [](const Cache& cache) {
-    const auto& [k, v, page_table, kv_lengths, q_offsets] = cache;
-    return PagedCache{k, v, page_table, kv_lengths, q_offsets};
+    return std::apply([](const auto&... fields) { return PagedCache{fields...}; }, cache);
   };
   module.def(
       "paged_attention",
       [=](const Tensor& q, const Cache& cache, const Outputs& outputs, const AttentionOptions& options,
           const Context& context) { paged_attention(q, cache_of(cache), unpack(outputs), options, context); },
       WithoutGil());
-  module.def("check_paged_attention", [=](const Tensor& q, const Cache& cache, const AttentionOptions& options) {
-    api::check_paged_attention(q, cache_of(cache), options);
-  });
+  module.def("check_paged_attention",
+             [=](const Tensor& q, const Cache& cache, const AttentionOptions& options, const Context& context) {
+               api::check_paged_attention(q, cache_of(cache), options, context);
+             });
   module.def(
       "append_to_cache",
       [=](const Tensor& k, const OptionalTensor& v, const OptionalTensor& k_scale, const OptionalTensor& v_scale,
           const Cache& cache,
           const Context& context) { append_to_cache({k, v, k_scale, v_scale}, cache_of(cache), context); },
+      WithoutGil());
+  module.def(
+      "append_to_slots",
+      [](const Tensor& k, const OptionalTensor& v, const OptionalTensor& k_scale, const OptionalTensor& v_scale,
+         const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots,
+         const Context& context) { append_to_slots({k, v, k_scale, v_scale}, k_cache, v_cache, slots, context); },
       WithoutGil());
   module.def("key_weights", key_weights, WithoutGil());
   module.def("index_weights", index_weights, WithoutGil());

@@ -1,6 +1,7 @@
 // A call is checked, planned, staged and handed to a back end. Problems with no pairs at all end here.
 #include "anymask/attention.h"
 
+#include "api/bias_sums.h"
 #include "api/staging.h"
 #include "api/validate.h"
 #include "attention/backward_preprocess.h"
@@ -8,37 +9,10 @@
 #include "core/copy.h"
 
 namespace anymask {
-namespace {
-
-/// Where kernels add the gradient of each score. For repeatable sums, every score gets a place of its own.
-class BiasGradient {
- public:
-  BiasGradient(Executor& executor, const OptionalTensor& wanted, const planning::Shape& shape, bool deterministic)
-      : executor_(executor) {
-    if (!wanted) return;
-    wanted_ = target_ = Argument{"d_bias", *wanted}.padded_to(4, "");
-    const int64_t pairs = int64_t{shape.q_len} * shape.kv_len;
-    if (deterministic && wanted_.elements() < pairs * shape.batch * shape.heads) {
-      target_ = executor.scratch_tensor(DType::kFloat32, {shape.batch, shape.heads, shape.q_len, shape.kv_len});
-    }
-    fill(executor, target_, 0);
-  }
-
-  View target() const { return View(target_); }
-
-  void finish() const {
-    if (target_.data != wanted_.data) sum_to(executor_, wanted_, target_);
-  }
-
- private:
-  const Executor& executor_;
-  Tensor wanted_, target_;
-};
-
-}  // namespace
 
 void api::attend_to_nothing(const Executor& executor, const AttentionOutputs& outputs, const OptionalTensor& sinks) {
   fill(executor, outputs.out, 0);
+  if (outputs.max_score) fill(executor, outputs.max_score->unsqueeze(3), -kInfinity);
   if (!outputs.lse) return;
   const Tensor lse = outputs.lse->unsqueeze(3);
   sinks ? copy(executor, lse, sinks->unsqueeze(0).unsqueeze(2).unsqueeze(3)) : fill(executor, lse, -kInfinity);
@@ -53,19 +27,27 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   const Target target = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target.token_order());
+  const api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target, !outputs.max_score);
   if (q.elements() == 0 || k.elements() == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
-  api::Staging staging(executor, options.bias);
+  api::Staging staging(executor, target, options);
   const AttentionInputs staged{staging.input(q), staging.input(k), staging.input(v)};
   const Tensor out = staging.output(outputs.out);
+  const View lse(outputs.lse), max_score(outputs.max_score);
+  if (outputs.max_score) fill(executor, outputs.max_score->unsqueeze(3), -kInfinity);
+  bool has_max_score = !max_score;
+  const ForwardProblem problem{
+      call.attn, staged.q,         staged.k, staged.v, out, lse, descales, options.batch_invariant,
+      max_score, options.fp8_probs};
   if (call.lists) {
-    gather::attend(executor, target, call.gathered(staged, descales), out, View(outputs.lse), options.batch_invariant);
+    gather::attend(executor, target, call.gathered(staged, descales), out, lse, options.batch_invariant);
+  } else if (const std::optional<decode::Problem> decode = decode::instead_of(problem)) {
+    run(executor, target, *decode);
   } else {
-    const ForwardProblem problem{call.attn, staged.q,          staged.k, staged.v,
-                                 out,       View(outputs.lse), descales, options.batch_invariant};
-    const std::optional<decode::Problem> decode = decode::instead_of(problem);
-    decode ? run(executor, target, *decode) : run(executor, target, problem);
+    const Kernel& kernel = choose_variant<ForwardProblem>(target, signature_of(problem));
+    run(executor, target, kernel, problem);
+    has_max_score |= (kernel.takes.traits & kWantsMax) != 0;
   }
+  if (!has_max_score) gather::find_max_scores(executor, target, call.gathered(staged, descales), max_score);
   staging.finish();
 }
 
@@ -82,33 +64,34 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   const Target target = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target.token_order());
-  if (call.lists && api::fills_mask_tiles(*call.lists, inputs)) call.plan_in_tiles(executor);
+  api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target, true);
+  if (call.lists && !api::must_gather(target, inputs) && api::fills_mask_tiles(*call.lists))
+    call.plan_in_tiles(executor);
   const AttentionParams& attn = call.attn;
-  api::Staging staging(executor, options.bias);
+  api::Staging staging(executor, target, options);
   const Tensor d_out = staging.input(d_outputs.out);
   const BackwardPreprocess rows =
       make_preprocess(executor, attn, {staging.input(outputs.out), outputs.lse}, {d_out, d_outputs.lse});
-  const BiasGradient d_bias(executor, gradients.bias, shape, options.deterministic);
-  if (q.elements() == 0 || k.elements() == 0) {
+  const AttentionInputs staged{staging.input(q), staging.input(k), staging.input(v)};
+  const bool has_pairs = q.elements() > 0 && k.elements() > 0;
+  const Tensor dq = staging.output(gradients.q), dk = staging.output(gradients.k);
+  const OptionalTensor dv =
+      has_pairs && gradients.v.data == gradients.k.data ? OptionalTensor() : staging.output(gradients.v);
+  api::sum_bias_gradients(executor, attn, gradients, options.deterministic, [&](const BiasGradients& d_biases) {
+    if (has_pairs && !call.lists) {
+      return run(executor, target,
+                 BackwardProblem{attn, staged.q, staged.k, staged.v, d_out, dq, dk, dv.value(), rows, d_biases,
+                                 options.deterministic});
+    }
     preprocess_backward(executor, attn, rows);
-    for (const Tensor& gradient : {gradients.q, gradients.k, gradients.v}) fill(executor, gradient, 0);
-  } else if (call.lists) {
-    preprocess_backward(executor, attn, rows);
-    const AttentionInputs staged{staging.input(q), staging.input(k), staging.input(v)};
-    const OptionalTensor dv = gradients.v.data == gradients.k.data ? OptionalTensor() : staging.output(gradients.v);
-    gather::attend_backward(
-        executor, target, call.gathered(staged), rows.statistics,
-        {d_out, staging.output(gradients.q), staging.output(gradients.k), dv, d_bias.target(), options.deterministic});
-  } else {
-    run(executor, target,
-        BackwardProblem{attn, staging.input(q), staging.input(k), staging.input(v), d_out, staging.output(gradients.q),
-                        staging.output(gradients.k), staging.output(gradients.v), rows, d_bias.target(),
-                        options.deterministic});
-  }
+    if (has_pairs) {
+      return gather::attend_backward(executor, target, call.gathered(staged), rows.statistics,
+                                     {d_out, dq, dk, dv, d_biases, options.deterministic});
+    }
+    for (const Tensor& gradient : {dq, dk, dv.value()}) fill(executor, gradient, 0);
+  });
   if (gradients.sinks) sink_gradients(executor, attn, rows.statistics, *gradients.sinks);
   staging.finish();
-  d_bias.finish();
 }
 
 }  // namespace anymask

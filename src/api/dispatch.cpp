@@ -9,7 +9,7 @@ namespace anymask {
 namespace {
 
 /// The fastest first.
-constexpr std::array kBackends = {Backend::kHopper, Backend::kPortable, Backend::kCpu};
+constexpr std::array kBackends = {Backend::kHopper, Backend::kPortable, Backend::kGeneric, Backend::kCpu};
 
 BackendStatus status_on(Backend backend, Device device) {
   return backend == Backend::kCpu ? cpu::status(device) : gpu::status(backend, device);
@@ -18,7 +18,7 @@ BackendStatus status_on(Backend backend, Device device) {
 }  // namespace
 
 std::string to_string(Backend backend) {
-  constexpr std::array kNames = {"auto", "hopper", "portable", "cpu"};
+  constexpr std::array kNames = {"auto", "hopper", "portable", "cpu", "generic"};
   return kNames.at(static_cast<size_t>(backend));
 }
 
@@ -54,8 +54,11 @@ Target api::choose_backend(Backend wanted, const AttentionInputs& inputs) {
     }
     require<TypeError>(k.dtype != DType::kFloat8E4M3 || backend == Backend::kHopper, "k has type ", k.dtype,
                        ", which only backend 'hopper' takes, and not '", backend, "'; convert the inputs to 16 bits");
-    return backend == Backend::kCpu ? cpu::target()
-                                    : gpu::target(backend, q.device, k.dtype, std::max(q.shape[3], v.shape[3]));
+    if (backend == Backend::kCpu) return cpu::target();
+    const Target target = gpu::target(backend, q.device);
+    const int64_t dim = std::max(q.shape[3], v.shape[3]);
+    if (wanted != Backend::kAuto) gpu::check_inputs(target, k.dtype, dim);
+    if (gpu::takes_inputs(target, k.dtype, dim)) return target;
   }
   throw ValueError(reasons);
 }

@@ -12,13 +12,14 @@ namespace {
 std::string percent(double share) { return text(std::round(1000 * share) / 10, "%"); }
 
 /// GPU kernels copy what they cannot move in 16-byte chunks, and dequantise the FP8 that they do not read as it is.
-void list_copies(Explanation& report, const AttentionInputs& inputs, const Kernel& kernel) {
+void list_copies(Explanation& report, const Target& target, const AttentionInputs& inputs, const Kernel& kernel) {
   const bool reads_float8 = !std::holds_alternative<Launch<ForwardProblem>>(kernel.launch);
   const bool float8_gemm = !reads_float8 && kernel.takes.dtype == DType::kFloat8E4M3;
   const bool gathers = std::holds_alternative<Launch<gather::ForwardProblem>>(kernel.launch);
   const auto note = [&](const char* name, const Tensor& input, bool stays_float8) {
-    const bool is_staged = !api::Staging::fits(input);
-    if (is_staged || (input.dtype == DType::kFloat8E4M3 && !stays_float8)) report.copied.emplace_back(name);
+    const bool is_staged = !api::Staging::is_aligned(input);
+    if (is_staged || api::Staging::is_widened(target, input) || (input.dtype == DType::kFloat8E4M3 && !stays_float8))
+      report.copied.emplace_back(name);
     if (is_staged) report.advice.push_back(text("Make ", name, "'s rows contiguous, aligned multiples of 16 bytes."));
   };
   note("q", inputs.q, float8_gemm || gathers), note("k", inputs.k, float8_gemm || reads_float8),
@@ -61,7 +62,7 @@ const Kernel& explain_lists(Explanation& report, Executor& executor, const Targe
   const auto [kernel, backward, counts] = gather::forecast(executor, target, call);
   if (call.q.dtype != DType::kFloat8E4M3) {
     report.backward_variant = backward.name;
-    if (api::fills_mask_tiles(planned, {call.q, call.k, call.v})) {
+    if (!api::must_gather(target, {call.q, call.k, call.v}) && api::fills_mask_tiles(planned)) {
       AttentionParams in_tiles = call.attn;
       in_tiles.plan = planning::plan_in_tiles(executor, planned);
       report.backward_variant = choose_variant<BackwardProblem>(target, signature_of(in_tiles, call.k, call.v)).name;
@@ -88,23 +89,27 @@ Explanation explain(const AttentionInputs& inputs, const AttentionOptions& optio
   const Mask* mask = std::get_if<Mask>(&options.mask);
   if (mask != nullptr) planned.mask = plan(*mask, q, k, options.kv_lengths, context), planned.kv_lengths = {};
   Executor executor(q.device, context);
-  const api::PlannedCall call = api::plan_call(executor, shape, inputs, planned, target.token_order());
+  const api::PlannedCall call = api::plan_call(executor, shape, inputs, planned, target, true);
   const AttentionParams& attn = call.attn;
   Explanation report{.backend = target.backend, .visible_share = 1, .plan_bytes = std::get<Plan>(planned.mask).bytes()};
   if (q.elements() == 0 || k.elements() == 0) return report;
 
+  AttentionInputs computed = inputs;
+  if (api::Staging::is_widened(target, q)) computed.q.dtype = computed.k.dtype = computed.v.dtype = DType::kFloat32;
   const Kernel& kernel =
-      call.lists ? explain_lists(report, executor, target, call.gathered(inputs, descales))
-                 : explain_tiles(report, executor, target, {attn, q, k, v, {}, {}, descales, options.batch_invariant});
+      call.lists ? explain_lists(report, executor, target, call.gathered(computed, descales))
+                 : explain_tiles(report, executor, target,
+                                 {attn, q, k, v, {}, {}, descales, options.batch_invariant, {}, options.fp8_probs});
   report.variant = kernel.name;
-  list_copies(report, inputs, kernel);
+  list_copies(report, target, inputs, kernel);
 
   const Backend fastest = api::choose_backend(Backend::kAuto, inputs).backend;
   advise(report, fastest != target.backend, "Leave backend out, and '", fastest, "' runs.");
   advise(report, mask != nullptr && attn.plan.is_planned(), "If layers share this mask, plan it once.");
   advise(
-      report, attn.score_mod() != ScoreModKind::kIdentity && !q.device.is_cpu(),
-      "Without a bias, ALiBi, softcap, dropout or a scale below 0, a faster kernel runs. To hide pairs, use a mask.");
+      report, attn.has_score_mod() && kernel.takes.score_mod == ScoreModKind::kRuntime && kernel.arch > 70,
+      "This kernel takes any mixture of score options, and is the slowest. To hide pairs, use a mask and not a bias.");
+  advise(report, q.dtype == DType::kFloat32 && !q.device.is_cpu(), "Convert q, k and v to 16 bits, or use autocast.");
   const bool pads = kernel.arch == 90 || (kernel.arch > 0 && !call.lists);
   advise(report, pads && q.shape[3] < kernel.takes.dim, "Head dim ", q.shape[3], " is padded to ", kernel.takes.dim,
          ", which costs the same.");

@@ -11,16 +11,20 @@ namespace anymask {
 size_t Plan::bytes() const { return layout_->bytes; }
 int Plan::batch() const { return layout_->batch; }
 
+Plan api::make_plan(Executor& executor, const planning::LoweredMask& lowered) {
+  planning::check_device(lowered, executor.device());
+  auto layout = std::make_shared<const planning::Layout>(planning::make_layout(lowered));
+  std::shared_ptr<void> storage = executor.allocate(layout->bytes);
+  planning::build(executor, lowered, *layout, storage.get());
+  return {std::move(layout), std::move(storage), executor.device()};
+}
+
 Plan plan(const Mask& mask, const Tensor& q, const Tensor& k, const OptionalTensor& kv_lengths,
           const Context& context) {
   const planning::LoweredMask lowered =
       planning::lower_around_lists(mask, api::check_queries_and_keys(q, k), {kv_lengths});
-  planning::check_device(lowered, q.device);
-  auto layout = std::make_shared<const planning::Layout>(planning::make_layout(lowered));
   Executor executor(q.device, context);
-  std::shared_ptr<void> storage = executor.allocate(layout->bytes);
-  planning::build(executor, lowered, *layout, storage.get());
-  return {std::move(layout), std::move(storage), q.device};
+  return api::make_plan(executor, lowered);
 }
 
 void to_dense(const Mask& mask, const Tensor& visible, const Context& context) {

@@ -8,15 +8,18 @@
 
 namespace anymask::api {
 namespace {
-constexpr int kChunkBytes = 16, kMostInputs = 6;
+constexpr int kChunkBytes = 16, kMostInputs = 7;
 }
 
-Staging::Staging(Executor& executor, const OptionalTensor& also_read) : executor_(executor) {
+Staging::Staging(Executor& executor, const Target& target, const AttentionOptions& options)
+    : executor_(executor), target_(target) {
   inputs_.reserve(kMostInputs);
-  if (also_read) inputs_.push_back(&*also_read);
+  for (const OptionalTensor* bias : {&options.bias, &options.relative_bias}) {
+    if (*bias) inputs_.push_back(&**bias);
+  }
 }
 
-bool Staging::fits(const Tensor& tensor) {
+bool Staging::is_aligned(const Tensor& tensor) {
   if (tensor.device.is_cpu() || tensor.elements() == 0) return true;
   const int chunk = kChunkBytes / size_of(tensor.dtype);
   for (int axis = 0; axis < 3; ++axis) {
@@ -29,7 +32,8 @@ bool Staging::fits(const Tensor& tensor) {
 Tensor Staging::stand_in(const Tensor& tensor) {
   const auto& shape = tensor.shape;
   const int64_t dim = tensor.device.is_cpu() ? shape[3] : round_up(shape[3], kChunkBytes / size_of(tensor.dtype));
-  return executor_.scratch_tensor(tensor.dtype, {shape[0], shape[1], shape[2], dim});
+  return executor_.scratch_tensor(is_widened(target_, tensor) ? DType::kFloat32 : tensor.dtype,
+                                  {shape[0], shape[1], shape[2], dim});
 }
 
 Tensor Staging::input(const Tensor& tensor) {

@@ -14,6 +14,20 @@ constexpr std::string_view kAxes = "[batch, heads, length, dim]";
 
 bool is_float8(const Tensor& tensor) { return tensor.dtype == DType::kFloat8E4M3; }
 
+RelativeBias make_relative_bias(const planning::Shape& shape, const Tensor& q, const Tensor& given,
+                                std::optional<int64_t> origin) {
+  constexpr std::string_view kOwnAxes = "[batch, heads, queries, distances]";
+  const Argument bias{"relative_bias", given};
+  const int64_t count = bias.is_real().is_on(q.device).padded_to(4, kOwnAxes).shape[3];
+  require(1 <= count && count <= kMaxLength, "relative_bias has shape ", given.sizes(),
+          ", but its last axis must have from 1 to ", kMaxLength, " distances");
+  const int64_t own_origin = origin.value_or(count / 2);
+  require(-kMaxLength <= own_origin && own_origin <= kMaxLength, "relative_origin is ", own_origin,
+          ", but must be within ", kMaxLength, " of 0");
+  return {View(bias.broadcast_to({q.shape[0], shape.heads, shape.q_len, count}, kOwnAxes)), lowest_value(given.dtype),
+          static_cast<int>(own_origin), static_cast<int>(count - 1)};
+}
+
 ScoreOptions make_score_options(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options) {
   const Device device = q.device;
   ScoreOptions score_options{};
@@ -31,10 +45,13 @@ ScoreOptions make_score_options(const planning::Shape& shape, const Tensor& q, c
   }
   if (options.bias) {
     const Argument bias{"bias", *options.bias};
-    score_options.bias = View(bias.is_real().is_on(device).broadcast_to(
-        {q.shape[0], shape.heads, shape.q_len, shape.kv_len}, "[batch, heads, queries, keys]"));
-    score_options.lowest_bias = lowest_value(options.bias->dtype);
+    const Tensor values = bias.is_real().is_on(device).broadcast_to(
+        {q.shape[0], shape.heads, shape.q_len, shape.kv_len}, "[batch, heads, queries, keys]");
+    score_options.bias = {View(values), lowest_value(values.dtype)};
   }
+  require(options.relative_bias || !options.relative_origin, "relative_origin is given without relative_bias");
+  if (options.relative_bias)
+    score_options.relative_bias = make_relative_bias(shape, q, *options.relative_bias, options.relative_origin);
   if (options.alibi_slopes) {
     const Argument slopes{"alibi_slopes", *options.alibi_slopes};
     score_options.alibi_slopes =
@@ -50,13 +67,11 @@ ScoreOptions make_score_options(const planning::Shape& shape, const Tensor& q, c
 Dropout make_dropout(const AttentionOptions& options, Device device) {
   const double p = options.dropout_p;
   require(0 <= p && p <= 1, "dropout_p is ", p, ", but must be from 0 to 1");
-  if (p == 0) return {nullptr, 0, 1};
+  if (p == 0) return {};
   if (!options.dropout_seed) throw ValueError(text("dropout_p is ", p, ", which needs a dropout_seed"));
   const Tensor& seed = Argument{"dropout_seed", *options.dropout_seed}.has_type(DType::kInt64).is_on(device).tensor;
   require(seed.elements() == 1, "dropout_seed has shape ", seed.sizes(), ", but must be a single number");
-  constexpr double kLevels = 65536;
-  return {static_cast<const int64_t*>(seed.data), static_cast<uint32_t>(std::lround(p * kLevels)),
-          p == 1 ? 0 : static_cast<float>(1 / (1 - p))};
+  return Dropout::with_probability(p, static_cast<const int64_t*>(seed.data));
 }
 
 void check_plan(const Plan& plan, const planning::Shape& shape, Device device) {
@@ -123,6 +138,8 @@ Descales check_descales(const AttentionInputs& inputs, const planning::Shape& sh
     require(!scale || is_float8(input), name, " is for an 8-bit input, but that has type ", input.dtype, "; use scale");
     return Descales::checked(name, scale, shape.batch, shape.kv_heads, input.device);
   };
+  require(!options.fp8_probs || is_float8(inputs.k), "fp8_probs is for 8-bit inputs, but k has type ", inputs.k.dtype,
+          "; leave it out");
   return {check("q_scale", options.q_scale, inputs.q), check("k_scale", options.k_scale, inputs.k),
           check("v_scale", options.v_scale, inputs.v)};
 }
@@ -146,6 +163,12 @@ void check_results(const AttentionInputs& inputs, const AttentionOutputs& output
   require(outputs.out.elements() == 0 || (out != inputs.q.data && out != inputs.k.data && out != inputs.v.data),
           "out shares its memory with q, k or v; give it its own");
   if (outputs.lse) Argument{"lse", *outputs.lse}.is_writable();
+  if (!outputs.max_score) return;
+  Argument{"max_score", *outputs.max_score}
+      .has_type(DType::kFloat32)
+      .is_on(inputs.q.device)
+      .has_shape(inputs.q.sizes().first(3))
+      .is_writable();
 }
 
 void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
@@ -166,52 +189,64 @@ void check_gradients(const AttentionInputs& inputs, const AttentionGradients& gr
           "dv shares its memory with dk, which it may only where v is the first columns of a k that has over ",
           kMaxTiledDim);
   check_option("d_bias", gradients.bias, options.bias);
+  check_option("d_relative_bias", gradients.relative_bias, options.relative_bias);
   check_option("d_sinks", gradients.sinks, options.sinks);
 }
 
 AttentionParams make_unmasked_params(const planning::Shape& shape, const Tensor& q, const AttentionOptions& options) {
-  return {shape, {}, make_score_options(shape, q, options), make_dropout(options, q.device)};
+  return {shape, {}, make_score_options(shape, q, options), make_dropout(options, q.device), options.allow_tf32};
+}
+
+bool must_gather(const Target& target, const AttentionInputs& inputs) {
+  return target.only_gathers() || max(inputs.k.shape[3], inputs.v.shape[3]) > kMaxTiledDim;
 }
 
 PlannedCall plan_call(Executor& executor, const planning::Shape& shape, const AttentionInputs& inputs,
-                      const AttentionOptions& options, planning::TokenOrder order) {
-  const Device device = executor.device();
+                      const AttentionOptions& options, const Target& target, bool may_permute) {
   PlannedCall call{make_unmasked_params(shape, inputs.q, options)};
-  AttentionParams& attn = call.attn;
-  const bool is_wide = max(inputs.k.shape[3], inputs.v.shape[3]) > kMaxTiledDim;
-  if (attn.score_options.bias || attn.score_options.alibi_slopes || attn.dropout || is_wide)
-    order = planning::TokenOrder::kGiven;
+  const bool gathers = must_gather(target, inputs);
+  const planning::TokenOrder order =
+      may_permute && !gathers && !call.attn.uses_positions() ? target.token_order() : planning::TokenOrder::kGiven;
   if (const auto* plan = std::get_if<Plan>(&options.mask)) {
     require(!options.kv_lengths, "kv_lengths cannot be given with a plan, which is a snapshot; give it to plan()");
-    check_plan(*plan, shape, device);
-    attn.plan = plan->layout().divide(plan->storage(), order).view;
-    if (plan->layout().lists) call.lists = plan->layout().lists->view(plan->storage());
+    require(!plan->layout().has_q_offsets, "mask is a plan for requests with q_offsets; give it to paged_attention");
+    call.use(*plan, executor.device(), order);
   } else {
-    const planning::LoweredMask lowered =
-        planning::lower_around_lists(std::get<Mask>(options.mask), shape, {options.kv_lengths});
-    planning::check_device(lowered, device);
-    attn.plan = planning::plan_for_call(executor, lowered, order);
-    if (lowered.lists)
-      call.lists = lowered.lists->map(
-          [&](const planning::LoweredMask& part) { return planning::plan_for_call(executor, part); });
+    call.plan(executor, planning::lower_around_lists(std::get<Mask>(options.mask), shape, {options.kv_lengths}), order);
   }
-  call.mask_heads = attn.plan.heads;
-  if (!call.lists && is_wide) call.lists = planning::without_lists(attn.plan, shape.kv_len);
-  if (call.lists && call.lists->is_bounded) attn.plan = call.lists->within;
+  if (!call.lists && gathers) call.lists = planning::without_lists(call.attn.plan, shape.kv_len);
   return call;
 }
 
+void PlannedCall::use(const Plan& given, Device device, planning::TokenOrder order) {
+  check_plan(given, attn.shape, device);
+  attn.plan = given.layout().divide(given.storage(), order).view, mask_heads = attn.plan.heads;
+  if (given.layout().lists) follow(given.layout().lists->view(given.storage()));
+}
+
+void PlannedCall::plan(Executor& executor, const planning::LoweredMask& lowered, planning::TokenOrder order) {
+  planning::check_device(lowered, executor.device());
+  attn.plan = planning::plan_for_call(executor, lowered, order), mask_heads = attn.plan.heads;
+  if (lowered.lists)
+    follow(
+        lowered.lists->map([&](const planning::LoweredMask& part) { return planning::plan_for_call(executor, part); }));
+}
+
+void PlannedCall::follow(const planning::PlannedLists& planned) {
+  lists = planned;
+  if (planned.is_bounded) attn.plan = planned.within;
+}
+
 gather::Call PlannedCall::gathered(const AttentionInputs& inputs, const Descales& descales) const {
-  const planning::PlannedLists& own = lists.value();
+  const planning::PlannedLists own = lists ? *lists : planning::without_lists(attn.plan, attn.shape.kv_len);
   const int batch = attn.shape.batch;
   return {attn,     own,      mask_heads, {batch, own.within.bands, {}}, {{}, batch, attn.shape.kv_len}, descales,
           inputs.q, inputs.k, inputs.v};
 }
 
-bool fills_mask_tiles(const planning::PlannedLists& planned, const AttentionInputs& inputs) {
+bool fills_mask_tiles(const planning::PlannedLists& planned) {
   return planned.lists.q_size % kMaskTile == 0 && planned.lists.kv_size % kMaskTile == 0 &&
-         !planned.within.is_planned() && !(planned.beside && planned.beside->is_planned()) &&
-         max(inputs.k.shape[3], inputs.v.shape[3]) <= kMaxTiledDim;
+         !planned.within.is_planned() && !(planned.beside && planned.beside->is_planned());
 }
 
 void PlannedCall::plan_in_tiles(Executor& executor) {

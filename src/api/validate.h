@@ -31,24 +31,39 @@ struct PlannedCall {
   std::optional<planning::PlannedLists> lists;
   int mask_heads;
 
-  /// The inputs have been staged.
+  /// Takes a plan, once it is checked; or makes one.
+  void use(const Plan& given, Device device, planning::TokenOrder order = planning::TokenOrder::kGiven);
+  void plan(Executor& executor, const planning::LoweredMask& lowered,
+            planning::TokenOrder order = planning::TokenOrder::kGiven);
+
+  /// The inputs have been staged. A mask without lists can be gathered too.
   gather::Call gathered(const AttentionInputs& inputs, const Descales& descales = {}) const;
 
   /// Plans the lists in mask tiles, for the other kernels.
   void plan_in_tiles(Executor& executor);
+
+ private:
+  void follow(const planning::PlannedLists& planned);
 };
+
+/// Whether only the gather kernels take these inputs, whatever the mask.
+bool must_gather(const Target& target, const AttentionInputs& inputs);
 
 /// Checks the options, and only then plans the mask, if it is not yet a plan. Options that depend on positions keep the
 /// tokens in their given order.
 PlannedCall plan_call(Executor& executor, const planning::Shape& shape, const AttentionInputs& inputs,
-                      const AttentionOptions& options, planning::TokenOrder order = planning::TokenOrder::kGiven);
+                      const AttentionOptions& options, const Target& target, bool may_permute = false);
 
 /// Whether the lists name whole mask tiles, for whole rows of them. The KV-major backward pass then wastes nothing, and
 /// adds half as much to memory as the Q-major one.
-bool fills_mask_tiles(const planning::PlannedLists& planned, const AttentionInputs& inputs);
+bool fills_mask_tiles(const planning::PlannedLists& planned);
 
 /// Throws for whatever `paged_attention` would, so that a caller can know before it appends to the cache.
-void check_paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOptions& options);
+void check_paged_attention(const Tensor& q, const PagedCache& cache, const AttentionOptions& options,
+                           const Context& context);
+
+/// The layout and contents of a new plan.
+Plan make_plan(Executor& executor, const planning::LoweredMask& lowered);
 
 /// The named back end, or the fastest that fits. Throws, with each one's reason, if there is none.
 Target choose_backend(Backend wanted, const AttentionInputs& inputs);

@@ -45,7 +45,6 @@ void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tens
                  const AttentionOptions& options, const Context& context) {
   const AttentionInputs inputs = without_values(q, k);
   const planning::Shape shape = check_call("key_weights", inputs, lse, options);
-  require(q.shape[3] <= kMaxTiledDim, "q has head dim ", q.shape[3], ", but key_weights takes at most ", kMaxTiledDim);
   Argument{"totals", totals}
       .has_type(DType::kFloat32)
       .is_on(q.device)
@@ -53,13 +52,18 @@ void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tens
       .is_writable();
   const Target target = api::choose_backend(options.backend, inputs);
   Executor executor(q.device, context);
-  api::PlannedCall call = api::plan_call(executor, shape, inputs, options);
+  api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target);
   if (q.elements() == 0 || k.elements() == 0) return fill(executor, totals.unsqueeze(3), 0);
 
-  call.plan_in_tiles(executor);
-  api::Staging staging(executor, options.bias);
+  const bool gathers = api::must_gather(target, inputs);
+  if (!gathers) call.plan_in_tiles(executor);
+  api::Staging staging(executor, target, options);
   const Tensor queries = staging.input(q), keys = staging.input(k);
   RowStatistics* statistics = statistics_of(executor, call.attn, q, lse);
+  if (gathers) {
+    fill(executor, totals.unsqueeze(3), 0);
+    return gather::weigh_keys(executor, target, call.gathered(without_values(queries, keys)), statistics, View(totals));
+  }
   run(executor, target, RenormaliseProblem{call.attn, queries, keys, statistics, nullptr});
   run(executor, target, KeyWeightsProblem{call.attn, queries, keys, statistics, View(totals)});
 }
@@ -73,7 +77,7 @@ void index_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Te
   Argument{"sums", sums}.has_type(DType::kFloat32).is_on(q.device).is_writable();
   const Target target = api::choose_backend(options.backend, inputs);
   Executor executor(q.device, context);
-  const api::PlannedCall call = api::plan_call(executor, shape, inputs, options);
+  const api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target);
   const mask::Lists& lists = call.lists.value().lists;
   const Tensor weights = sums.rank == 3 ? sums.unsqueeze(1) : sums;
   Argument{"sums", weights}.has_shape({lists.batch, lists.heads, lists.rows, lists.entries});
@@ -82,7 +86,7 @@ void index_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Te
       : fill(executor, weights, 0);
   if (q.elements() == 0 || k.elements() == 0 || weights.elements() == 0) return;
 
-  api::Staging staging(executor, options.bias);
+  api::Staging staging(executor, target, options);
   const AttentionInputs staged = without_values(staging.input(q), staging.input(k));
   gather::weigh_entries(executor, target, call.gathered(staged), statistics_of(executor, call.attn, q, lse),
                         View(weights));

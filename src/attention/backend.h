@@ -29,6 +29,15 @@ enum Trait : uint32_t {
   kInvertible = 64,
   /// As kFineMask, for the two columns of a KV tile.
   kFineColumns = 128,
+  kAllowsTf32 = 256,
+  /// Each row's largest score is wanted.
+  kWantsMax = 512,
+  /// P may be rounded to FP8.
+  kFloat8Probs = 1024,
+  /// As well as the cache.
+  kFloat8Queries = 2048,
+  /// Some requests of a paged call may be long enough for the forward kernel.
+  kPrefill = 4096,
 };
 
 /// What a problem has, or the most that a kernel takes. A kernel for kRuntime takes any score modifier, and one with no
@@ -41,10 +50,13 @@ struct Signature {
   uint32_t traits;
 };
 
+/// Whether TMA can read a dense bias as it lies.
+bool is_aligned(const DenseBias& bias);
+
 Signature signature_of(const ForwardProblem& problem);
 Signature signature_of(const decode::Problem& problem);
 Signature signature_of(const AttentionParams& attn, const Tensor& k, const Tensor& v);
-inline Signature signature_of(const BackwardProblem& own) { return signature_of(own.attn, own.k, own.v); }
+Signature signature_of(const BackwardProblem& problem);
 inline Signature signature_of(const KeyWeightsProblem& own) { return signature_of(own.attn, own.k, own.k); }
 inline Signature signature_of(const RenormaliseProblem& own) { return signature_of(own.attn, own.k, own.k); }
 
@@ -55,6 +67,10 @@ struct Target {
   Backend backend;
   const std::vector<Kernel>& kernels;
   int arch = 0, shared_bytes = 0, sm_count = 0;
+  bool has_tf32 = false;
+
+  /// The generic back end has only gather kernels, which take any mask and any head dim.
+  bool only_gathers() const { return backend == Backend::kGeneric; }
 
   /// TMA can read the tokens in any order.
   planning::TokenOrder token_order() const {
@@ -90,6 +106,10 @@ const Kernel& choose_variant(const Target& target, const Signature& signature) {
   throw std::logic_error("no kernel fits the problem");
 }
 
+/// The kernel for a paged call's long requests, if there may be any and it has one. The problem then says which they
+/// are.
+const Kernel* choose_prefill(const Target& target, decode::Problem& problem);
+
 /// Where this thread lists the kernels that it launches, if anywhere. By it, tests know that they have run every one.
 inline thread_local std::vector<std::string>* launch_log = nullptr;
 
@@ -104,8 +124,8 @@ void run(Executor& executor, const Target& target, const Problem& problem) {
   run(executor, target, choose_variant<Problem>(target, signature_of(problem)), problem);
 }
 
-// `status` says whether a back end runs on a device; and on what, or why not. `target` throws unless it computes with
-// this type and head dim there.
+// `status` says whether a back end runs on a device; and on what, or why not. `check_inputs` throws unless it computes
+// with this type and head dim there.
 
 namespace cpu {
 BackendStatus status(Device device);
@@ -114,7 +134,9 @@ Target target();
 
 namespace gpu {
 BackendStatus status(Backend backend, Device device);
-Target target(Backend backend, Device device, DType dtype, int64_t dim);
+Target target(Backend backend, Device device);
+bool takes_inputs(const Target& target, DType dtype, int64_t dim);
+void check_inputs(const Target& target, DType dtype, int64_t dim);
 /// All that this build has, the newest architecture first. CMake writes it, from the tables in each variants.h.
 const std::vector<Kernel>& kernels();
 }  // namespace gpu

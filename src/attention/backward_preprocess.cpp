@@ -37,23 +37,25 @@ struct PreprocessRow : BackwardPreprocess {
 
 #ifdef __CUDA_ARCH__
   ANYMASK_HD float dot(int batch, int head, int i) const {
+    if (out.dtype == DType::kFloat32) return dot_of<float>(batch, head, i);
     return out.dtype == DType::kBFloat16 ? dot_of<BFloat16>(batch, head, i) : dot_of<Float16>(batch, head, i);
   }
 
   template <class Element>
   ANYMASK_HD float dot_of(int batch, int head, int i) const {
+    constexpr int kCount = 16 / sizeof(Element);
     struct alignas(16) Chunk {
-      Element at[8];
+      Element at[kCount];
     };
     const auto row = [&](const View& view) {
       return reinterpret_cast<const Chunk*>(view.as<Element>() + view.offset(batch, head, i));
     };
     float total = 0;
 #pragma unroll 4
-    for (int chunk = Workers::rank(); chunk < dim / 8; chunk += Workers::size()) {
+    for (int chunk = Workers::rank(); chunk < dim / kCount; chunk += Workers::size()) {
       const Chunk a = row(out)[chunk], b = row(d_out)[chunk];
       ANYMASK_UNROLL
-      for (int n = 0; n < 8; ++n) total += static_cast<float>(a.at[n]) * static_cast<float>(b.at[n]);
+      for (int n = 0; n < kCount; ++n) total += static_cast<float>(a.at[n]) * static_cast<float>(b.at[n]);
     }
     return total;
   }

@@ -1,4 +1,4 @@
-// Decode, which here includes chunked prefill: few queries, or a paged KV cache. With GQA packing, the G query heads of
+// Decode, which here includes short prefill: few queries, or a paged KV cache. With GQA packing, the G query heads of
 // one KV head become rows of one tile, so that row r is head r % G of token r / G.
 #pragma once
 
@@ -39,6 +39,8 @@ struct DecodeParams {
   Requests requests;
   PageTable page_table;
   Descales descales;
+  /// Requests with at least so many new tokens are left to the prefill kernel.
+  int prefill_from = INT32_MAX;
   DirectMask direct_mask;
 
   ANYMASK_HD PackedRow row(const QTile& tile, int index) const {
@@ -110,7 +112,7 @@ struct Problem {
   /// `k` and `v` are [pages, Hkv, page size, dim].
   Tensor q, k, v, out;
   View lse;
-  bool batch_invariant;
+  bool batch_invariant, float8_probs;
 
   /// How many keys are sure to lie together in one page, from each multiple of that number on: 16, 32 or 64; or 0.
   int contiguous_keys() const {
@@ -121,7 +123,7 @@ struct Problem {
 
   bool takes_fast_path() const {
     return call.direct_mask.empty() && !call.attn.plan.is_planned() && contiguous_keys() != 0 && !batch_invariant &&
-           call.attn.score_mod() == ScoreModKind::kIdentity;
+           !call.attn.has_score_mod();
   }
 
   bool v_aliases_k() const { return aliases(v, k); }
@@ -131,14 +133,15 @@ struct Problem {
 /// batch invariant, the answer must not depend on the room that the batch has for keys.
 inline std::optional<Problem> instead_of(const ForwardProblem& forward) {
   constexpr int kManyKeys = 512;
-  const auto& [attn, q, k, v, out, lse, descales, batch_invariant] = forward;
+  const AttentionParams& attn = forward.attn;
   const planning::Shape& shape = attn.shape;
-  if (shape.q_len > kMaskTile || (shape.kv_len < kManyKeys && !batch_invariant) || attn.dropout ||
+  if (shape.q_len > kMaskTile || (shape.kv_len < kManyKeys && !forward.batch_invariant) || attn.dropout ||
       attn.plan.heads > shape.kv_heads || int64_t{shape.heads} * max(shape.q_len, shape.batch) > kMaxRows)
     return {};
   const DecodeParams call{
-      attn, attn.group(), {shape.batch, attn.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, descales, {}};
-  return Problem{call, q, k, v, out, lse, batch_invariant};
+      attn, attn.group(), {shape.batch, attn.plan.bands, {}}, {{}, shape.batch, shape.kv_len}, forward.descales};
+  return Problem{
+      call, forward.q, forward.k, forward.v, forward.out, forward.lse, forward.batch_invariant, forward.float8_probs};
 }
 
 }  // namespace anymask::decode

@@ -14,14 +14,16 @@ DType compute_type(const Tensor& q) { return q.dtype == DType::kFloat8E4M3 ? DTy
 UnionBounds bounds_of_token(const Call& call) { return {call.mask, 1, call.attn.shape.kv_len}; }
 
 template <class Problem>
-const Kernel& choose_kernel(const Target& target, const Call& call, uint32_t traits = 0) {
+const Kernel& choose_kernel(const Target& target, const Call& call, uint32_t traits = 0, uint32_t without = 0) {
   const int64_t longest_sum = call.q.dtype == DType::kFloat16 ? 1 << 15 : 1 << 17;
   const UnionBounds bounds = bounds_of_token(call);
   if (size_of(call.k.dtype) == 2 && bounds.visible_keys <= longest_sum) traits |= kPlainGather;
   if (bounds.lists_tiles) traits |= kFineMask;
   if (aliases(call.v, call.k)) traits |= kVAliasesK;
+  if (call.attn.allows_tf32 && target.has_tf32) traits |= kAllowsTf32;
+  const ScoreModKind score_mod = call.attn.has_score_mod() ? ScoreModKind::kRuntime : ScoreModKind::kIdentity;
   const auto dim = static_cast<int>(call.k.shape[3]), value_dim = static_cast<int>(call.v.shape[3]);
-  return choose_variant<Problem>(target, {compute_type(call.q), dim, value_dim, call.attn.score_mod(), traits});
+  return choose_variant<Problem>(target, {compute_type(call.q), dim, value_dim, score_mod, traits & ~without});
 }
 
 const Kernel& choose_backward(const Target& target, const Call& call, bool one_sum, bool deterministic) {
@@ -52,10 +54,10 @@ std::vector<Call> sections_of(const Call& call) {
 class Parts {
  public:
   /// With `sums`, each union also needs a row of ListSums for each of its lists.
-  Parts(Executor& executor, const Call& call, const Kernel& kernel, bool sums = false)
+  Parts(Executor& executor, const Call& call, const Kernel& kernel, bool sums = false, bool packs_heads = true)
       : executor_(executor),
         call_(call),
-        heads_(call.attn.shape.heads / max(call.attn.shape.kv_heads, call.mask_heads)),
+        heads_(packs_heads ? call.attn.shape.heads / max(call.attn.shape.kv_heads, call.mask_heads) : 1),
         tokens_(clamp(kernel.q_mask_tiles * kMaskTile / heads_, 1, call.queries.size())),
         bounds_(call.mask, tokens_, call.attn.shape.kv_len),
         grouping_{call.requests, call.mask_heads, tokens_, call.queries, bounds_.patches} {
@@ -184,7 +186,7 @@ class BackwardSection {
       if (is_first) renormalise(executor_, target_, call_, inputs, statistics, any_huge);
       run(executor_, target_, kernel_,
           BackwardProblem{inputs, gradients_.d_out, gradients_.dq, statistics, sums,
-                          is_first ? gradients_.d_bias : View(), parts_.invert(inputs), dq_sums, any_huge});
+                          is_first ? gradients_.d_biases : BiasGradients(), parts_.invert(inputs), dq_sums, any_huge});
     });
     if (inverts) write_sums(executor_, dq_sums, 0, own_dq);
   }
@@ -234,6 +236,26 @@ void weigh_entries(Executor& executor, const Target& target, const Call& call, R
     run(executor, target, kernel, WeightsProblem{inputs, statistics, sums});
     add_to_entries(executor, inputs.call, lists, sums, weights);
   });
+}
+
+void weigh_keys(Executor& executor, const Target& target, const Call& call, RowStatistics* statistics,
+                const View& totals) {
+  const Kernel& kernel = choose_kernel<WeightsProblem>(target, call, 0, kPlainGather);
+  for (const Call& section : sections_of(call)) {
+    Parts(executor, section, kernel, false, false).for_each([&](const Inputs& inputs) {
+      renormalise(executor, target, section, inputs, statistics);
+      run(executor, target, kernel, WeightsProblem{inputs, statistics, {nullptr, 1, 1}, totals});
+    });
+  }
+}
+
+void find_max_scores(Executor& executor, const Target& target, const Call& call, const View& max_score) {
+  const Kernel& kernel = choose_kernel<RenormaliseProblem>(target, call);
+  for (const Call& section : sections_of(call)) {
+    Parts(executor, section, kernel).for_each([&](const Inputs& inputs) {
+      run(executor, target, kernel, RenormaliseProblem{inputs, nullptr, nullptr, max_score});
+    });
+  }
 }
 
 Forecast forecast(Executor& executor, const Target& target, const Call& call) {

@@ -28,7 +28,7 @@ struct Gradients {
   Tensor d_out, dq, dk;
   /// If it is absent, `dk` gets dK + dV.
   OptionalTensor dv;
-  View d_bias;
+  BiasGradients d_biases;
   bool deterministic;
 };
 
@@ -38,6 +38,13 @@ void attend_backward(Executor& executor, const Target& target, const Call& call,
 /// Adds to `weights`, which has the shape of the lists.
 void weigh_entries(Executor& executor, const Target& target, const Call& call, RowStatistics* statistics,
                    const View& weights);
+
+/// Adds each key's sum of P to `totals`, [B, H, Lk].
+void weigh_keys(Executor& executor, const Target& target, const Call& call, RowStatistics* statistics,
+                const View& totals);
+
+/// Writes each row's largest score.
+void find_max_scores(Executor& executor, const Target& target, const Call& call, const View& max_score);
 
 struct Forecast {
   const Kernel &forward, &backward;

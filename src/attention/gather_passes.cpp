@@ -44,18 +44,22 @@ struct WriteSums {
       float totals[kRun];
       sums.read_totals(totals, row, first_column + column);
 #ifdef __CUDA_ARCH__
-      struct alignas(16) Chunk {
-        uint16_t at[kChunk];
-      } chunks[2];
+      if (gradient.dtype != DType::kFloat32) {
+        struct alignas(16) Chunk {
+          uint16_t at[kChunk];
+        } chunks[2];
 #pragma unroll
-      for (int n = 0; n < kRun; ++n) chunks[n / kChunk].at[n % kChunk] = nearest_bits(totals[n], gradient.dtype);
-      auto* to = reinterpret_cast<Chunk*>(gradient.as<uint16_t>() + gradient.offset(at.a, at.b, at.c, column));
-      to[0] = chunks[0];
-      if (column + kChunk < dim) to[1] = chunks[1];
-#else
-      for (int n = 0; n < min(kRun, dim - column); ++n)
-        gradient.store(gradient.offset(at.a, at.b, at.c, column + n), totals[n]);
+        for (int n = 0; n < kRun; ++n) chunks[n / kChunk].at[n % kChunk] = nearest_bits(totals[n], gradient.dtype);
+        auto* to = reinterpret_cast<Chunk*>(gradient.as<uint16_t>() + gradient.offset(at.a, at.b, at.c, column));
+        to[0] = chunks[0];
+        if (column + kChunk < dim) to[1] = chunks[1];
+        continue;
+      }
 #endif
+      ANYMASK_UNROLL
+      for (int n = 0; n < kRun; ++n) {
+        if (column + n < dim) gradient.store(gradient.offset(at.a, at.b, at.c, column + n), totals[n]);
+      }
     }
   }
 };

@@ -65,10 +65,7 @@ struct Params {
   }
 
   ANYMASK_HD bool keeps(const Pair& pair) const {
-    const int row = pair.query % kMaskTile, column = pair.key % kMaskTile, bit = bit_of(row, column);
-    const uint32_t kept = attn.dropout.kept_byte(attn.batch_head(pair.batch, pair.head), pair.query / kMaskTile,
-                                                 pair.key / kMaskTile, word_of(row, column), bit / 8);
-    return (kept >> bit % 8 & 1) != 0;
+    return attn.dropout.keeps(attn.batch_head(pair.batch, pair.head), pair.query, pair.key);
   }
 };
 
@@ -168,7 +165,7 @@ struct BackwardProblem : Inputs {
   Tensor d_out, dq;
   const RowStatistics* statistics;
   GradientSums sums;
-  View d_bias;
+  BiasGradients d_biases;
   /// For a kernel that takes kInvertible. It adds dQ to these sums, and does not write `dq`.
   InvertedLists inverted;
   GradientSums dq_sums;
@@ -178,6 +175,8 @@ struct BackwardProblem : Inputs {
 struct WeightsProblem : Inputs {
   const RowStatistics* statistics;
   ListSums sums;
+  /// If it is there, P is added to these sums for each key, [B, H, Lk], and not to `sums`. A Q tile then has one head.
+  View key_totals = {};
 };
 
 /// Mends the statistics of rows whose LSE is huge (attention/row_statistics.h).
@@ -185,6 +184,8 @@ struct RenormaliseProblem : Inputs {
   RowStatistics* statistics;
   /// If it is not null, a GPU sets it when there are such rows.
   int* any_huge;
+  /// If it is there, the pass only writes each row's largest score to this.
+  View max_score = {};
 };
 
 }  // namespace anymask::gather

@@ -4,7 +4,8 @@
 #include "anymask/serving.h"
 #include "core/check.h"
 #include "core/divisor.h"
-#include "plan/band.h"
+#include "core/executor.h"
+#include "plan/lowering.h"
 
 namespace anymask::decode {
 
@@ -32,6 +33,14 @@ struct Requests {
     return {n < batch ? n : 0, 0, rows.begin, rows.size(), n < batch ? bands.seqlen_k(n) : 0};
   }
 
+  /// The request that has a row of q. It has no tokens if there is none.
+  ANYMASK_HD Request owner(int entry, int row) const {
+    if (!q_offsets) return at(entry);
+    const int found = first_above(batch + 1, row, [&](int n) { return q_offsets.index(n); }) - 1;
+    const Request own = 0 <= found && found < batch ? at(found) : Request{};
+    return own.origin <= row && row < own.origin + own.q_len ? own : Request{};
+  }
+
   ANYMASK_HD planning::Band band(const Request& request) const {
     return bands.of(request.batch, request.q_len, request.kv_len);
   }
@@ -50,10 +59,17 @@ struct PageTable {
   View table;
   int count;
   Divisor size;
+  /// In CSR form: where each request's pages begin in the table's one row, and how long that is.
+  const int* starts = nullptr;
+  int listed = 0;
+
+  ANYMASK_HD int entry(int batch, int key) const {
+    return starts == nullptr ? key / size : min(starts[batch] + key / size, listed - 1);
+  }
 
   ANYMASK_HD Slot find(int batch, int key) const {
     if (!table) return {batch, key};
-    const int64_t page = table.index(batch, key / size);
+    const int64_t page = table.index(batch, entry(batch, key));
     return {0 <= page && page < count ? static_cast<int>(page) : Slot::kNoPage, key % size};
   }
 
@@ -61,8 +77,16 @@ struct PageTable {
   [[noreturn]] void refuse(int batch, int key) const;
 };
 
-/// Checks a cache against `tokens`, which is q or the new keys. The requests' band has their lengths and no mask.
-Requests check_requests(const Argument& tokens, const PagedCache& cache);
-PageTable page_table_of(const PagedCache& cache);
+/// The requests' band has their lengths and no mask.
+struct CheckedCache {
+  Requests requests;
+  PageTable page_table;
+  /// Whole lengths, also for a table in CSR form.
+  planning::EntryLengths lengths;
+};
+
+void check_caches(const Argument& tokens, const Tensor& k, const Tensor& v);
+/// Checks a cache against `tokens`, which is q or the new keys.
+CheckedCache check_cache(Executor& executor, const Argument& tokens, const PagedCache& cache);
 
 }  // namespace anymask::decode

@@ -1,6 +1,7 @@
 // What a back end is asked to do. All of it has been checked, and no size is 0.
 #pragma once
 
+#include "attention/bias_gradients.h"
 #include "attention/dropout.h"
 #include "attention/row_statistics.h"
 #include "attention/score_mod.h"
@@ -31,6 +32,8 @@ struct AttentionParams {
   planning::PlanView plan;
   ScoreOptions score_options;
   Dropout dropout;
+  /// Whether float32 GEMMs may round their operands to TF32.
+  bool allows_tf32 = false;
   Divisor heads_in_group = shape.heads / max(shape.kv_heads, 1);
 
   ANYMASK_HD int group() const { return heads_in_group; }
@@ -44,10 +47,12 @@ struct AttentionParams {
     return {head.batch, head.batch, head.head, query, key, query + head.shift - key};
   }
 
-  ScoreModKind score_mod() const {
-    const ScoreOptions& own = score_options;
-    const bool is_identity = is_foldable(own.scale) && own.softcap == 0 && !own.bias && !own.alibi_slopes && !dropout;
-    return is_identity ? ScoreModKind::kIdentity : ScoreModKind::kRuntime;
+  /// Whether a score depends on where its pair is.
+  bool uses_positions() const {
+    return score_options.bias || score_options.relative_bias || score_options.alibi_slopes || dropout;
+  }
+  bool has_score_mod() const {
+    return uses_positions() || score_options.softcap != 0 || !is_foldable(score_options.scale);
   }
 };
 
@@ -75,6 +80,10 @@ struct ForwardProblem {
   Descales descales;
   /// The choice of kernel, which shows in the last bits, must not depend on the room that the batch has for keys.
   bool batch_invariant;
+  /// Only a kernel that takes kWantsMax writes it.
+  View max_score = {};
+  /// Whether P may be rounded to FP8.
+  bool float8_probs = false;
 };
 
 struct KeyWeightsProblem {
@@ -104,8 +113,7 @@ struct BackwardProblem {
   AttentionParams attn;
   Tensor q, k, v, d_out, dq, dk, dv;
   BackwardPreprocess preprocess;
-  /// float32 zeros, to which the gradient of each score is added. Where it broadcasts, the order of sums varies.
-  View d_bias;
+  BiasGradients d_biases;
   bool deterministic;
 };
 

@@ -18,7 +18,7 @@ struct alignas(16) RowStatistics {
   float lse_log2[kMaskTile];
   /// d_out·out - d_lse
   float delta[kMaskTile];
-  /// 0 unless the LSE is huge. Kernels with no score modifier do not read it, and so leave such calls to the others.
+  /// 0 unless the LSE is huge. Only kernels for kRuntime read it, so the others leave such calls to them.
   float max[kMaskTile];
 
   ANYMASK_HD void set(int n, float lse, float own_delta) {

@@ -97,7 +97,8 @@ struct StreamK {
   ANYMASK_HD TileSets tile_sets_of(const DecodeParams& call, int index) const {
     const Request request = call.requests.at(index);
     const int tiles = ceil_div(request.q_len * call.group, tile_rows);
-    if (tiles == 0) return {request, 0, 0, kOverhead, {}};
+    const bool is_prefill = request.q_len >= call.prefill_from && index < call.requests.batch;
+    if (tiles == 0 || is_prefill) return {request, 0, 0, kOverhead, {}};
     const KeyBounds bounds = call.bounds<kPath>({request, 0, rows_of(call, request, tiles / 2)});
     return {request, tiles, tiles * call.attn.shape.kv_heads / ctas_per_group,
             (KvTiles::of(bounds).count() >> coarseness) + kOverhead, bounds};
@@ -119,17 +120,17 @@ struct StreamK {
   template <Path kPath = Path::kGeneral, class Visit>
   ANYMASK_HD void for_each_work_tile(const DecodeParams& call, int cta, const Start& start, bool leads,
                                      Visit visit) const {
-    const Range own = iteration_range(cta, start.total);
-    const int end = min(own.end, start.total);
+    const int end = min(iteration_range(cta, start.total).end, start.total);
     const bool fixed = kPath == Path::kGeneral && max_fixed_splits != 0;
     if (leads && !fixed) split_tiles[cta].splits = {};
     TileSets sets = start.sets;
     for (int n = start.index, position = start.position; position < end; ++n) {
       if (n != start.index) sets = tile_sets_of<kPath>(call, n);
-      int set = position < own.begin ? min((own.begin - position) / sets.length, sets.count) : 0;
+      const int before = iteration_range(cta, start.total).begin - position;
+      int set = before > 0 ? min(before / sets.length, sets.count) : 0;
       for (position += set * sets.length; set < sets.count && position < end; ++set, position += sets.length) {
         WorkTile work = work_tile_of<kPath>(call, sets, set, cta % ctas_per_group);
-        const Range share = own - position;
+        const Range share = iteration_range(cta, start.total) - position;
         const Splits splits =
             ANYMASK_RARELY(fixed) ? fixed_splits(call, work, share, sets) : even_split(cta, work, share, sets);
         if (leads && splits.split_tile >= 0)

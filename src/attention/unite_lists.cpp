@@ -90,7 +90,12 @@ void unite_lists(const Executor& executor, const ListedMask& mask, const Groupin
     };
     if (!has_only_bands(own)) {
       const auto general = sources([&](const auto& part) { return as_part(part, grouping.mask_heads); });
-      return for_each(executor, unions.count, UniteKeys<decltype(general.within), kPassThreads>{general});
+      using Part = decltype(general.within);
+      if constexpr (std::is_same_v<Part, PlannedPart>) {
+        if (unions.count <= kFewUnions / 2)
+          return for_each(executor, unions.count, UniteKeys<Part, kLargeTeam>{general});
+      }
+      return for_each(executor, unions.count, UniteKeys<Part, kPassThreads>{general});
     }
     const Sources<BandPart> bands = sources([](const auto& part) { return BandPart{part.bands}; });
     if (unions.tiles != nullptr) return for_each(executor, unions.count, UniteTiles{bands, heads});

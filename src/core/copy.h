@@ -12,7 +12,4 @@ void copy(const Executor& executor, const Tensor& to, const Tensor& from);
 /// Sets every element of a floating tensor of rank 4.
 void fill(const Executor& executor, const Tensor& to, float value);
 
-/// Sums a floating tensor of rank 4, in a fixed order, over the axes along which `to` has size 1.
-void sum_to(const Executor& executor, const Tensor& to, const Tensor& from);
-
 }  // namespace anymask

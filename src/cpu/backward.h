@@ -3,7 +3,6 @@
 //   dS = P (dP - delta)      dQ += dS K      dK += dSᵀ Q      dV += Pᵀ dO
 #pragma once
 
-#include "core/for_each.h"
 #include "cpu/scores.h"
 
 namespace anymask::cpu::ANYMASK_ISA {
@@ -60,18 +59,13 @@ class BackwardWorkspace {
       };
       const Floats weight = recompute_p(rows, score, query);
       const Floats d_score = weight * (after_dropout(load(ds[key] + query)) - load(rows.delta + query));
-      if (problem.d_bias) add_to_bias(problem.d_bias, plan, d_score, key, query);
+      if (const int first = scores_.queries().begin + query; problem.d_biases) {
+        add_to_biases(problem.d_biases, d_score, scores_.queries().end - first,
+                      [&](int lane) { return attn.pair(plan, first + lane, scores_.keys().begin + key); });
+      }
       store(ds[key] + query, caps ? d_score * load(scores_.derivatives()[key] + query) : d_score);
       return after_dropout(weight);
     });
-  }
-
-  void add_to_bias(const View& d_bias, const HeadPlan& plan, Floats d_score, int key, int query) const {
-    const int j = scores_.keys().begin + key, first = scores_.queries().begin + query;
-    for (int lane = 0; lane < min(kLanes, scores_.queries().end - first); ++lane) {
-      if (d_score[lane] == 0) continue;
-      atomic_add<float>(d_bias.as<float>() + d_bias.offset(plan.batch, plan.head, first + lane, j), d_score[lane]);
-    }
   }
 
   Buffer<kMaskTile, kMaxTiledDim> queries_, d_outs_, keys_, values_;

@@ -1,6 +1,8 @@
 // The gather kernels, each for one work tile of up to 64 rows.
 #pragma once
 
+#include <numeric>
+
 #include "core/for_each.h"
 #include "cpu/forward.h"
 #include "cpu/gathered_scores.h"
@@ -88,13 +90,9 @@ inline GatherWorkspace& start(const gather::Inputs& inputs, const gather::WorkTi
     scores.for_each([&](Floats score, int key, int row) {
       const Floats weight = recompute_p(rows, score, row), survives = scores.kept(key, row) * attn.dropout.gain;
       const Floats d_score = weight * (load(ds[key] + row) * survives - load(rows.delta + row));
-      for (int lane = 0; problem.d_bias && lane < kLanes; ++lane) {
-        if (d_score[lane] == 0) continue;
-        const Pair pair = scores.pair(row + lane, key);
-        atomic_add<float>(
-            problem.d_bias.as<float>() + problem.d_bias.offset(pair.entry, pair.head, pair.query, pair.key),
-            d_score[lane]);
-      }
+      if (problem.d_biases)
+        add_to_biases(problem.d_biases, d_score, scores.rows() - row,
+                      [&](int lane) { return scores.pair(row + lane, key); });
       store(ds[key] + row, d_score * load(scores.derivatives()[key] + row) * attn.score_options.scale);
       return weight * survives;
     });
@@ -117,6 +115,14 @@ inline GatherWorkspace& start(const gather::Inputs& inputs, const gather::WorkTi
   const auto list_of = [&](int row) { return problem.sums.list(work.first_token, scores.pair(row).query); };
   memory.for_each_step(problem, work, [&](int step) {
     scores.for_each([&](Floats score, int /*key*/, int row) { return recompute_p(rows, score, row); });
+    if (const View& totals = problem.key_totals) {
+      for (int key = 0; key < scores.keys(); ++key) {
+        const float* weights = scores.values()[key];
+        atomic_add(totals.as<float>() + totals.offset(work.batch, work.first_head, scores.key(key)),
+                   std::accumulate(weights, weights + scores.rows(), 0.0F));
+      }
+      return;
+    }
     for (int first = 0, end = 0; first < scores.rows(); first = end) {
       while (end < scores.rows() && list_of(end) == list_of(first)) ++end;
       float* sums = problem.sums.of(unions, work.index, list_of(first));
@@ -137,10 +143,11 @@ inline GatherWorkspace& start(const gather::Inputs& inputs, const gather::WorkTi
   const auto statistics_of = [&](const Pair& row) -> RowStatistics& {
     return problem.statistics[problem.call.statistics_tile(row)];
   };
-  bool any_huge = false;
-  for (int n = 0; n < scores.rows(); ++n)
-    any_huge |= statistics_of(scores.pair(n)).is_huge(scores.pair(n).query % kMaskTile);
-  if (!any_huge) return;
+  const View& max_score = problem.max_score;
+  bool is_wanted = static_cast<bool>(max_score);
+  for (int n = 0; n < scores.rows() && !is_wanted; ++n)
+    is_wanted = statistics_of(scores.pair(n)).is_huge(scores.pair(n).query % kMaskTile);
+  if (!is_wanted) return;
 
   SoftmaxState states[kMaskTile];
   for (SoftmaxState& state : states) state = {-kInfinity, 0};
@@ -151,7 +158,9 @@ inline GatherWorkspace& start(const gather::Inputs& inputs, const gather::WorkTi
   });
   for (int n = 0; n < scores.rows(); ++n) {
     const Pair row = scores.pair(n);
-    statistics_of(row).renormalise(row.query % kMaskTile, states[n], problem.call.attn.score_options.sink(row.head));
+    max_score ? max_score.store(max_score.offset(row.entry, row.head, row.query), states[n].max)
+              : statistics_of(row).renormalise(row.query % kMaskTile, states[n],
+                                               problem.call.attn.score_options.sink(row.head));
   }
 }
 

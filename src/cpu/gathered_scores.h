@@ -123,9 +123,9 @@ class GatheredScores {
     });
   }
 
-  template <class Change>
-  void update_with(const View& tensor, Change change) const {
-    const auto element = [&](const Pair& pair) { return tensor.real(pair.entry, pair.head, pair.query, pair.key); };
+  template <class Bias, class Change>
+  void update_with(const Bias& bias, Change change) const {
+    const auto element = [&](const Pair& pair) { return element_of(bias, pair); };
     for_each([&](Floats score, int n, int row) { return change(score, of_pairs(n, row, element)); });
   }
 

@@ -71,15 +71,17 @@ struct MatrixScores {
     }
   }
 
-  template <class Change>
-  void update_with(const View& tensor, Change change) const {
+  template <class Bias, class Change>
+  void update_with(const Bias& bias, Change change) const {
     for (int row = 0; row < rows; ++row) {
       const Pair first = first_pair(row);
       update_row(values[row], width, [&](Floats score, int column) {
         float elements[kLanes];
         for (int lane = 0; lane < kLanes; ++lane) {
           const int step = min(column + lane, count - 1), to_key = major == Major::kQuery ? step : 0;
-          elements[lane] = tensor.real(first.entry, first.head, first.query + step - to_key, first.key + to_key);
+          Pair own = first;
+          own.query += step - to_key, own.key += to_key, own.distance += step - 2 * to_key;
+          elements[lane] = element_of(bias, own);
         }
         return change(score, load(elements));
       });
@@ -101,6 +103,17 @@ struct MatrixScores {
 
 template <class FirstPair>
 MatrixScores(Major, Matrix, Matrix, int, int, int, FirstPair) -> MatrixScores<FirstPair>;
+
+/// Adds the dS of `count` neighbouring queries to the biases' gradients.
+template <class PairOf>
+void add_to_biases(const BiasGradients& gradients, Floats d_score, int count, PairOf pair_of) {
+  gradients.for_each_wanted([&](const View& sums, auto offset_of) {
+    PendingSum pending;
+    for (int lane = 0; lane < min(count, kLanes); ++lane)
+      pending.add(gradients, sums, offset_of(pair_of(lane)), d_score[lane]);
+    gradients.add(sums, pending.offset, pending.sum);
+  });
+}
 
 /// P from the scores of neighbouring queries.
 inline Floats recompute_p(const RowStatistics& rows, Floats score, int query) {
@@ -124,8 +137,9 @@ class TileScores {
       update([&](Floats score, int key, int query) { return bits_.select(in_tile(key), query, score, -kInfinity); });
     }
     if (attn.dropout) {
-      const int batch_head = attn.batch_head(plan.batch, plan.head);
-      kept_.assign([&](int thread) { return attn.dropout.kept_word(batch_head, row, column, thread); });
+      uint32_t words[kMaskTileWords];
+      attn.dropout.kept_words(words, attn.batch_head(plan.batch, plan.head), row, column);
+      kept_.assign([&](int thread) { return words[thread]; });
     }
   }
 

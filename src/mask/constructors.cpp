@@ -18,11 +18,6 @@ Mask named(const Mask& body, std::string text, std::vector<Operand> tensors = {}
   return mask::make_mask(mask::Call{body, std::move(text), std::move(tensors), std::move(check)});
 }
 
-Mask named_direct(const Mask& body, std::string text, std::vector<Operand> tensors = {},
-                  std::function<void(const Lengths&)> check = {}) {
-  return mask::make_mask(mask::Call{body, std::move(text), std::move(tensors), std::move(check), true});
-}
-
 std::string and_maybe(const OptionalTensor& tensor) { return tensor ? text(", ", *tensor) : ""; }
 
 /// A size or distance. All that are longer than any sequence mean the same.
@@ -84,12 +79,12 @@ Mask of_blocks(const Operand& flags, int64_t q_size, int64_t kv_size) {
 
 Mask causal(Align align) {
   const bool top_left = align == Align::kTopLeft;
-  return named_direct(of_kind(mask::Window{{}, mask::Window::kUnbounded, 0, top_left}),
-                      top_left ? "causal(align=\"top_left\")" : "causal()");
+  return named(of_kind(mask::Window{{}, mask::Window::kUnbounded, 0, top_left}),
+               top_left ? "causal(align=\"top_left\")" : "causal()");
 }
 
 Mask sliding_window(int64_t size) {
-  return named_direct(of_kind(mask::Window{{}, at_least(1, "size", size) - 1, 0}), text("sliding_window(", size, ")"));
+  return named(of_kind(mask::Window{{}, at_least(1, "size", size) - 1, 0}), text("sliding_window(", size, ")"));
 }
 
 Mask window(std::optional<int64_t> left, std::optional<int64_t> right) {
@@ -98,22 +93,22 @@ Mask window(std::optional<int64_t> left, std::optional<int64_t> right) {
     return side ? at_least(0, name, *side) : mask::Window::kUnbounded;
   };
   const auto spelled = [](std::optional<int64_t> side) { return side ? std::to_string(*side) : "None"; };
-  return named_direct(of_kind(mask::Window{{}, reach("left", left), reach("right", right)}),
-                      text("window(", spelled(left), ", ", spelled(right), ")"));
+  return named(of_kind(mask::Window{{}, reach("left", left), reach("right", right)}),
+               text("window(", spelled(left), ", ", spelled(right), ")"));
 }
 
 Mask chunked(int64_t size) {
-  return named_direct(of_kind(mask::Chunks{{}, at_least(1, "size", size)}), text("chunked(", size, ")"));
+  return named(of_kind(mask::Chunks{{}, at_least(1, "size", size)}), text("chunked(", size, ")"));
 }
 
 Mask prefix(int64_t n) {
-  return named_direct(of_kind(mask::Limits{{}, at_least(0, "n", n), {}, {}}), text("prefix(", n, ")"));
+  return named(of_kind(mask::Limits{{}, at_least(0, "n", n), {}, {}}), text("prefix(", n, ")"));
 }
 
 Mask prefix(const Tensor& n) {
   const Operand keys = per_entry("n", n);
-  return named_direct(of_kind(mask::Limits{{}, 0, View(keys.tensor), {}}), text("prefix(", n, ")"), {keys},
-                      [=](const Lengths&) { check_values(keys, INT64_MAX); });
+  return named(of_kind(mask::Limits{{}, 0, View(keys.tensor), {}}), text("prefix(", n, ")"), {keys},
+               [=](const Lengths&) { check_values(keys, INT64_MAX); });
 }
 
 Mask padding(const Tensor& kv_lengths, const OptionalTensor& q_lengths) {
@@ -225,8 +220,8 @@ Mask indices(const Tensor& chosen, int64_t q_size, int64_t kv_size) {
     check_axis(given, given.tensor.rank - 2, ceil_div(lengths.queries, rows),
                rows == 1 ? "queries" : "blocks of queries");
   };
-  return named_direct(of_kind(kind), text("indices(", chosen, ", ", size_text(q_size, kv_size), ")"),
-                      {{"chosen", padded, kind.batch, kind.heads}}, check);
+  return named(of_kind(kind), text("indices(", chosen, ", ", size_text(q_size, kv_size), ")"),
+               {{"chosen", padded, kind.batch, kind.heads}}, check);
 }
 
 Mask tree(const Tensor& parents, const OptionalTensor& sizes) {
@@ -243,7 +238,7 @@ Mask tree(const Tensor& parents, const OptionalTensor& sizes) {
     if (operands.size() > 1) check_values(operands[1], std::min(nodes, lengths.keys));
     if (operands.back().tensor.device.is_cpu()) check_parents(kind, operands[0]);
   };
-  return named_direct(causal() & of_kind(kind), text("tree(", parents, and_maybe(sizes), ")"), operands, check);
+  return named(causal() & of_kind(kind), text("tree(", parents, and_maybe(sizes), ")"), operands, check);
 }
 
 Mask dense(const Tensor& visible) {

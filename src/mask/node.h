@@ -48,8 +48,6 @@ struct Call {
   std::vector<Operand> tensors = {};
   /// Throws if the tensors do not fit the lengths.
   std::function<void(const Lengths&)> check = {};
-  /// Whether a decode kernel can evaluate it without a plan (plan/direct_mask.h).
-  bool is_direct = false;
   /// Its operand speaks of the caller's own tokens, whatever selections lie above it.
   bool reads_outermost = false;
   /// If it is a window on a grid and no more, which attention can follow in patches (plan/patches.h).

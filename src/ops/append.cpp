@@ -15,26 +15,30 @@ struct AppendToken {
 
   decode::Requests requests;
   decode::PageTable page_table;
+  /// If there are any, they say where the tokens go, and there is no table.
+  View slots;
   int heads;
   Side keys, values;
 
-  /// The request whose rows hold this one, if any does.
-  ANYMASK_HD decode::Request owner(int entry, int row) const {
-    if (!requests.q_offsets) return requests.at(entry);
-    const int found = first_above(requests.batch + 1, row, [&](int n) { return requests.q_offsets.index(n); }) - 1;
-    return 0 <= found && found < requests.batch ? requests.at(found) : decode::Request{};
+  ANYMASK_HD decode::Slot slot_of(const decode::Request& request, int row) const {
+    constexpr decode::Slot kNone{decode::Slot::kNoPage, 0};
+    if (slots) {
+      const int64_t slot = slots.index(request.entry, row), size = page_table.size;
+      return 0 <= slot && slot < page_table.count * size
+                 ? decode::Slot{static_cast<int>(slot / size), static_cast<int>(slot % size)}
+                 : kNone;
+    }
+    if (request.kv_len == 0) return kNone;
+    // The request's length has been cut to the room that it has. Tokens that do not fit are left out.
+    const int64_t key = requests.bands.kv_lengths.index(request.batch) - (request.origin + request.q_len - row);
+    return 0 <= key && key < request.kv_len ? page_table.find(request.batch, static_cast<int>(key)) : kNone;
   }
 
   ANYMASK_HD void operator()(int64_t index) const {
     const Index4 at(index, requests.bands.q_len, heads);
     const auto row = static_cast<int>(at.b), head = static_cast<int>(at.c);
-    const decode::Request request = owner(static_cast<int>(at.a), row);
-    const int token = row - request.origin;
-    if (token < 0 || token >= request.q_len || request.kv_len == 0) return;
-    // The request's length has been cut to the room that it has. Tokens that do not fit are left out.
-    const int64_t key = requests.bands.kv_lengths.index(request.batch) - (request.q_len - token);
-    if (key < 0 || key >= request.kv_len) return;
-    const decode::Slot slot = page_table.find(request.batch, static_cast<int>(key));
+    const decode::Request request = requests.owner(static_cast<int>(at.a), row);
+    const decode::Slot slot = slot_of(request, row);
     if (!slot.exists()) return;
     const auto write = [&](const Side& side) {
       if (side.from.dtype == side.to.dtype) {
@@ -65,12 +69,11 @@ void check_places(const decode::Requests& requests, const decode::PageTable& pag
   }
 }
 
-}  // namespace
-
-void append_to_cache(const NewTokens& tokens, const PagedCache& cache, const Context& context) {
+/// Checks the tokens against the caches.
+AppendToken make_pass(const NewTokens& tokens, const Tensor& k_cache, const Tensor& v_cache,
+                      const decode::Requests& requests, const decode::PageTable& pages) {
   const Tensor& k = tokens.k;
-  const decode::Requests requests = decode::check_requests({"k", k}, cache);
-  const int64_t heads = cache.k.shape[1];
+  const int64_t heads = k_cache.shape[1];
   const auto side = [&](const Argument& from, const Argument& to, std::string_view scale_name,
                         const OptionalTensor& scale) {
     to.is_writable();
@@ -84,20 +87,44 @@ void append_to_cache(const NewTokens& tokens, const PagedCache& cache, const Con
                              Descales::checked(scale_name, scale, requests.batch, heads, k.device),
                              static_cast<int>(to.tensor.shape[3])};
   };
-  AppendToken pass{requests,
-                   decode::page_table_of(cache),
-                   static_cast<int>(heads),
-                   side({"k", k}, {"k_cache", cache.k}, "k_scale", tokens.k_scale),
-                   {}};
+  AppendToken pass{
+      requests, pages, {}, static_cast<int>(heads), side({"k", k}, {"k_cache", k_cache}, "k_scale", tokens.k_scale),
+      {}};
   if (tokens.v) {
-    pass.values = side({"v", *tokens.v}, {"v_cache", cache.v}, "v_scale", tokens.v_scale);
+    pass.values = side({"v", *tokens.v}, {"v_cache", v_cache}, "v_scale", tokens.v_scale);
   } else {
-    require(cache.v.data == cache.k.data, "v is missing, but v_cache is not a view of k_cache");
+    require(v_cache.data == k_cache.data, "v is missing, but v_cache is not a view of k_cache");
     require(!tokens.v_scale, "v_scale is given without v");
   }
-  if (k.device.is_cpu()) check_places(requests, pass.page_table);
-  const Executor executor(k.device, context);
-  for_each(executor, k.shape[0] * k.shape[2] * heads, pass);
+  return pass;
+}
+
+}  // namespace
+
+void append_to_cache(const NewTokens& tokens, const PagedCache& cache, const Context& context) {
+  const Tensor& k = tokens.k;
+  Executor executor(k.device, context);
+  const decode::CheckedCache checked = decode::check_cache(executor, {"k", k}, cache);
+  const AppendToken pass = make_pass(tokens, cache.k, cache.v, checked.requests, checked.page_table);
+  if (k.device.is_cpu()) check_places(checked.requests, checked.page_table);
+  for_each(executor, k.shape[0] * k.shape[2] * pass.heads, pass);
+}
+
+void append_to_slots(const NewTokens& tokens, const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots,
+                     const Context& context) {
+  const Tensor& k = tokens.k;
+  decode::check_caches({"k", k}, k_cache, v_cache);
+  require(k.shape[0] <= kMaxLength, "k has batch size ", k.shape[0], ", but the most is ", kMaxLength);
+  Argument{"slots", slots}
+      .is_index()
+      .has_shape({k.shape[0], k.shape[2]})
+      .is_on(k.device)
+      .has_values_in(-1, k_cache.shape[0] * k_cache.shape[2] - 1);
+  AppendToken pass =
+      make_pass(tokens, k_cache, v_cache, {static_cast<int>(k.shape[0]), {static_cast<int>(k.shape[2]), 0}, {}},
+                {{}, static_cast<int>(k_cache.shape[0]), static_cast<int>(k_cache.shape[2])});
+  pass.slots = View(slots);
+  for_each(Executor(k.device, context), k.shape[0] * k.shape[2] * pass.heads, pass);
 }
 
 }  // namespace anymask

@@ -1,21 +1,30 @@
 #include "plan/direct_mask.h"
 
-#include "core/check.h"
+#include <algorithm>
+
+#include "plan/lists.h"
 
 namespace anymask::decode {
 
-void DirectMask::check(const Mask& mask) {
-  require(!mask::any_of<mask::Call>(mask, [](const mask::Call& call) { return !call.is_direct; }), "mask is ", mask,
-          ", but paged_attention takes only causal, the windows, chunked, prefix, tree and indices, and their "
-          "combinations");
+bool DirectMask::takes(const planning::LoweredMask& lowered) {  // NOLINT(misc-no-recursion): parts have no parts
+  if (lowered.lists)
+    return !lowered.lists->grid && takes(lowered.lists->within) &&
+           (!lowered.lists->beside || takes(*lowered.lists->beside));
+  // Each query climbs a tree anew for each mask tile, so a large one is quicker to plan.
+  const auto is_direct = []<class Kind>(const Kind& kind) {
+    if constexpr (std::is_same_v<Kind, mask::Tree>) return kind.nodes <= kMaskTile;
+    return planning::kMayBeBand<Kind> || std::is_same_v<Kind, mask::Chunks>;
+  };
+  const auto measures_depth = [](const planning::IndexSpace& space) {
+    return std::holds_alternative<mask::ByDepth>(space.how);
+  };
+  return lowered.terms.size() <= kMaxTerms && std::ranges::all_of(lowered.spaces, measures_depth) &&
+         std::ranges::all_of(lowered.terms,
+                             [&](const planning::LoweredTerm& leaf) { return std::visit(is_direct, leaf.kind); });
 }
 
 DirectMask::DirectMask(const planning::LoweredMask& lowered) {
-  require(lowered.terms.size() <= kMaxTerms, "the mask has ", lowered.terms.size(),
-          " terms, but paged_attention takes at most ", kMaxTerms);
   for (const planning::LoweredTerm& leaf : lowered.terms) {
-    require(!std::holds_alternative<mask::Lists>(leaf.kind),
-            "paged_attention takes one indices in a mask, with no ~ over it and any tree outside each |");
     DirectTerm& direct = terms_[count_++];
     direct = {DirectTerm::Kind::kTree, leaf.space != planning::IndexSpace::kOutermost, leaf.instruction};
     if (const auto* window = std::get_if<mask::Window>(&leaf.kind)) {

@@ -1,4 +1,4 @@
-// The masks of paged attention. Requests differ in both lengths and there is no time for a planner, so the kernels ask
+// The usual masks of paged attention. A decode step has no time for a planner, so the kernels ask
 // the kinds themselves. Each kind here shows a query one range of keys, which never moves back as the query moves on.
 #pragma once
 
@@ -81,8 +81,8 @@ struct DirectTerm {
 class DirectMask {
  public:
   DirectMask() = default;
-  /// Throws unless the mask has only the kinds that `DirectTerm` names.
-  static void check(const Mask& mask);
+  /// Whether the mask, or each part around its lists, has only a few terms, of the kinds that `DirectTerm` names.
+  static bool takes(const planning::LoweredMask& lowered);
   explicit DirectMask(const planning::LoweredMask& lowered);
 
   ANYMASK_HD bool empty() const { return count_ == 0; }

@@ -58,8 +58,8 @@ int supertiles_to_hold(const LoweredMask& lowered, int64_t tile_rows, int64_t ti
   int64_t count = rows * columns;
   if (std::ranges::none_of(lowered.terms, has_table))
     count = std::min(count, std::max(kMinSupertiles, kSupertilesPerRow * std::max(rows, columns)));
-  require(count <= INT32_MAX, "the mask is given block by block for ", lowered.bands.q_len, " x ", lowered.bands.kv_len,
-          " pairs, whose plan fits in no memory; state it with documents, intervals or indices");
+  require(count <= INT32_MAX / kSupertile, "the mask is given block by block for ", lowered.bands.q_len, " x ",
+          lowered.bands.kv_len, " pairs, whose plan fits in no memory; state it with documents, intervals or indices");
   return static_cast<int>(count);
 }
 
@@ -150,6 +150,7 @@ Layout make_layout(const LoweredMask& lowered) {
   Layout layout{};
   layout.bands = {given.q_len, given.kv_len, {}, given.window, {{}, given.limits.keys, {}, {}}};
   layout.has_lengths = lowered.has_lengths;
+  layout.has_kv_lengths = lowered.has_kv_lengths, layout.has_q_offsets = lowered.has_q_offsets;
   layout.batch = lowered.batch;
   layout.heads = lowered.heads;
   for (const LoweredTerm& leaf : lowered.terms) layout.terms += std::holds_alternative<mask::Tree>(leaf.kind) ? 2 : 1;
@@ -160,7 +161,7 @@ Layout make_layout(const LoweredMask& lowered) {
   const int64_t mask_heads = int64_t{lowered.batch} * lowered.heads;
   const int64_t rows = ceil_div(given.q_len, kMaskTile), columns = ceil_div(given.kv_len, kMaskTile);
   // Requests that share the rows of q each round theirs up.
-  const int64_t all_rows = given.q_offsets ? lowered.heads * (rows + lowered.batch) : mask_heads * rows;
+  const int64_t all_rows = lowered.has_q_offsets ? lowered.heads * (rows + lowered.batch) : mask_heads * rows;
   const int64_t all_tiles = layout.terms > 0 ? all_rows * columns : 0;
   int64_t capacity = std::max(kMinPoolTiles, mask_heads * pool_tiles_for(std::max(rows, columns)));
   if (rows == 1) capacity = all_tiles;  // which the decode kernels rely on

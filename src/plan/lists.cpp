@@ -100,6 +100,7 @@ LoweredMask lower_around_grid(const Mask& mask, const Shape& shape, const EntryL
       LoweredLists{{kNoLists, lower_mask(parts.within, shape, lengths), {}, 0, true, false, grid}});
   if (!around->within.terms.empty()) around->whole = whole;
   return {.bands = {shape.q_len, shape.kv_len},
+          .has_kv_lengths = whole.has_kv_lengths,
           .batch = whole.batch,
           .heads = whole.heads,
           .operands = whole.operands,
@@ -122,7 +123,10 @@ LoweredMask lower_around_lists(const Mask& mask, const Shape& shape, const Entry
 
   lists->is_alone = !has<mask::Lists>(parts.within) && !(parts.beside && has<mask::Lists>(*parts.beside));
 
-  LoweredMask whole{.bands = call.bands, .lists = lists};
+  LoweredMask whole{.bands = call.bands,
+                    .has_kv_lengths = lengths.kv_lengths.has_value(),
+                    .has_q_offsets = lengths.q_offsets.has_value(),
+                    .lists = lists};
   const auto add = [&](const LoweredMask& part) {
     if (part.batch != 1) whole.batch = part.batch;
     whole.heads = max(whole.heads, part.heads);

@@ -198,6 +198,7 @@ class Lowering {
 LoweredMask lower_mask(const Mask& mask, const Shape& shape, const EntryLengths& given) {
   const auto& [kv_lengths, q_offsets] = given;
   LoweredMask lowered{{shape.q_len, shape.kv_len}};
+  lowered.has_kv_lengths = kv_lengths.has_value(), lowered.has_q_offsets = q_offsets.has_value();
   Lowering lowering(lowered, shape);
   if (kv_lengths) {
     const Argument argument{"kv_lengths", *kv_lengths};

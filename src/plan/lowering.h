@@ -49,6 +49,8 @@ struct LoweredMask {
   Bands bands;
   /// Whether any of those tensors is there.
   bool has_lengths = false;
+  /// Which of EntryLengths were given. Their tensors may have no data.
+  bool has_kv_lengths = false, has_q_offsets = false;
   int batch = 1, heads = 1;
   std::vector<IndexSpace> spaces = {};
   /// In postfix order.

@@ -156,7 +156,7 @@ struct TaggedMask {
   template <Major kMajor, Tables kTables>
   ANYMASK_HD uint32_t word_of_table(const Term& own, const Tile& tile) const {
     const auto visible = [&](QueryTag query, uint32_t column) { return entry<kTables>(own, query.row, column); };
-    if constexpr (kMajor == Major::kKey) return by_keys<8>(tile, visible);
+    if constexpr (kMajor == Major::kKey) return by_keys<4>(tile, visible);
     const KeySummary& summary = tile.summary;
     const QueryTag top = tile.query(0), bottom = tile.query(1);
     // Blocks of keys share a column of the table, so it is read once for each block and not for each pair.

@@ -52,8 +52,7 @@ struct TileMap {
   }
 
   ANYMASK_HD TileBitmap& mask_tiles(int mask_head, MaskRef place, int tile_row) const {
-    const int64_t within =
-        holds_all ? int64_t{tile_row} * columns + place : int64_t{place} * kSupertile + tile_row % kSupertile;
+    const int within = holds_all ? tile_row * columns + place : place * kSupertile + tile_row % kSupertile;
     return pool[int64_t{mask_head} * capacity * kSupertile + within];
   }
 

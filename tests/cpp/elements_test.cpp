@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
+
 #include <cmath>
 
 #include "attention/dropout.h"
@@ -43,16 +45,33 @@ TEST(Float16, KnownValues) {
 
 TEST(Dropout, KeepsTheShareAskedForAtEveryBit) {
   const int64_t seed = 42;
-  const Dropout dropout{&seed, 1 << 14, 1};
-  constexpr int kMaskTiles = 100;
-  int kept[kWordBits] = {};
-  for (int cell = 0; cell < kMaskTiles; ++cell) {
-    for (int thread = 0; thread < kMaskTileWords; ++thread) {
-      const uint32_t word = dropout.kept_word(cell % 3, cell / 10, cell % 10, thread);
-      for (int n = 0; n < kWordBits; ++n) kept[n] += word >> n & 1;
+  constexpr int kMaskTiles = 400;
+  for (const double p : {0.001, 0.1, 0.25, 0.998}) {
+    const Dropout dropout = Dropout::with_probability(p, &seed);
+    double kept[kWordBits] = {};
+    for (int tile = 0; tile < kMaskTiles; ++tile) {
+      uint32_t words[kMaskTileWords];
+      dropout.kept_words(words, tile % 3, tile / 20, tile % 20);
+      for (int n = 0; n < kMaskTileWords * kWordBits; ++n)
+        kept[n % kWordBits] += words[n / kWordBits] >> n % kWordBits & 1;
     }
+    const double count = kMaskTiles * kMaskTileWords, deviation = std::sqrt(p * (1 - p) / count);
+    for (const double own : kept) EXPECT_NEAR(own / count, 1 - p, 4.5 * deviation);
+    EXPECT_NEAR(std::accumulate(kept, kept + kWordBits, 0.0) / kWordBits / count, 1 - p,
+                4.5 * deviation / std::sqrt(kWordBits));
   }
-  for (const int count : kept) EXPECT_NEAR(count / (1.0 * kMaskTiles * kMaskTileWords), 0.75, 0.02);
+}
+
+TEST(Dropout, APairAloneFaresAsInItsWord) {
+  const int64_t seed = -7;
+  const Dropout dropout = Dropout::with_probability(0.4, &seed);
+  uint32_t words[kMaskTileWords];
+  dropout.kept_words(words, 5, 2, 3);
+  for (int n = 0; n < kMaskTile * kMaskTile; ++n) {
+    const int row = n / kMaskTile, column = n % kMaskTile;
+    ASSERT_EQ(dropout.keeps(5, 2 * kMaskTile + row, 3 * kMaskTile + column),
+              (words[word_of(row, column)] >> bit_of(row, column) & 1) != 0);
+  }
 }
 
 TEST(Divisor, AgreesWithDivisionUpToTheLargestInt) {

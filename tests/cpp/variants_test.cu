@@ -80,6 +80,27 @@ bool gathers(const Kernel& kernel) {
          runs<gather::WeightsProblem>(kernel) || runs<gather::RenormaliseProblem>(kernel);
 }
 
+Backend backend_of(const Kernel& kernel, Device device) {
+  if (device.is_cpu()) return Backend::kCpu;
+  return kernel.arch == 90 ? Backend::kHopper : kernel.arch == 70 ? Backend::kGeneric : Backend::kPortable;
+}
+
+/// Gives the options that need this kind of score modifier.
+void add_score_options(AttentionOptions& options, const Signature& takes, Tensors& tensors, int64_t queries) {
+  const auto wants = [&](ScoreModKind kind) {
+    return takes.score_mod == kind || takes.score_mod == ScoreModKind::kRuntime;
+  };
+  const DType bias_type = takes.score_mod == ScoreModKind::kDenseBias ? *takes.dtype : DType::kFloat32;
+  if (wants(ScoreModKind::kSoftcap)) options.softcap = 5;
+  if (wants(ScoreModKind::kAlibi)) options.alibi_slopes = tensors.input(DType::kFloat32, {kHeads});
+  if (wants(ScoreModKind::kKeyBias)) options.bias = tensors.input(bias_type, {kHeads, 1, kKeys});
+  if (wants(ScoreModKind::kDenseBias)) options.bias = tensors.input(bias_type, {kHeads, queries, kKeys});
+  if (wants(ScoreModKind::kRelativeBias)) options.relative_bias = tensors.input(DType::kFloat32, {kHeads, 1, 33});
+  if (takes.score_mod != ScoreModKind::kDropout) return;
+  options.dropout_p = 0.2, options.dropout_seed = tensors.ints({7, 0}, {2});
+  options.dropout_seed->dtype = DType::kInt64, options.dropout_seed->shape[0] = 1;
+}
+
 /// Lists of keys and then of mask tiles, of which each has a repeat and an entry past the keys.
 std::vector<std::vector<float>> run_gather_case(const Kernel& kernel, Device device) {
   constexpr int64_t kQueries = 70, kEntries = 6;
@@ -96,13 +117,11 @@ std::vector<std::vector<float>> run_gather_case(const Kernel& kernel, Device dev
   const auto like = [&](const Tensor& input) { return tensors.output(input.dtype, input.sizes()); };
 
   AttentionOptions options{.kv_lengths = tensors.ints({kKeys, kKeys - 75}, {kBatch})};
-  if (!device.is_cpu()) options.backend = kernel.arch == 90 ? Backend::kHopper : Backend::kPortable;
+  options.backend = backend_of(kernel, device), options.allow_tf32 = (takes.traits & kAllowsTf32) != 0;
   if (runs<gather::RenormaliseProblem>(kernel)) {
     options.scale = 4096;
-  } else if (takes.score_mod == ScoreModKind::kRuntime) {
-    options.softcap = 5;
-    options.bias = tensors.input(DType::kFloat32, {kHeads, kQueries, kKeys});
-    options.alibi_slopes = tensors.input(DType::kFloat32, {kHeads});
+  } else {
+    add_score_options(options, takes, tensors, kQueries);
   }
   for (const int size : {1, 64}) {
     std::vector<int32_t> entries(kBatch * kQueries * kEntries);
@@ -130,10 +149,13 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
   const Signature& takes = kernel.takes;
   const bool is_decode = runs<decode::Problem>(kernel), is_fast = (takes.traits & kFastDecode) != 0;
   const int widest = kernel.arch == 75 ? 128 : kMaxDim;
-  const int64_t queries = is_decode ? 3 : 200, dim = min(takes.dim, widest), value_dim = min(takes.value_dim, widest);
+  const bool is_prefill = (takes.traits & kPrefill) != 0;
+  const int64_t queries = is_prefill ? 2300 : is_decode ? 3 : 200;
+  const int64_t dim = min(takes.dim, widest), value_dim = min(takes.value_dim, widest);
   Tensors tensors(device);
-  AttentionOptions options{.mask = masks::causal()};
-  if (!device.is_cpu()) options.backend = kernel.arch == 90 ? Backend::kHopper : Backend::kPortable;
+  AttentionOptions options{.mask = is_prefill ? masks::prefix(600) : masks::causal()};
+  options.backend = backend_of(kernel, device);
+  options.fp8_probs = (takes.traits & kFloat8Probs) != 0 && !device.is_cpu();
   if ((takes.traits & (kFineMask | kFineColumns | kShortRuns)) != 0) {
     std::vector<int32_t> grid(4 * 10);
     for (size_t n = 0; n < grid.size(); ++n) grid[n] = n % 3 != 1;
@@ -141,18 +163,13 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
   } else if (!is_fast) {
     options.mask = masks::sliding_window(150) | masks::prefix(4);
   }
-  if (takes.score_mod == ScoreModKind::kRuntime) {
-    options.softcap = 5;
-    options.bias = tensors.input(DType::kFloat32, {kHeads, queries, kKeys});
-    options.alibi_slopes = tensors.input(DType::kFloat32, {kHeads});
-  }
-  if (runs<RenormaliseProblem>(kernel))
-    options.softcap = {}, options.alibi_slopes = options.bias = {}, options.scale = 4096;
+  runs<RenormaliseProblem>(kernel) ? void(options.scale = 4096) : add_score_options(options, takes, tensors, queries);
   const Tensor q = tensors.input(*takes.dtype, {kBatch, kHeads, queries, dim});
   const Tensor lengths = tensors.ints({kKeys, kKeys - 75}, {kBatch});
   const DType result_type = q.dtype == kFloat8 ? DType::kBFloat16 : q.dtype;
-  const AttentionOutputs outputs{tensors.output(result_type, std::array{kBatch, kHeads, queries, value_dim}),
-                                 tensors.output(DType::kFloat32, q.sizes().first(3))};
+  AttentionOutputs outputs{tensors.output(result_type, std::array{kBatch, kHeads, queries, value_dim}),
+                           tensors.output(DType::kFloat32, q.sizes().first(3))};
+  if ((takes.traits & kWantsMax) != 0) outputs.max_score = tensors.output(DType::kFloat32, q.sizes().first(3));
   const int64_t pages = is_decode ? kBatch * kKeys / kPageSize : kBatch, page_size = is_decode ? kPageSize : kKeys;
   const Tensor k = tensors.input(*takes.dtype, {pages, kKvHeads, page_size, dim});
   Tensor v = tensors.input(*takes.dtype, {pages, kKvHeads, page_size, value_dim});
@@ -173,7 +190,11 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
   for (const bool deterministic : {false, true}) {
     options.deterministic = deterministic;
     const auto like = [&](const Tensor& input) { return tensors.output(input.dtype, input.sizes()); };
-    attention_backward({q, k, v}, outputs, {d_out}, {like(q), like(k), like(v)}, options);
+    AttentionGradients gradients{like(q), like(k), like(v)};
+    if (options.bias) gradients.bias = tensors.output(DType::kFloat32, options.bias->sizes());
+    if (options.relative_bias)
+      gradients.relative_bias = tensors.output(DType::kFloat32, options.relative_bias->sizes());
+    attention_backward({q, k, v}, outputs, {d_out}, gradients, options);
   }
   return tensors.results();
 }
@@ -204,7 +225,7 @@ TEST_P(EveryVariant, IsLaunchedAndAgreesWithTheCpu) {
     for (size_t n = 0; n < got[output].size(); ++n) {
       error += std::pow(got[output][n] - expected[output][n], 2), size += std::pow(expected[output][n], 2);
     }
-    EXPECT_LT(std::sqrt(error / size), 0.02) << "output " << output;
+    EXPECT_LT(std::sqrt(error / size), (kernel.takes.traits & kFloat8Probs) != 0 ? 0.04 : 0.02) << "output " << output;
   }
 }
 

@@ -49,16 +49,19 @@ def target(backend, dtype):
     return pytest.param(Target(backend, dtype), id=f"{backend}-{str(dtype)[6:]}", marks=skip)
 
 
-GPU_BACKENDS = [name for name in STATUS if name != "cpu"]
+GPU_BACKENDS = ["hopper", "portable"]
 GPU_TARGETS = [target(name, dtype) for name in GPU_BACKENDS for dtype in (torch.bfloat16, torch.float16)]
+GENERIC_TARGETS = [target("generic", dtype) for dtype in (torch.float32, torch.float16)]
 
 
-@pytest.fixture(params=[target("cpu", torch.float32), target("cpu", torch.bfloat16), *GPU_TARGETS])
+@pytest.fixture(params=[target("cpu", torch.float32), target("cpu", torch.bfloat16), *GPU_TARGETS, *GENERIC_TARGETS])
 def t(request):
     return request.param
 
 
-@pytest.fixture(params=[target("cpu", torch.float32), *(target(name, torch.float16) for name in GPU_BACKENDS)])
+@pytest.fixture(
+    params=[target("cpu", torch.float32), *(target(name, torch.float16) for name in GPU_BACKENDS), GENERIC_TARGETS[0]]
+)
 def one(request):
     """Each back end once."""
     return request.param

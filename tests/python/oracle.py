@@ -4,7 +4,20 @@ import torch
 from torch import Tensor
 
 
-def attend(q, k, v, visible=None, *, scale=None, bias=None, alibi_slopes=None, softcap=None, sinks=None):
+def attend(
+    q,
+    k,
+    v,
+    visible=None,
+    *,
+    scale=None,
+    bias=None,
+    alibi_slopes=None,
+    softcap=None,
+    sinks=None,
+    relative_bias=None,
+    relative_origin=None,
+):
     """Output and log-sum-exp. Products are rounded to the inputs' type, as unfused attention rounds them."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     wide = torch.promote_types(q.dtype, torch.float32)
@@ -13,8 +26,12 @@ def attend(q, k, v, visible=None, *, scale=None, bias=None, alibi_slopes=None, s
         scores = softcap * torch.tanh(scores / softcap)
     if bias is not None:
         scores = scores + bias
+    p, j = positions(q.shape[2], k.shape[2], q.device)
+    if relative_bias is not None:
+        count = relative_bias.shape[-1]
+        column = (j - p + (count // 2 if relative_origin is None else relative_origin)).clamp(0, count - 1)
+        scores = scores + relative_bias.to(wide).expand(*scores.shape[:3], count).gather(3, column.expand_as(scores))
     if alibi_slopes is not None:
-        p, j = positions(q.shape[2], k.shape[2], q.device)
         scores = scores - alibi_slopes[..., None, None] * (p - j).abs()
     if visible is not None:
         scores = scores.where(visible, -torch.inf)
@@ -49,7 +66,7 @@ def assert_accurate(got: Tensor, exact: Tensor, plain: Tensor, what: str, slack:
 
 def check(fused, q, k, v, visible=None, *, backward=False, **options) -> None:
     """Holds `fused(q, k, v, **options)` to the float64 result, with gradients on request."""
-    names = ["q", "k", "v", *(name for name in ("bias", "sinks") if name in options)]
+    names = ["q", "k", "v", *(name for name in ("bias", "relative_bias", "sinks") if name in options)]
     given = {"q": q, "k": k, "v": v} | options
     d_out = torch.randn(*q.shape[:3], v.shape[-1], device=q.device).to(q.dtype)
 

@@ -38,6 +38,12 @@ class Paged:
         keys = torch.arange(int(self.lengths[b]), device=self.t.device)
         return self.table[b, keys // self.page_size].long(), keys % self.page_size
 
+    def csr(self):
+        counts = -(-self.lengths // self.page_size)
+        offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+        last = self.lengths - (counts - 1).clamp(min=0) * self.page_size
+        return anymask.CsrPages(offsets, self.table[self.table >= 0], last, int(counts.max()))
+
     def keys_and_values(self, b):
         return [x.transpose(1, 2)[self.places(b)].transpose(0, 1)[None] for x in (self.k_cache, self.v_cache)]
 

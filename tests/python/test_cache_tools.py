@@ -1,5 +1,7 @@
 """`append_to_cache` and `key_weights`."""
 
+import contextlib
+
 import pytest
 import torch
 from paged import Paged
@@ -22,6 +24,24 @@ def test_append_writes_the_new_tokens_and_nothing_else(one, q_lens, dim):
     v, v_cache = (None, None) if dim == 576 else (v, paged.v_cache)
     anymask.append_to_cache(k, v, paged.k_cache, v_cache, paged.table, paged.lengths, q_offsets=paged.offsets)
     torch.testing.assert_close([paged.k_cache, paged.v_cache], expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_append_by_slots_skips_minus_one(one):
+    k, v = one.randn(2, 1, 2, 4, 24)
+    caches = one.randn(2, 3, 2, 5, 24)
+    expected = caches.clone()
+    for token, slot in (0, 14), (2, 0), (3, 6):
+        expected[:, slot // 5, :, slot % 5] = torch.stack([k, v])[:, 0, :, token]
+    anymask.append_to_cache(k, v, *caches, slots=one.ints([14, -1, 0, 6]))
+    assert torch.equal(caches, expected)
+
+
+def test_a_bad_slot_raises_on_the_cpu_and_is_skipped_on_a_gpu(one):
+    k, caches = one.randn(1, 2, 3, 8), one.randn(2, 3, 2, 5, 8)
+    before = caches.clone()
+    with pytest.raises(ValueError, match="slots holds 15") if one.device == "cpu" else contextlib.nullcontext():
+        anymask.append_to_cache(k, k, *caches, slots=one.ints([15, -2, 2**40]))
+    assert torch.equal(caches, before)
 
 
 def test_append_rounds_and_saturates_into_8_bits(device):

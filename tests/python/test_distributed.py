@@ -12,7 +12,7 @@ from random_masks import RandomMasks, listed
 import anymask
 import oracle
 from anymask import distributed, masks
-from anymask._bench.workloads import workloads
+from anymask._bench.workloads import masked, plain
 
 LENGTH = 512
 
@@ -109,7 +109,7 @@ def test_ranks_agree_with_the_definition(tmp_path, device, ranks):
 
 
 def test_work_is_balanced_and_counted_from_the_plan():
-    for w in workloads("cpu"):
+    for w in (w for w in (*plain("cpu", 0), *masked("cpu", 0)) if w.batch == 1 or w.flash in ({}, {"causal": True})):
         dealt, like = distributed.deal(w.mask(), w.length, 8), torch.empty(1, 1, w.length, 1)
         stats = anymask.plan(w.mask(), like, like).stats()
         assert dealt.imbalance <= 1.1 and dealt.work.sum() == stats.mixed + stats.full

@@ -12,8 +12,8 @@ from anymask import masks
 E4M3 = torch.float8_e4m3fn
 
 
-def assert_near(got, exact):
-    assert got.isfinite().all() and (got.double() - exact).norm() <= 0.01 * exact.norm()
+def assert_near(got, exact, error=0.01):
+    assert got.isfinite().all() and (got.double() - exact).norm() <= error * exact.norm()
 
 
 def check(t, q, k, v, mask, visible, scales=None, **options):
@@ -65,6 +65,27 @@ def test_cache_under_16_bit_queries(hopper, dim, page_size, size):
         q, (k, v) = paged.rows(given["q"], b).double() / size, paged.keys_and_values(b)
         exact = oracle.attend(q, k * k_scale[b, :, None, None], v * v_scale[b, :, None, None], oracle.causal(q, k))[0]
         assert_near(paged.rows(out, b), exact)
+
+
+@pytest.mark.parametrize("seed, dims", list(enumerate([(64, 64), (128, 128), (24, 40), (192, 128), (256, 256)])))
+def test_probabilities_in_8_bits(hopper, seed, dims):
+    stored = [x.to(E4M3) for x in hopper.qkv(2, 4, 300, 700, dims[0], 2, dims[1])]
+    mask, visible = RandomMasks(seed, "cuda").draw(300, 700)
+    out = hopper.attention(*stored, mask, fp8_probs=True, v_scale=torch.tensor(3.0, device="cuda"))
+    assert_near(out, 3 * oracle.attend(*(x.double() for x in stored), visible.cuda())[0], 0.04)
+
+
+@pytest.mark.parametrize("fp8_probs", [False, True])
+@pytest.mark.parametrize("heads, tokens, page_size", [(16, 1, 64), (128, 2, 64), (24, 3, 5)])
+def test_latent_attention_with_8_bit_queries(hopper, heads, tokens, page_size, fp8_probs):
+    paged = Paged(hopper, tokens, [2200, 3, 130], page_size, heads, 1, 576)
+    q, cache = paged.q.to(E4M3), paged.k_cache.to(E4M3)
+    out = paged.attend(masks.causal(), q=q, k_cache=cache, v_cache=cache[..., :512], fp8_probs=fp8_probs)
+    paged.k_cache = cache.double()
+    paged.v_cache = paged.k_cache[..., :512]
+    for b in range(3):
+        own, (k, v) = q[b, None].double(), paged.keys_and_values(b)
+        assert_near(out[b, None], oracle.attend(own, k, v, oracle.causal(own, k))[0], 0.04 if fp8_probs else 0.01)
 
 
 def test_only_hopper_takes_8_bits_and_only_forward():

@@ -25,7 +25,10 @@ def output_of(*arguments, **environment):
 
 def test_info_explains_each_back_end():
     lines = output_of("-m", "anymask", "info", CUDA_VISIBLE_DEVICES="").splitlines()
-    assert [line.split()[:2] for line in lines[1:]] == [["hopper", "cannot"], ["portable", "cannot"], ["cpu", "works:"]]
+    assert [line.split()[:2] for line in lines[1:]] == [
+        *([name, "cannot"] for name in ("hopper", "portable", "generic")),
+        ["cpu", "works:"],
+    ]
 
 
 def test_bench_times_anymask_beside_pytorch(tmp_path):

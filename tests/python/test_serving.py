@@ -41,6 +41,62 @@ def test_prefill_decode_and_idle_rows_share_a_batch(t):
         assert not out[:, :, idle].any() and lse[:, :, idle].isneginf().all()
 
 
+@pytest.mark.parametrize("dim, page_size", [(64, 16), (128, 64), (128, 256), (256, 32)])
+def test_long_prefill_beside_decode_steps(gpu, dim, page_size):
+    """It is long enough to give every SM a Q tile."""
+    paged = Paged(gpu, [1, 700, 0, 3, 1100, 641], [900, 700, 40, 1500, 1333, 641], page_size, 32, 8, dim)
+    paged.check(masks.causal(), causal)
+    paged.check(masks.sliding_window(300), lambda b, p, j: (p - 300 < j) & (j <= p))
+    Paged(gpu, 400, [400, 1000, 77], page_size, 32, 8, dim).check(masks.causal(), causal)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_mask_in_a_cache(one, seed):
+    rng = random.Random(seed)
+    q_len, page_size = rng.choice([1, 3, 70]), rng.choice([5, 16, 64])
+    kv_len = page_size * rng.randint(20, 40) // (1 + page_size // 64 * 3)
+    paged = Paged(one, q_len, [kv_len] * 2, page_size, dim=32)
+    paged.table = paged.table[:, : -(-kv_len // page_size)]
+    kv_len = paged.table.shape[1] * page_size
+    paged.lengths.fill_(kv_len), paged.k_cache.nan_to_num_(), paged.v_cache.nan_to_num_()
+    mask, visible = RandomMasks(seed, one.device).draw(q_len, kv_len)
+    paged.check(mask, lambda b, *_: visible[b])
+    plan = anymask.plan_paged(mask, paged.q, paged.k_cache, paged.table, paged.lengths)
+    paged.check(plan, lambda b, *_: visible[b])
+
+
+def test_hidden_pages_and_evicted_keys_are_not_read(t):
+    paged = Paged(t, [1, 4, 2], [900, 333, 2100], dim=128)
+    kept = torch.rand(3, paged.table.shape[1], device=t.device) < 0.3
+    valid = kept.repeat_interleave(16, 1) & (torch.rand(3, kept.shape[1] * 16, device=t.device) < 0.9)
+    result = paged.attend(masks.causal() & masks.keys(valid), page_table=paged.table.where(kept, -1), return_lse=True)
+    paged.check(None, lambda b, p, j: (j <= p) & valid[b, : len(j)].cpu(), result=result)
+
+
+def test_a_table_in_csr_form(one):
+    paged = Paged(one, [1, 0, 40, 2], [32, 0, 41, 700])
+    for mask in masks.causal(), masks.causal() & ~masks.chunked(7) & masks.window(90, 0) | masks.prefix(3):
+        assert torch.equal(paged.attend(mask, page_table=paged.csr(), kv_lengths=None), paged.attend(mask))
+
+
+@pytest.mark.parametrize("q_lens, shared", [(1, 512), ([2, 0, 5, 1], 100)])
+def test_a_shared_prefix(t, q_lens, shared):
+    paged = Paged(t, q_lens, [shared + n for n in (9, 5, 300, 40)], page_size=4, dim=128)
+    paged.table[:, : shared // 4] = paged.table[0, : shared // 4].clone()
+    sinks = t.randn(4) + 3
+    result = paged.attend(masks.causal(), shared_prefix=shared, sinks=sinks, return_lse=True)
+    paged.check(None, causal, result=result, sinks=sinks)
+
+
+def test_a_prepared_call_follows_its_tensors(one):
+    paged = Paged(one, 1, [300, 50])
+    given = paged.q, paged.k_cache, paged.v_cache, paged.table, paged.lengths, masks.causal()
+    step = anymask.prepare(anymask.paged_attention, *given, return_lse=True, backend=one.backend)
+    for lengths in [300, 50], [17, 49]:
+        paged.lengths.copy_(one.ints(lengths)), paged.q.normal_()
+        paged.check(None, causal, result=step())
+
+
 def test_many_requests(one):
     Paged(one, 1, [n * 7 % 40 for n in range(300)], dim=16).check()
 
@@ -109,7 +165,7 @@ def test_trees_in_a_plan(device, cpu, seed):
 def test_a_tree_too_long_for_the_pool(one):
     """Its tiles are then worked out by the kernel, from the plan's own numbering of the nodes."""
     length, parents = 12000, [-1, 0, 0, 1, -1]
-    ids = torch.arange(length, device=one.device) % 3
+    ids = torch.randint(3, (length,), device=one.device)
     mask = masks.tree(one.ints(parents)) & masks.documents(ids)
     q, k, v = one.qkv(1, 1, length, dim=8)
     plan = anymask.plan(mask, q, k)
@@ -201,6 +257,19 @@ def test_autocast_narrows_the_queries(cpu):
         assert torch.equal(paged.attend(**caches), expected)
 
 
+def test_compiled_step_with_slots_csr_and_a_plan(cpu):
+    paged = Paged(cpu, 1, [40, 70])
+    csr, valid = paged.csr(), torch.rand(2, 80) < 0.5
+    plan = anymask.plan_paged(masks.keys(valid), paged.q, paged.k_cache, csr, None)
+
+    def step(k, v, slots):
+        anymask.append_to_cache(k, v, paged.k_cache, paged.v_cache, slots=slots)
+        return paged.attend(plan, page_table=csr, kv_lengths=None)
+
+    arguments = cpu.randn(2, 2, 1, 64), cpu.randn(2, 2, 1, 64), paged.table[:, 0] * 16
+    assert torch.equal(torch.compile(step, fullgraph=True, backend="aot_eager")(*arguments), step(*arguments))
+
+
 def test_compiled_step(one):
     paged = Paged(one, 3, [40, 700])
 
@@ -215,10 +284,13 @@ def test_compiled_step(one):
 @pytest.mark.parametrize(
     "error, words, change",
     [
-        (ValueError, "takes only", lambda p: {"mask": masks.padding(p.lengths)}),
-        (ValueError, "takes only", lambda p: {"mask": masks.causal() & masks.from_function(lambda b, h, i, j: j > 0)}),
-        (ValueError, "is a plan", lambda p: {"mask": anymask.plan(None, p.q, p.q)}),
+        (ValueError, "plan_paged", lambda p: {"mask": anymask.plan(None, p.q, p.q)}),
         (ValueError, "two different", lambda p: {"mask": masks.tree(p.t.ints([-1])) | masks.tree(-p.t.ints([1]))}),
+        (ValueError, "request 0 has only 19", lambda p: {"shared_prefix": 20}),
+        (ValueError, "shared_prefix is -1", lambda p: {"shared_prefix": -1}),
+        (ValueError, "may hide some", lambda p: {"shared_prefix": 16, "mask": masks.sliding_window(4)}),
+        (ValueError, "cannot be given with", lambda p: {"shared_prefix": 16, "alibi_slopes": torch.ones(4)}),
+        (ValueError, "has the lengths already", lambda p: {"page_table": p.csr()}),
         (ValueError, "parents holds 1 for node 1", lambda p: {"mask": masks.tree(p.t.ints([-1, 1]))}),
         (ValueError, "page_table holds 99 for key 0", lambda p: {"page_table": torch.full_like(p.table, 99)}),
         (ValueError, "kv_lengths holds 100", lambda p: {"kv_lengths": p.t.ints([100, 1])}),

@@ -193,6 +193,22 @@ def test_cross_attention(name):
     pair.check_generation(**pair.padded(left=False))
 
 
+def test_t5_trains_on_one_row_of_its_bias():
+    config = transformers.T5Config(vocab_size=99, d_model=32, d_ff=32, num_layers=2, dropout_rate=0)
+    config.relative_attention_max_distance, config.decoder_start_token_id = 20, 1
+    models = [
+        transformers.AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), attn_implementation=kind)
+        for kind in ("eager", "anymask")
+    ]
+    models[1].load_state_dict(models[0].state_dict())
+    tokens, saved = torch.randint(5, 90, (2, 2, 77)), []
+    models[0](tokens[0], labels=tokens[1]).loss.backward()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape[-2:]) or x, lambda x: x):
+        models[1](tokens[0], labels=tokens[1]).loss.backward()
+    assert (77, 77) not in saved
+    torch.testing.assert_close(*([x.grad for x in model.parameters()] for model in models), atol=1e-5, rtol=1e-3)
+
+
 def test_a_model_that_adds_the_mask_itself_gets_a_real_one():
     config = transformers.BloomConfig(vocab_size=99, hidden_size=32, n_layer=1, n_head=4, initializer_range=0.3)
     model = transformers.BloomForCausalLM(config).eval()

@@ -8,7 +8,8 @@ from torch import Tensor
 from .. import masks
 from .._mask import Mask
 from .._native import tensor
-from .._ops.serving import append_to_cache, check_paged_attention, paged_attention
+from .._ops.paged_cache import append_to_cache
+from .._ops.serving import check_paged_attention, paged_attention
 from .flash import Options, Result, Window, mask_of, sides_of, with_values
 from .flash_layouts import Segments, heads_first, per_sequence, picked
 from .rotary import positions_of, turned_at

@@ -12,10 +12,15 @@ from .._native import context, is_traced, optional_tensor, tensor, view
 from .._plan import AnyMask, Plan, plan_arguments, tabulated
 from .._sharded import is_sharded, on_local_shards
 from .jagged import is_jagged, on_packed_values
-from .operators import attend, attend_backward, copy_into, empty_lse, empty_out
-from .options import NO_OPTIONS, Options, make_options, with_scale_folded
+from .operators import attend, attend_backward
+from .options import NO_OPTIONS, Options, allows_tf32, make_options, with_scale_folded
+from .results import Results, pick_results
 
 
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: AnyMask = None, *, return_max_score: Literal[True], **options: Any
+) -> tuple[Tensor, ...]: ...
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: AnyMask = None, *, return_lse: Literal[True], **options: Any
@@ -34,6 +39,8 @@ def attention(  # type: ignore[misc]
     scale: float | Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    relative_origin: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
@@ -41,12 +48,14 @@ def attention(  # type: ignore[misc]
     q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    fp8_probs: bool = False,
     return_lse: bool = False,
+    return_max_score: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
     batch_invariant: bool = False,
     dropout_seed: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Attention under any mask, on tensors `[batch, heads, length, dim]` of any strides.
 
     Args:
@@ -55,14 +64,18 @@ def attention(  # type: ignore[misc]
         kv_lengths: `[B]`: how much of `k` and `v` is filled. Each entry is masked as if it were alone.
         scale, softcap, bias, alibi_slopes: A score is `scale * q·k` (by default `dim ** -0.5`), then
             `softcap * tanh(score / softcap)`, plus `bias`, minus `alibi_slopes[..., h] * |p - j|`.
+        relative_bias, relative_origin: A table that broadcasts to `[B, H, Lq, n]`. A score also gets its column
+            `j - p + relative_origin`, or the nearest that there is. The origin is `n // 2` by default.
         sinks: `[H]`: one more score in each row, which has no value.
         dropout_p: The share of weights to drop, drawn from PyTorch's generator.
         deterministic: Makes gradients repeat bit for bit, as `torch.use_deterministic_algorithms` does.
         q_scale, k_scale, v_scale: For e4m3 inputs, which give a bfloat16 result: float32 tensors that broadcast to
             `[B, Hkv]` and turn stored values into real ones.
+        fp8_probs: For e4m3 inputs: lets the probabilities be rounded to e4m3 too, so that both GEMMs run in 8 bits.
         return_lse: Also return each row's log-sum-exp, float32 `[B, H, Lq]`.
+        return_max_score: Last, also return each row's largest visible score, in that form. It has no gradient.
         out: Where to write the result, when no gradient is needed.
-        backend: `"hopper"`, `"portable"` or `"cpu"`; `None` picks the fastest that fits.
+        backend: `"hopper"`, `"portable"`, `"generic"` or `"cpu"`; `None` picks the fastest that fits.
         batch_invariant: Makes the bits of a batch entry's result independent of the other entries.
         dropout_seed: One int64 on the device, to draw dropout from in place of the generator.
     """
@@ -71,7 +84,8 @@ def attention(  # type: ignore[misc]
             q=q, k=k, v=v, mask=mask, kv_lengths=kv_lengths, scale=scale, bias=bias, alibi_slopes=alibi_slopes,
             softcap=softcap, sinks=sinks, dropout_p=dropout_p, deterministic=deterministic, q_scale=q_scale,
             k_scale=k_scale, v_scale=v_scale, return_lse=return_lse, out=out, backend=backend,
-            batch_invariant=batch_invariant, dropout_seed=dropout_seed,
+            batch_invariant=batch_invariant, dropout_seed=dropout_seed, relative_bias=relative_bias,
+            relative_origin=relative_origin, fp8_probs=fp8_probs, return_max_score=return_max_score,
         )  # fmt: skip
     q, k, v = tensor("q", q), tensor("k", k), tensor("v", v)
     if torch._C._is_any_autocast_enabled():
@@ -79,11 +93,12 @@ def attention(  # type: ignore[misc]
     if scale is not None and isinstance(scale, Tensor):
         q, scale = with_scale_folded(q, scale)
     if forward_ad._current_level >= 0:
-        _refuse_tangents(q, k, v, bias, sinks)
+        _refuse_tangents(q, k, v, bias, relative_bias, sinks)
     options = make_options(
         q, bias, alibi_slopes, sinks, scale, softcap, backend,
         scales=(q_scale, k_scale, v_scale), dropout_p=dropout_p, dropout_seed=dropout_seed,
-        deterministic=deterministic, batch_invariant=batch_invariant,
+        deterministic=deterministic, batch_invariant=batch_invariant, relative=(relative_bias, relative_origin),
+        fp8_probs=fp8_probs, return_max_score=return_max_score,
     )  # fmt: skip
     needs_grad = torch.is_grad_enabled() and _any_requires_grad(q, k, v, options)
     if needs_grad and q.dtype is torch.float8_e4m3fn:
@@ -92,28 +107,23 @@ def attention(  # type: ignore[misc]
         raise ValueError("out cannot be given where a gradient is needed; leave it out, or use torch.no_grad()")
 
     if needs_grad or is_traced(q):
-        result, always_lse = attend(q, k, v, *plan_arguments(mask, q, k, kv_lengths), *options)
-        if out is not None:
-            result = copy_into(out, result)
-        return (result, always_lse) if return_lse else result
+        results = attend(q, k, v, *plan_arguments(mask, q, k, kv_lengths), *options.operands())
+        return pick_results(results, out, return_lse, return_max_score)
 
     if not isinstance(mask, Plan):
         mask = tabulated(as_expression(mask), q, k)
-    if options is NO_OPTIONS and kv_lengths is None and mask is not None:
+    if options is NO_OPTIONS and kv_lengths is None and mask is not None and not allows_tf32(q):
         core = mask._plain_options()
     else:
-        core = options.to_core(None if mask is None else mask._to_core(), optional_tensor("kv_lengths", kv_lengths))
-    result = empty_out(q, v) if out is None else out
-    lse = empty_lse(q) if return_lse else None
-    _C.attention(view(q), view(k), view(v), (view(result), None if lse is None else view(lse)), core, context(q))
-    if out is not None:
-        torch.autograd.graph.increment_version(out)
-    return result if lse is None else (result, lse)
+        core = options.to_core(q, None if mask is None else mask._to_core(), optional_tensor("kv_lengths", kv_lengths))
+    wanted = Results(q, v, out, return_lse, return_max_score)
+    _C.attention(view(q), view(k), view(v), wanted.views, core, context(q))
+    return wanted.written()
 
 
-def _on_plain_tensors(**arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
+def _on_plain_tensors(**arguments: Any) -> Tensor | tuple[Tensor, ...]:
     unwrap: Any = on_local_shards if is_sharded(arguments["q"]) else on_packed_values
-    results: Tensor | tuple[Tensor, Tensor] = unwrap(attention, **arguments)
+    results: Tensor | tuple[Tensor, ...] = unwrap(attention, **arguments)
     return results
 
 
@@ -131,6 +141,8 @@ def attention_backward(
     scale: float | Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    relative_origin: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     deterministic: bool = False,
@@ -151,9 +163,10 @@ def attention_backward(
     options = make_options(
         q, bias, alibi_slopes, sinks, number, softcap, backend,
         dropout_p=dropout_p, dropout_seed=dropout_seed, deterministic=deterministic,
+        relative=(relative_bias, relative_origin),
     )  # fmt: skip
     planned = plan_arguments(mask, q, k, kv_lengths)
-    dq, dk, dv, _, _ = attend_backward(*given, [False, False], scaled, k, v, *planned, *options)
+    dq, dk, dv, *_ = attend_backward(*given, [False, False], scaled, k, v, *planned, *options.operands())
     return dq if scaled is q else (dq.float() * scale).to(dq.dtype), dk, dv
 
 
@@ -178,5 +191,6 @@ def _any_requires_grad(q: Tensor, k: Tensor, v: Tensor, options: Options) -> boo
         or k.requires_grad
         or v.requires_grad
         or (options.bias is not None and options.bias.requires_grad)
+        or (options.relative_bias is not None and options.relative_bias.requires_grad)
         or (options.sinks is not None and options.sinks.requires_grad)
     )

@@ -43,6 +43,8 @@ def explain(
     scale: float | Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    relative_origin: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
@@ -50,7 +52,9 @@ def explain(
     q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    fp8_probs: bool = False,
     return_lse: bool = False,
+    return_max_score: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
     batch_invariant: bool = False,
@@ -66,11 +70,12 @@ def explain(
         options = make_options(
             q, bias, alibi_slopes, sinks, scale, softcap, backend,
             scales=(q_scale, k_scale, v_scale), dropout_p=dropout_p, dropout_seed=dropout_seed,
-            deterministic=deterministic, batch_invariant=batch_invariant,
+            deterministic=deterministic, batch_invariant=batch_invariant, relative=(relative_bias, relative_origin),
+            fp8_probs=fp8_probs,
         )  # fmt: skip
     optional_tensor("out", out)
     known: Any = mask if isinstance(mask, Plan) else tabulated(as_expression(mask), q, k)
-    core = options.to_core(None if known is None else known._to_core(), optional_tensor("kv_lengths", kv_lengths))
+    core = options.to_core(q, None if known is None else known._to_core(), optional_tensor("kv_lengths", kv_lengths))
     recast = [name for name in given if cast[name].dtype != given[name].dtype]
     return Explanation(*_C.explain(view(q), view(k), view(v), recast, core, context(q)))
 

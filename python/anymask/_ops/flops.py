@@ -34,7 +34,12 @@ def _weights(q: Shape, k: Shape, *rest: Any, **more: Any) -> int:
     return _gemms(q, k[2], k[3])
 
 
-register_flop_formula(torch.ops.anymask.attention)(_forward)
-register_flop_formula(torch.ops.anymask.attention_backward)(_backward)
-register_flop_formula(torch.ops.anymask.paged_attention)(_paged)
-register_flop_formula([torch.ops.anymask.key_weights, torch.ops.anymask.index_weights])(_weights)
+_FORMULAS: dict[str, Any] = {
+    "attention": _forward,
+    "attention_backward": _backward,
+    "paged_attention": _paged,
+    "key_weights": _weights,
+    "index_weights": _weights,
+}
+for _name, _formula in _FORMULAS.items():
+    register_flop_formula([getattr(torch.ops.anymask, _name + twin) for twin in ("", "_extended")])(_formula)

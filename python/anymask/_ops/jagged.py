@@ -26,8 +26,9 @@ def on_packed_values(
     for name in ("kv_lengths", "bias", "out"):
         if options.get(name) is not None:
             raise ValueError(f"{name} cannot be given with jagged tensors; pad them, or pack them under masks.ragged")
-    if options.get("alibi_slopes") is not None and q.offsets() is not k.offsets():
-        raise ValueError("alibi_slopes needs jagged q and k to share one tensor of offsets; pad them otherwise")
+    for name in ("alibi_slopes", "relative_bias"):
+        if options.get(name) is not None and q.offsets() is not k.offsets():
+            raise ValueError(f"{name} needs jagged q and k to share one tensor of offsets; pad them otherwise")
 
     packed = (x.values()[None] for x in (q, k, v))
     results = function(*packed, masks.ragged(q.offsets(), k.offsets(), mask), **options)

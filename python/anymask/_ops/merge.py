@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _C
 from .._native import context, optional_view, tensor, view
 from .._operator import define_operator, refuse_second_derivatives
-from .operators import empty_lse
+from .results import empty_lse
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

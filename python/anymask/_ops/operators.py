@@ -1,8 +1,9 @@
 """Attention as PyTorch operators, for autograd and `torch.compile`. They always take a plan, so that the backward
 pass sees the mask as the forward pass did."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,73 +13,61 @@ from .._native import context, is_traced, optional_view, view
 from .._operator import Rule, define_operator, refuse_second_derivatives
 from .._plan import PLAN_SCHEMA, Plan, serves_any_batch
 from .._sharded import axes_of
-from .options import OPTION_TENSORS, OPTIONS_SCHEMA, Options
+from .options import FIRST_OPTIONS, OPTION_TENSORS, Options, define_twins
+from .results import empty_results, views_of
 
-_CALL = f"Tensor q, Tensor k, Tensor v, {PLAN_SCHEMA}, {OPTIONS_SCHEMA}"
-
-
-def empty_out(q: Tensor, v: Tensor) -> Tensor:
-    """It follows the memory layout of `q`."""
-    dtype = torch.bfloat16 if q.dtype is torch.float8_e4m3fn else None
-    if q.dim() != 4 or v.dim() != 4 or q.size(3) in (v.size(3), 0):
-        return torch.empty_like(q, dtype=dtype)
-    return torch.empty_like(q[..., :1].expand(-1, -1, -1, v.shape[3]), dtype=dtype)
-
-
-def empty_lse(q: Tensor) -> Tensor:
-    return q.new_empty(q.shape[:3], dtype=torch.float32)
-
-
-def copy_into(out: Tensor, result: Tensor) -> Tensor:
-    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
-        raise ValueError(f"out must be {result.dtype} of shape {list(result.shape)} on {result.device}")
-    return out.copy_(result)
-
-
-def _empty_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return empty_out(q, v), empty_lse(q)
+_CALL = f"Tensor q, Tensor k, Tensor v, {PLAN_SCHEMA}"
 
 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, storage: Tensor, expression: str, integers: Sequence[int], *rest: Any
-) -> tuple[Tensor, Tensor]:
-    out, lse = _empty_results(q, k, v)
-    options = Options(*rest).to_core(Plan(storage, expression, tuple(integers))._to_core())
-    _C.attention(view(q), view(k), view(v), (view(out), view(lse)), options, context(q))
-    return out, lse
+) -> tuple[Tensor, ...]:
+    results, options = empty_results(q, v, rest), Options(*rest)
+    core = options.to_core(q, Plan(storage, expression, tuple(integers))._to_core())
+    _C.attention(view(q), view(k), view(v), views_of(results, options), core, context(q))
+    return results
+
+
+class _Wanted(NamedTuple):
+    """Which gradients an operator gives beside those of `q`, `k` and `v`. The others are empty."""
+
+    bias: bool = False
+    sinks: bool = False
+    one_sum: bool = False  # `dk` takes in `dv`, which is then empty
+    relative_bias: bool = False
 
 
 def _empty_gradients(
-    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, wanted: Sequence[bool], *call: Any
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, flags: Sequence[bool], *call: Any
 ) -> tuple[Tensor, ...]:
-    """`wanted` is for `bias` and `sinks`, whose gradients are empty otherwise. If it has a third flag, `dk` takes in
-    `dv`, which is then empty."""
-    options, (q, k, v) = Options(*call[6:]), call[:3]
-    extras = [
-        lse.new_empty(x.shape if want and x is not None else 0, dtype=torch.float32)
-        for want, x in zip(wanted, (options.bias, options.sinks), strict=False)
-    ]
-    return torch.empty_like(q), torch.empty_like(k), v.new_empty(0) if any(wanted[2:]) else torch.empty_like(v), *extras
+    options, (q, k, v), wanted = Options(*call[6:]), call[:3], _Wanted(*flags)
+    names = ("bias", "sinks") if len(call[6:]) == FIRST_OPTIONS else ("bias", "sinks", "relative_bias")
+    learned = [getattr(options, name) if getattr(wanted, name) else None for name in names]
+    extras = [lse.new_empty(0 if x is None else x.shape, dtype=torch.float32) for x in learned]
+    return torch.empty_like(q), torch.empty_like(k), v.new_empty(0) if wanted.one_sum else torch.empty_like(v), *extras
 
 
 def _backward(
-    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, wanted: Sequence[bool], *call: Any
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, flags: Sequence[bool], *call: Any
 ) -> tuple[Tensor, ...]:
     q, k, v, storage, expression, integers, *rest = call
-    dq, dk, dv, d_bias, d_sinks = gradients = _empty_gradients(d_out, d_lse, out, lse, wanted, *call)
-    if any(wanted[2:]):
+    dq, dk, dv, *extras = gradients = _empty_gradients(d_out, d_lse, out, lse, flags, *call)
+    options, wanted = Options(*rest), _Wanted(*flags)
+    if wanted.one_sum:
         dv = dk[..., : v.shape[3]]
-    options = Options(*rest)
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
+    d_bias, d_sinks, d_relative_bias = (
+        view(extras[n]) if want else None for n, want in enumerate((wanted.bias, wanted.sinks, wanted.relative_bias))
+    )
     _C.attention_backward(
         view(q),
         view(k),
         view(v),
-        (view(out), view(lse)),
-        (view(d_out), optional_view(d_lse)),
-        (view(dq), view(dk), view(dv), view(d_bias) if wanted[0] else None, view(d_sinks) if wanted[1] else None),
-        options.to_core(Plan(storage, expression, tuple(integers))._to_core()),
+        (view(out), view(lse), None),
+        (view(d_out), optional_view(d_lse), None),
+        (view(dq), view(dk), view(dv), d_bias, d_sinks, d_relative_bias),
+        options.to_core(q, Plan(storage, expression, tuple(integers))._to_core()),
         context(q),
     )
     return gradients
@@ -102,36 +91,40 @@ def _aliases(v: Tensor, k: Tensor) -> bool:
     return (v.data_ptr(), v.stride()) == (k.data_ptr(), k.stride()) and v.shape[3] <= k.shape[3]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, storage, ctx.expression, ctx.integers, *options = inputs
-    ctx.save_for_backward(*output, q, k, v, storage, *options[:OPTION_TENSORS])
-    ctx.constants = options[OPTION_TENSORS:]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    q, k, v, storage, ctx.expression, ctx.integers, *rest = inputs
+    options = Options(*rest)
+    ctx.save_for_backward(*output[:2], q, k, v, storage, *(getattr(options, name) for name in OPTION_TENSORS))
+    ctx.constants = options._replace(**dict.fromkeys(OPTION_TENSORS), return_max_score=False)  # type: ignore[arg-type]
+    ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(
-    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, is_latent: bool = False
+    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _d_max: Any = None, is_latent: bool = False
 ) -> tuple[Tensor | None, ...]:
     out, lse, q, k, v, storage, *tensors = ctx.saved_tensors
-    options, needs = Options(*tensors, *ctx.constants), Options(*ctx.needs_input_grad[6:])
-    wanted = [bool(needs.bias), bool(needs.sinks)]
+    options = ctx.constants._replace(**dict(zip(OPTION_TENSORS, tensors, strict=True)))
+    needs = dict(zip(Options._fields, ctx.needs_input_grad[6:], strict=False))
     # Saved tensors that were offloaded or recomputed may come back apart.
-    if is_latent and _aliases(v, k):
-        wanted.append(True)
+    one_sum = is_latent and _aliases(v, k)
+    wanted = [bool(needs["bias"]), bool(needs["sinks"]), one_sum, bool(needs.get("relative_bias"))]
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    dq, dk, dv, d_bias, d_sinks = attend_backward(
-        d_out, d_lse, out, lse, wanted, q, k, v, storage, ctx.expression, ctx.integers, *options
+    dq, dk, dv, *extras = attend_backward(
+        d_out, d_lse, out, lse, wanted, q, k, v, storage, ctx.expression, ctx.integers, *options.operands()
     )
-    if is_latent and len(wanted) == 2:
+    if is_latent and not one_sum:
         dk[..., : v.shape[3]] += dv
-    d_bias = d_bias.to(options.bias) if wanted[0] else None
-    d_sinks = d_sinks.to(options.sinks) if wanted[1] else None
-    return dq, dk, None if is_latent else dv, None, None, None, d_bias, None, d_sinks, *[None] * (len(options) - 3)
+    learned = dict(zip(("bias", "sinks", "relative_bias"), extras, strict=False))
+    d_options = [
+        learned[name].to(getattr(options, name)) if need and name in learned else None for name, need in needs.items()
+    ]
+    return dq, dk, None if is_latent else dv, None, None, None, *d_options
 
 
 class _EagerAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *call: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, *call: Any) -> tuple[Tensor, ...]:
         results = _forward(*call)
         _save(ctx, call, results)
         return results
@@ -147,20 +140,22 @@ class _LatentAttention(_EagerAttention):
         return _differentiate(ctx, d_results[0], d_results[1], is_latent=True)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """The operator, with gradients. Its autograd wrapper takes the host longer than a short kernel takes the GPU, so a
     call that nothing traces goes around it."""
     call: Any = _operator if is_traced(q) or is_traced(k) or is_traced(v) else _EagerAttention.apply
     if call is not _operator and _is_latent(k, v):
         call, v = _LatentAttention.apply, v.detach()
-    out, lse = call(q, k, v, *rest)
-    return out, lse
+    results: tuple[Tensor, ...] = call(q, k, v, *rest)
+    return results
 
 
-def _as_one_batch(operator: Rule, count: int, axes: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
+def _as_one_batch(
+    option_count: int, operator: Rule, count: int, axes: tuple[Any, ...], arguments: tuple[Any, ...]
+) -> Any:
     """The `vmap` rule that joins the mapped axis to the batch, if no mask or option tells entries apart."""
-    *tensors, storage, expression, integers = arguments[: -len(Options._fields)]
-    options = Options(*arguments[-len(Options._fields) :])
+    *tensors, storage, expression, integers = arguments[:-option_count]
+    options = Options(*arguments[-option_count:])
     wants_more = any(any(x) for x in tensors if isinstance(x, list))
     for name, x in zip(Options._fields, options, strict=True):
         batch = axes_of(name).batch
@@ -175,23 +170,31 @@ def _as_one_batch(operator: Rule, count: int, axes: tuple[Any, ...], arguments: 
             return x
         return (x.expand(count, *x.shape) if axis is None else x.movedim(axis, 0)).flatten(0, 1)
 
-    results = operator(*map(joined, tensors, axes), storage, expression, integers, *options)
+    results = operator(*map(joined, tensors, axes), storage, expression, integers, *options[:option_count])
     return tuple(x.unflatten(0, (count, len(x) // count)) for x in results)
 
 
-_operator = define_operator(
-    f"attention({_CALL}) -> (Tensor, Tensor)",
-    _forward,
-    _empty_results,
-    differentiate=_differentiate,
-    save=_save,
-    vmap=_as_one_batch,
-)
-attend_backward = define_operator(
-    f"attention_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, bool[] wanted, {_CALL}) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _backward,
-    _empty_gradients,
-    differentiate=refuse_second_derivatives,
-    vmap=_as_one_batch,
+def _define_forward(schema: str, option_count: int) -> Rule:
+    return define_operator(
+        schema,
+        _forward,
+        lambda q, k, v, *rest: empty_results(q, v, rest[3:]),
+        differentiate=_differentiate,
+        save=_save,
+        vmap=functools.partial(_as_one_batch, option_count),
+    )
+
+
+def _define_backward(schema: str, option_count: int) -> Rule:
+    rule = functools.partial(_as_one_batch, option_count)
+    return define_operator(schema, _backward, _empty_gradients, differentiate=refuse_second_derivatives, vmap=rule)
+
+
+_operator = define_twins(_define_forward, "attention", _CALL, "(Tensor, Tensor)", more="Tensor")
+attend_backward = define_twins(
+    _define_backward,
+    "attention_backward",
+    f"Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, bool[] wanted, {_CALL}",
+    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+    more="Tensor",
 )

@@ -1,5 +1,6 @@
 """The options that every form of attention shares, on their way from the caller to the core."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,19 +8,22 @@ from torch import Tensor
 
 from .. import _C
 from .._expression import alignment_of
-from .._native import is_traced, optional_tensor, real, view
-from .._operator import random_seed
+from .._native import integer, is_traced, optional_tensor, real, view
+from .._operator import Rule, random_seed
 
-OPTION_TENSORS = 7
-OPTIONS_SCHEMA = (
+# The schemas of released operators never change. So each has a twin, `<name>_extended`, with the later options too.
+FIRST_OPTIONS = 13
+_FIRST_SCHEMA = (
     "Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, Tensor? seed, Tensor? q_scale, Tensor? k_scale, "
     "Tensor? v_scale, float? scale, float? softcap, float dropout_p, bool deterministic, bool batch_invariant, "
     "str backend"
 )
+_LATER_SCHEMA = "Tensor? relative_bias, SymInt? relative_origin, bool fp8_probs, bool return_max_score"
+OPTION_TENSORS = ("bias", "alibi_slopes", "sinks", "seed", "q_scale", "k_scale", "v_scale", "relative_bias")
 
 
 class Options(NamedTuple):
-    """In the order of the operators' schemas, tensors first."""
+    """In the order of the operators' schemas."""
 
     bias: Tensor | None = None
     alibi_slopes: Tensor | None = None
@@ -34,12 +38,40 @@ class Options(NamedTuple):
     deterministic: bool = False
     batch_invariant: bool = False
     backend: str = "auto"
+    relative_bias: Tensor | None = None
+    relative_origin: int | None = None
+    fp8_probs: bool = False
+    return_max_score: bool = False
 
-    def to_core(self, mask: _C.Mask | _C.Plan | None, kv_lengths: Tensor | None = None) -> _C.Options:
-        fields: Any = self
-        views = [None if x is None else view(x) for x in (kv_lengths, *fields[:OPTION_TENSORS])]
-        arguments: Any = (mask, *views, *fields[OPTION_TENSORS:])
-        return _C.Options(*arguments)
+    def operands(self) -> tuple[Any, ...]:
+        """As an operator takes them: without the later ones, unless any is given."""
+        is_extended = self.relative_bias is not None or self.relative_origin is not None
+        return self if is_extended or self.fp8_probs or self.return_max_score else self[:FIRST_OPTIONS]
+
+    def to_core(self, q: Tensor, mask: _C.Mask | _C.Plan | None, kv_lengths: Tensor | None = None) -> _C.Options:
+        fields: Any = (kv_lengths, *self[:-1])
+        arguments: Any = [view(x) if isinstance(x, Tensor) else x for x in fields]
+        return _C.Options(mask, *arguments, allows_tf32(q))  # type: ignore[call-overload,no-any-return]
+
+
+def allows_tf32(q: Tensor) -> bool:
+    return q.dtype is torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def define_twins(
+    define: Callable[[str, int], Rule], name: str, arguments: str, results: str, more: str = "", later: str = ""
+) -> Rule:
+    """Defines an operator that ends in the options, and its twin, which may have `more` results and `later` arguments.
+
+    `define` takes a schema and its number of options. This gives a function that calls whichever fits its arguments.
+    """
+    first = define(f"{name}({arguments}, {_FIRST_SCHEMA}) -> {results}", FIRST_OPTIONS)
+    results = f"{results[:-1]}, {more})" if more else results
+    twin = define(
+        f"{name}_extended({arguments}, {_FIRST_SCHEMA}, {_LATER_SCHEMA}{later}) -> {results}", len(Options._fields)
+    )
+    count = arguments.count(",") + 1 + FIRST_OPTIONS
+    return lambda *given: (first if len(given) == count else twin)(*given)
 
 
 NO_OPTIONS = Options()
@@ -70,13 +102,17 @@ def make_options(
     dropout_seed: Any = None,
     deterministic: Any = False,
     batch_invariant: Any = False,
+    relative: tuple[Any, Any] = (None, None),
+    fp8_probs: Any = False,
+    return_max_score: Any = False,
 ) -> Options:
     """Checks the Python types. The core checks the rest."""
-    q_scale, k_scale, v_scale = scales
+    (q_scale, k_scale, v_scale), (relative_bias, relative_origin) = scales, relative
     if (
         bias is alibi_slopes is sinks is scale is softcap is backend is q_scale is k_scale is v_scale is None
+        and relative_bias is relative_origin is None
         and type(dropout_p) is float
-        and not (dropout_p or deterministic or batch_invariant)
+        and not (dropout_p or deterministic or batch_invariant or fp8_probs or return_max_score)
     ):
         return NO_OPTIONS
     if backend is not None and not isinstance(backend, str):
@@ -100,4 +136,8 @@ def make_options(
         bool(deterministic),
         bool(batch_invariant),
         "auto" if backend is None else backend,
+        optional_tensor("relative_bias", relative_bias),
+        None if relative_origin is None else integer("relative_origin", relative_origin),
+        bool(fp8_probs),
+        bool(return_max_score),
     )

@@ -12,7 +12,7 @@ from .._native import context, is_traced, tensor, view
 from .._operator import define_operator
 from .._plan import PLAN_SCHEMA, AnyMask, Plan, plan_arguments
 from .attention import autocast
-from .options import OPTIONS_SCHEMA, Options, make_options, with_scale_folded
+from .options import Options, define_twins, make_options, with_scale_folded
 
 
 def key_weights(
@@ -25,6 +25,8 @@ def key_weights(
     scale: float | Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    relative_origin: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     backend: str | None = None,
@@ -33,7 +35,20 @@ def key_weights(
 
     `lse`, the mask and the options are those of the `attention` call. The weights are never held in memory.
     """
-    return _key_weights(q, k, lse, mask, kv_lengths, scale, bias, alibi_slopes, softcap, sinks, backend)
+    return _key_weights(
+        q,
+        k,
+        lse,
+        mask,
+        kv_lengths,
+        scale,
+        bias,
+        alibi_slopes,
+        softcap,
+        sinks,
+        backend,
+        (relative_bias, relative_origin),
+    )
 
 
 def index_weights(
@@ -46,6 +61,8 @@ def index_weights(
     scale: float | Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    relative_origin: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     backend: str | None = None,
@@ -56,7 +73,20 @@ def index_weights(
     predict, and has no gradient. An ignored entry gets 0, and so do all but the first of several equal entries. `lse`,
     the mask and the options are those of the `attention` call.
     """
-    return _index_weights(q, k, lse, mask, kv_lengths, scale, bias, alibi_slopes, softcap, sinks, backend)
+    return _index_weights(
+        q,
+        k,
+        lse,
+        mask,
+        kv_lengths,
+        scale,
+        bias,
+        alibi_slopes,
+        softcap,
+        sinks,
+        backend,
+        (relative_bias, relative_origin),
+    )
 
 
 def _define(name: str, shape_of: Callable[..., Sequence[int]]) -> Callable[..., Tensor]:
@@ -69,22 +99,22 @@ def _define(name: str, shape_of: Callable[..., Sequence[int]]) -> Callable[..., 
         q: Tensor, k: Tensor, lse: Tensor, storage: Tensor, expression: str, integers: Sequence[int], *rest: Any
     ) -> Tensor:
         sums = empty(q, k, lse, storage, expression, integers)
-        options = Options(*rest).to_core(Plan(storage, expression, tuple(integers))._to_core())
+        options = Options(*rest).to_core(q, Plan(storage, expression, tuple(integers))._to_core())
         getattr(_C, name)(view(q), view(k), view(lse), view(sums), options, context(q))
         return sums
 
-    schema = f"{name}(Tensor q, Tensor k, Tensor lse, {PLAN_SCHEMA}, {OPTIONS_SCHEMA}) -> Tensor"
-    operator = define_operator(schema, run, empty)
+    arguments = f"Tensor q, Tensor k, Tensor lse, {PLAN_SCHEMA}"
+    operator = define_twins(lambda schema, _: define_operator(schema, run, empty), name, arguments, "Tensor")
 
     def call(q: Tensor, k: Tensor, lse: Tensor, mask: AnyMask, kv_lengths: Any, scale: Any, *rest: Any) -> Tensor:
-        bias, alibi_slopes, softcap, sinks, backend = rest
+        bias, alibi_slopes, softcap, sinks, backend, relative = rest
         q, k, lse = autocast(tensor("q", q).detach()), autocast(tensor("k", k).detach()), tensor("lse", lse).detach()
         if isinstance(scale, Tensor):
             q, scale = with_scale_folded(q, scale.detach())
-        options = make_options(q, bias, alibi_slopes, sinks, scale, softcap, backend)
+        options = make_options(q, bias, alibi_slopes, sinks, scale, softcap, backend, relative=relative)
         with torch.no_grad():
             sums: Tensor = (operator if is_traced(q) else run)(
-                q, k, lse, *plan_arguments(mask, q, k, kv_lengths), *options
+                q, k, lse, *plan_arguments(mask, q, k, kv_lengths), *options.operands()
             )
         return sums
 

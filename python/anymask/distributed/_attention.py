@@ -88,7 +88,7 @@ class _Call(NamedTuple):
         if options.seed is not None:  # ranks often share a generator's seed, and a stage counts its keys from 0
             options = options._replace(seed=options.seed + (number * self.shard._ranks + self.shard.rank))
         mask = keys.plan if self.chosen is None else keys.mask & self._lists(self.chosen, keys)
-        return q, k, v, *plan_arguments(mask, q, k, None), *options
+        return q, k, v, *plan_arguments(mask, q, k, None), *options.operands()
 
     def _lists(self, chosen: Tensor, keys: Keys) -> Any:
         """The entries that lie among these keys, by their places there."""

@@ -13,6 +13,7 @@ from .._ops.attention import attention
 from .._plan import Plan
 from ._batching import attend_to_batch, is_batched_step
 from ._layer_mask import LayerMask
+from ._relative import as_options
 from ._stand_ins import ModelMask, PlannedMask
 from ._weights import attend_with_weights
 
@@ -37,7 +38,8 @@ def attend(
     **rest: Any,
 ) -> tuple[Tensor, Tensor | None]:
     _refuse(rest, ("head_mask",), "; use attn_implementation='eager'")
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "bias": position_bias}
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    options |= as_options(module, query, position_bias)
     training: dict[str, Any] = {"dropout_p": float(dropout), "deterministic": bool(deterministic)}
     if is_batched_step(rest):
         lists = {"indices": attention_mask} if isinstance(attention_mask, Mask) else {}  # see _patches._keep_lists
@@ -47,7 +49,8 @@ def attend(
     given = attention_mask.behind if isinstance(attention_mask, PlannedMask) else attention_mask
     if isinstance(shard := given.planned if isinstance(given, ModelMask) else given, distributed.Shard):
         refused = (*_ONLY_ON_WHOLE_SEQUENCES, "cu_seq_lens_q", "position_bias")
-        _refuse(rest | {"position_bias": options.pop("bias")}, refused, " on a shard")
+        _refuse(rest | {"position_bias": position_bias}, refused, " on a shard")
+        del options["bias"]
         return _as_tokens(distributed.attention(query, key, value, shard, **options, **training)), None
 
     visible = LayerMask.of(module, query, key, given, rest | {"is_causal": is_causal, "sliding_window": sliding_window})

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from .. import masks
 from .._ops.attention import attention
-from .._ops.serving import append_to_cache, paged_attention
+from .._ops.paged_cache import append_to_cache
+from .._ops.serving import paged_attention
 from .._plan import plan
 from ._once_per_pass import once_per_pass
 

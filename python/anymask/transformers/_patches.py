@@ -24,6 +24,7 @@ from ..distributed import Shard
 from ..masks import from_block_mask, indices
 from ._chosen import TOKEN_COUNTS
 from ._model_mask import adopt_mask
+from ._relative import has_relative_bias, one_row, without_zeros
 from ._translate import FACTORIES
 
 Function = Callable[..., Any]
@@ -90,6 +91,35 @@ def _keep_lists(original: Function) -> Function:
     return build
 
 
+# Relative biases.
+
+
+@functools.cache
+def _shorten_bias(kind: type) -> None:
+    if has_relative_bias(kind) and "ALL_ATTENTION_FUNCTIONS" in _names_in(kind):
+        _wrap(kind, "compute_bias", _make_one_row)
+        _wrap(kind, "forward", _make_no_zeros)
+
+
+def _make_one_row(original: Function) -> Function:
+    def compute_bias(
+        layer: Any, query_length: int, key_length: int, device: Any = None, past_seen_tokens: Any = 0
+    ) -> Any:
+        arguments = layer, query_length, key_length, device, past_seen_tokens
+        return one_row(original, *arguments) if _uses_anymask(layer.config) else original(*arguments)
+
+    return compute_bias
+
+
+def _make_no_zeros(original: Function) -> Function:
+    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if layer.has_relative_attention_bias or not _uses_anymask(layer.config):
+            return original(layer, *args, **kwargs)
+        return without_zeros(original, layer, *args, **kwargs)
+
+    return forward
+
+
 # Models.
 
 
@@ -135,6 +165,7 @@ def _prepare_layers(model: Any) -> None:
             _add_hook(module, _drop_packing)
         if hasattr(getattr(module, "indexer", None), "block_size"):
             _add_hook(module, _pass_token_counts)
+        _shorten_bias(type(module))
     _warn_of_other_attention(model)
 
 

@@ -102,8 +102,12 @@ struct AsyncTensor {
 #pragma unroll
     for (int down = 0; down < kRows; down += kThreads / kChunks) {
       const Source from = source_of(row, down, byte);
-      const uint32_t to = ptx::shared_address(&tile) + (first + down / 8 * 8) * kWidth +
-                          ptx::swizzled((row + down % 8) * kWidth + byte, Tile::kSwizzle);
+      uint32_t to = ptx::shared_address(&tile);
+      if constexpr (requires { Tile::kPitch; }) {
+        to += (first + down + row) * Tile::kPitch + byte;
+      } else {
+        to += (first + down / 8 * 8) * kWidth + ptx::swizzled((row + down % 8) * kWidth + byte, Tile::kSwizzle);
+      }
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab)
         ptx::cp_async(to + slab * Tile::kSlabBytes, from.chunk + slab * kWidth,

@@ -49,16 +49,16 @@ int row_ranges_for_cache(Device device, const AttentionParams& attn, int dim) {
 
 template <class Element, DqOrder kOrder>
 __global__ void convert_dq(const __grid_constant__ AttentionParams attn,
-                           const __grid_constant__ BackwardSchedule schedule) {
-  const int quarter = threadIdx.x / kWarp;
-  DqConverter<Element, kOrder>(attn, schedule, DqTile::at(attn, schedule, blockIdx.x), quarter)
-      .template convert_quarter<2>();
+                           const __grid_constant__ BackwardSchedule schedule, int general_dim) {
+  const int quarter = threadIdx.x / kWarp, dim = *schedule.any_huge != 0 ? general_dim : schedule.dim;
+  DqConverter<Element, kOrder> converter(attn, schedule, dim, DqTile::at(attn, schedule, blockIdx.x), quarter);
+  dim % 64 == 0 ? converter.template convert_quarter<2>() : converter.template convert_quarter<1>();
 }
 
-}  // namespace
-
-BackwardSchedule schedule_backward(Executor& executor, const Target& target, const BackwardProblem& problem,
-                                   int kv_mask_tiles, int dim, int ctas, bool fuses_dq) {
+/// A schedule without its memory, and how many KV tiles have splits that add up their dK and dV.
+std::pair<BackwardSchedule, int64_t> share_out(const Executor& executor, const BackwardProblem& problem,
+                                               BackwardTiling tiling, int ctas, bool fuses_dq) {
+  const auto [kv_mask_tiles, dim] = tiling;
   const AttentionParams& attn = problem.attn;
   const planning::Shape& shape = attn.shape;
   const planning::PlanView& plan = attn.plan;
@@ -88,31 +88,48 @@ BackwardSchedule schedule_backward(Executor& executor, const Target& target, con
       RasterOrder(shape.batch, shape.kv_heads, work_tiles * per_tile * schedule.head_splits * schedule.row_splits,
                   set_size, ctas * schedule.head_splits);
 
-  const int64_t rows = attn.q_tile_count();
   const bool may_split = schedule.head_splits * schedule.row_splits > 1 || work_tiles > tile_index.tiles;
   if (fuses_dq && !may_split && all_tiles_are_long(attn))
     schedule.halved_tiles = std::min(ctas / 2, schedule.order.work_count());
   schedule.work_count = schedule.order.work_count() + schedule.halved_tiles;
-  const int64_t joined = may_split ? kv_tiles : schedule.halved_tiles;
-  const int64_t floats = rows * kMaskTile * dim, heads = int64_t{shape.batch} * shape.heads;
-  const int64_t dq_semaphores = schedule.deterministic ? rows : 0, dkv_semaphores = joined * kMaxKeyWarps;
-  const int64_t fused = fuses_dq ? 3 + heads + ctas : 0;
-  const int64_t counters = 2 + dq_semaphores + dkv_semaphores + fused;
-  schedule.dq_accumulator = executor.scratch<float>(floats + counters);
-  int* next = reinterpret_cast<int*>(schedule.dq_accumulator + floats);
-  preprocess_backward(executor, attn, problem.preprocess, {next, static_cast<size_t>(counters)});
-  if (!fuses_dq) executor.zero(schedule.dq_accumulator, floats * sizeof(float));
-  const auto take = [&](int64_t count) { return std::exchange(next, next + count); };
-  schedule.next_work = take(1), schedule.any_huge = take(1);
-  schedule.dq_semaphores = take(dq_semaphores), schedule.dkv_semaphores = take(dkv_semaphores);
-  if (fuses_dq) schedule.fused = {take(1), take(1), take(heads), take(ctas), take(1)};
-  schedule.dkv_accumulator = executor.scratch<float>(joined * kv_mask_tiles * kMaskTile * 2 * dim);
-  run(executor, target,
-      RenormaliseProblem{attn, problem.q, problem.k, problem.preprocess.statistics, schedule.any_huge});
-  return schedule;
+  return {schedule, may_split ? kv_tiles : schedule.halved_tiles};
 }
 
-void postprocess_dq(const Executor& executor, const BackwardProblem& problem, const BackwardSchedule& schedule,
+}  // namespace
+
+BackwardSchedules schedule_backward(Executor& executor, const Target& target, const BackwardProblem& problem,
+                                    BackwardTiling own, BackwardTiling general, int ctas, bool fuses_dq) {
+  const AttentionParams& attn = problem.attn;
+  const auto [own_schedule, own_split] = share_out(executor, problem, own, ctas, fuses_dq);
+  const auto [general_schedule, general_split] = share_out(executor, problem, general, ctas, fuses_dq);
+  const int64_t rows = attn.q_tile_count(), heads = int64_t{attn.shape.batch} * attn.shape.heads;
+  const int64_t floats = rows * kMaskTile * std::max(own.dim, general.dim);
+  const int64_t dq_semaphores = problem.deterministic ? rows : 0,
+                dkv_semaphores = std::max(own_split, general_split) * kMaxKeyWarps;
+  const int64_t counters = 2 + dq_semaphores + dkv_semaphores + (fuses_dq ? 3 + heads + ctas : 0);
+  float* const dq_accumulator = executor.scratch<float>(floats + counters);
+  int* const first_counter = reinterpret_cast<int*>(dq_accumulator + floats);
+  preprocess_backward(executor, attn, problem.preprocess, {first_counter, static_cast<size_t>(counters)});
+  if (!fuses_dq) executor.zero(dq_accumulator, floats * sizeof(float));
+  float* const dkv_accumulator = executor.scratch<float>(
+      2 * kMaskTile *
+      std::max(own_split * own.kv_mask_tiles * own.dim, general_split * general.kv_mask_tiles * general.dim));
+
+  BackwardSchedules both{own_schedule, general_schedule};
+  for (BackwardSchedule* schedule : {&both.own, &both.general}) {
+    int* next = first_counter;
+    const auto take = [&](int64_t count) { return std::exchange(next, next + count); };
+    schedule->dq_accumulator = dq_accumulator, schedule->dkv_accumulator = dkv_accumulator;
+    schedule->next_work = take(1), schedule->any_huge = take(1);
+    schedule->dq_semaphores = take(dq_semaphores), schedule->dkv_semaphores = take(dkv_semaphores);
+    if (fuses_dq) schedule->fused = {take(1), take(1), take(heads), take(ctas), take(1)};
+  }
+  run(executor, target,
+      RenormaliseProblem{attn, problem.q, problem.k, problem.preprocess.statistics, both.own.any_huge});
+  return both;
+}
+
+void postprocess_dq(const Executor& executor, const BackwardProblem& problem, const BackwardSchedules& schedules,
                     DqOrder order) {
   const AttentionParams& attn = problem.attn;
   const auto for_type = [&]<class Element>(Element) {
@@ -120,7 +137,8 @@ void postprocess_dq(const Executor& executor, const BackwardProblem& problem, co
                                       : convert_dq<Element, DqOrder::kByFloats>;
   };
   const auto kernel = problem.dq.dtype == DType::kBFloat16 ? for_type(BFloat16{}) : for_type(Float16{});
-  kernel<<<attn.shape.batch * attn.shape.heads * attn.plan.rows, 4 * kWarp, 0, executor.stream()>>>(attn, schedule);
+  kernel<<<attn.shape.batch * attn.shape.heads * attn.plan.rows, 4 * kWarp, 0, executor.stream()>>>(
+      attn, schedules.own, schedules.general.dim);
   check(cudaGetLastError(), "launching a kernel");
 }
 

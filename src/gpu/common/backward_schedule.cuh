@@ -58,8 +58,8 @@ struct KvWorkTile {
   }
 };
 
-/// Only the device knows whether an LSE is huge, and only a kernel with a score modifier can then run. So a call that
-/// has no score modifier launches both kinds, and one of them ends at once.
+/// Only the device knows whether an LSE is huge, and only a kernel for kRuntime can then run. So any other call
+/// launches both kinds, and one of them ends at once.
 enum class RunsIf { kAlways, kNoneHuge, kAnyHuge };
 
 ANYMASK_DEVICE bool is_wanted(RunsIf condition, const BackwardSchedule& schedule) {
@@ -69,8 +69,8 @@ ANYMASK_DEVICE bool is_wanted(RunsIf condition, const BackwardSchedule& schedule
 /// Calls `launch(variant, condition)` for each kernel of a call.
 template <class Variant, class WithScoreMod = typename Variant::WithRuntimeScoreMod, class Launch>
 void launch_backward(Launch launch) {
-  launch(Variant{}, Variant::Mod::kIsIdentity ? RunsIf::kNoneHuge : RunsIf::kAlways);
-  if constexpr (Variant::Mod::kIsIdentity) launch(WithScoreMod{}, RunsIf::kAnyHuge);
+  launch(Variant{}, Variant::Mod::kIsRuntime ? RunsIf::kAlways : RunsIf::kNoneHuge);
+  if constexpr (!Variant::Mod::kIsRuntime) launch(WithScoreMod{}, RunsIf::kAnyHuge);
 }
 
 /// Admits CTAs one at a time. Positions follow the order in which work is claimed, so whoever is waited for is running.
@@ -111,20 +111,21 @@ ANYMASK_DEVICE bool combine_splits(const BackwardSchedule& schedule, const KvWor
   const bool first = own.split == 0, last = own.split == own.splits - 1;
   float4* sums =
       reinterpret_cast<float4*>(schedule.dkv_accumulator) + place * (kKeyCount + kValueCount) * 8 + ptx::lane();
-  const auto join = [&]<int kCount>(float(&values)[kCount], float4* at) {
+  const auto add = []<int kCount>(float(&values)[kCount], const float4* at) {
 #pragma unroll
     for (int n = 0; n < kCount; n += 4) {
-      const float4 sum = first ? float4{} : __ldcg(at + n * 8);
+      const float4 sum = __ldcg(at + n * 8);
       values[n] += sum.x, values[n + 1] += sum.y, values[n + 2] += sum.z, values[n + 3] += sum.w;
       if (n % 16 == 12) __syncwarp();  // or all the loads would be hoisted, and spill
     }
-    if (last) return;
+  };
+  const auto store = []<int kCount>(const float(&values)[kCount], float4* at) {
 #pragma unroll
     for (int n = 0; n < kCount; n += 4) __stcg(at + n * 8, {values[n], values[n + 1], values[n + 2], values[n + 3]});
   };
   semaphore.wait_for(own.split);
-  join(dk, sums);
-  join(dv, sums + kKeyCount * 8);
+  if (!first) add(dk, sums), add(dv, sums + kKeyCount * 8);
+  if (!last) store(dk, sums), store(dv, sums + kKeyCount * 8);
   semaphore.pass_on(own.split);
   return last;
 }

@@ -66,16 +66,26 @@ struct BackwardSchedule {
 /// The most warps that hold one CTA's dK and dV.
 inline constexpr int kMaxKeyWarps = 8;
 
+/// The mask tiles of keys that a kernel's CTA owns, and the columns of its accumulators.
+struct BackwardTiling {
+  int kv_mask_tiles, dim;
+};
+
+/// For a call's kernel, and for the one that runs instead if an LSE is huge. They share their memory.
+struct BackwardSchedules {
+  BackwardSchedule own, general;
+};
+
 /// It also makes the rows' statistics; and zeroes the dQ accumulator, unless the kernel `fuses_dq`.
-BackwardSchedule schedule_backward(Executor& executor, const Target& target, const BackwardProblem& problem,
-                                   int kv_mask_tiles, int dim, int ctas, bool fuses_dq = false);
+BackwardSchedules schedule_backward(Executor& executor, const Target& target, const BackwardProblem& problem,
+                                    BackwardTiling own, BackwardTiling general, int ctas, bool fuses_dq = false);
 
 /// Each warp's add must cover consecutive addresses. sm90 adds four floats at once, so its accumulator's last axes are
 /// [lane, 4]; other GPUs add one, so theirs are [4, lane].
 enum class DqOrder { kByFours, kByFloats };
 
 /// Scales the accumulator and converts it into dQ, for a kernel that does not do so itself.
-void postprocess_dq(const Executor& executor, const BackwardProblem& problem, const BackwardSchedule& schedule,
+void postprocess_dq(const Executor& executor, const BackwardProblem& problem, const BackwardSchedules& schedules,
                     DqOrder order);
 
 }  // namespace anymask::gpu

@@ -50,7 +50,7 @@ struct DecodeArgs {
   static DecodeArgs make(Executor& executor, const Problem& problem, int tile_rows, int ctas, int splits_per_cta = 1) {
     StreamK schedule = StreamK::make(problem, tile_rows, ctas, splits_per_cta);
     const Outputs outputs = Outputs::make(executor, problem, schedule);
-    const bool has_score_mod = problem.call.attn.score_mod() != ScoreModKind::kIdentity;
+    const bool has_score_mod = problem.call.attn.has_score_mod();
     return {schedule,    outputs, problem.q, {problem.k, problem.v}, has_score_mod, problem.contiguous_keys(),
             problem.call};
   }
@@ -76,7 +76,8 @@ struct DecodeArgs {
   /// Starts an entry of the page table on its way to L1, if there is one.
   ANYMASK_DEVICE void prefetch_page(int batch, int entry) const {
     const View& table = call.page_table.table;
-    if (!table || entry > (call.attn.shape.kv_len - 1) / call.page_table.size) return;
+    if (!table || call.page_table.starts != nullptr || entry > (call.attn.shape.kv_len - 1) / call.page_table.size)
+      return;
     ptx::prefetch(table.as<std::byte>() + table.offset(batch, entry) * (table.dtype == DType::kInt32 ? 4 : 8));
   }
 

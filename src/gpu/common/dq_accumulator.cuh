@@ -48,13 +48,13 @@ struct DqTile {
 template <class Element, DqOrder kOrder>
 class DqConverter {
  public:
-  ANYMASK_DEVICE DqConverter(const AttentionParams& attn, const BackwardSchedule& schedule, const DqTile& tile,
+  ANYMASK_DEVICE DqConverter(const AttentionParams& attn, const BackwardSchedule& schedule, int dim, const DqTile& tile,
                              int first_quarter)
-      : attn_(attn), schedule_(schedule) {
+      : attn_(attn), schedule_(schedule), dim_(dim) {
     const int pair = ptx::lane() % 8, group = ptx::lane() / 8;
     const int query = tile.row * kMaskTile + 16 * first_quarter + pair;
-    const int place = (first_quarter * (schedule.dim / 8) + group) * 32 + (kByFours ? 4 * pair : pair);
-    from_ = dq_accumulator(schedule, schedule.dim, tile.index) + place;
+    const int place = (first_quarter * (dim / 8) + group) * 32 + (kByFours ? 4 * pair : pair);
+    from_ = dq_accumulator(schedule, dim, tile.index) + place;
     to_ = schedule.dq.as<Element>() + schedule.dq.offset(tile.batch, tile.head, attn.plan.permutation.token(query)) +
           8 * group;
     rows_left_ = attn.shape.q_len - query;
@@ -65,7 +65,7 @@ class DqConverter {
   template <int kAtOnce>
   ANYMASK_DEVICE void convert_quarter() {
 #pragma unroll 1
-    for (int column = 0; column < schedule_.dim; column += 32 * kAtOnce) {
+    for (int column = 0; column < dim_; column += 32 * kAtOnce) {
       float read[kAtOnce][4][4];
 #pragma unroll
       for (int n = 0; n < 4 * kAtOnce; ++n) {
@@ -99,6 +99,7 @@ class DqConverter {
 
   const AttentionParams& attn_;
   const BackwardSchedule& schedule_;
+  int dim_;
   const float4* from_;
   Element* to_;
   int rows_left_;

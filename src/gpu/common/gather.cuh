@@ -2,6 +2,8 @@
 // 16 rows of the Q tile, from some `first_row` on.
 #pragma once
 
+#include <concepts>
+
 #include "attention/gather_problem.h"
 #include "gpu/common/decode.cuh"
 
@@ -68,8 +70,30 @@ struct RowValues {
   }
 };
 
-/// Scales a warp's rows, and stores them from `first_column` on. Packed rows are no box that TMA could store. So the
-/// four lanes of a row trade their pairs until each has 16 contiguous bytes.
+/// Scales one of a thread's rows, and stores it as far as `columns` from its first.
+template <int kCount>
+ANYMASK_DEVICE void store_floats(float* to, int columns, const float (&values)[kCount], int half, float factor) {
+#pragma unroll
+  for (int n = 2 * half; n < kCount; n += 4)
+    ptx::store_if(reinterpret_cast<float2*>(to + n / 4 * 8), n / 4 * 8 < columns,
+                  {values[n] * factor, values[n + 1] * factor});
+}
+
+/// Scales a warp's rows, and stores them from `first_column` on.
+template <std::same_as<float> Element, int kCount>
+ANYMASK_DEVICE void store_rows(const Args& args, const gpu::AsyncTensor& to, const WorkTile& work, int first_row,
+                               int first_column, const float (&values)[kCount], const float (&factor)[2]) {
+  const int column = first_column + fragment_column(ptx::lane(), 0);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int index = first_row + fragment_row(ptx::lane(), 2 * half);
+    store_floats(reinterpret_cast<float*>(args.row(to, work, index, true)) + column,
+                 index < work.rows.end ? to.row_bytes / 4 - column : 0, values, half, factor[half]);
+  }
+}
+
+/// Packed rows are no box that TMA could store. So in 16 bits, the four lanes of a row trade their pairs until each has
+/// 16 contiguous bytes.
 template <class Element, int kCount>
 ANYMASK_DEVICE void store_rows(const Args& args, const gpu::AsyncTensor& to, const WorkTile& work, int first_row,
                                int first_column, const float (&values)[kCount], const float (&factor)[2]) {
@@ -125,10 +149,7 @@ struct ForwardArgs : Args {
       const int index = first_row + fragment_row(ptx::lane(), 2 * half);
       const int columns = index < work.rows.end ? results.dim - column : 0;
       float* to = results.values + results.place(call, call.pair(work, index), work.split) * results.dim + column;
-#pragma unroll
-      for (int n = 2 * half; n < kCount; n += 4)
-        ptx::store_if(reinterpret_cast<float2*>(to + n / 4 * 8), n / 4 * 8 < columns,
-                      {values[n] * factor[half], values[n + 1] * factor[half]});
+      store_floats(to, columns, values, half, factor[half]);
     }
   }
 };
@@ -178,7 +199,7 @@ struct BackwardArgs : Args {
   gpu::AsyncTensor d_out, dq;
   const RowStatistics* statistics;
   GradientSums sums;
-  View d_bias;
+  BiasGradients d_biases;
 
   BackwardArgs(const BackwardProblem& problem, int rows)
       : Args(problem, rows),
@@ -186,7 +207,7 @@ struct BackwardArgs : Args {
         dq(problem.dq),
         statistics(problem.statistics),
         sums(problem.sums),
-        d_bias(problem.d_bias) {}
+        d_biases(problem.d_biases) {}
 
   /// `add_to_sums` for dK or dV, in any mode.
   template <GradientSums::Order kOrderOfFloats, int kCount>

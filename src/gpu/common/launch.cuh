@@ -13,6 +13,13 @@ constexpr int ctas_that_fit(int gpu_bytes, int bytes) {
   return (gpu_bytes + kReserved) / (bytes + kReserved);
 }
 
+/// A kernel whose warps all do the same. `Kernel` has the types Params and Shared, kThreads, and the function run.
+template <class Kernel>
+__global__ __launch_bounds__(Kernel::kThreads) void run_cta(const __grid_constant__ typename Kernel::Params params) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  Kernel{params, *reinterpret_cast<typename Kernel::Shared*>(memory)}.run();
+}
+
 /// A kernel that starts early may run beside the one before it, until it calls ptx::griddep_wait.
 enum class Start { kInOrder, kEarly };
 
@@ -22,8 +29,10 @@ void launch(const Executor& executor, int ctas, int threads, int shared_bytes, c
             Start start = Start::kInOrder) {
   static thread_local std::optional<uint64_t> reserved_in;
   if (shared_bytes > 0 && reserved_in != executor.context_id()) {
+    cudaFuncAttributes own;
+    check(cudaFuncGetAttributes(&own, kKernel), "loading a kernel");
     check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               properties(executor.device()).shared_bytes),
+                               properties(executor.device()).shared_bytes - static_cast<int>(own.sharedSizeBytes)),
           "reserving shared memory");
     reserved_in = executor.context_id();
   }

@@ -36,11 +36,14 @@ class ListAdder {
   }
 
   ANYMASK_DEVICE void add(int step, const tile::Accumulator<kMaskTile>& p) const {
+    if (!by_tiles_ && has_one_list_) {
+      const float2 sums = column_sums(p);
+      return add_pair(sums_[0] + step * kMaskTile + 2 * ptx::lane(), true, sums.x, sums.y);
+    }
     float rows[2][16];
 #pragma unroll
     for (int n = 0; n < 32; ++n) rows[half_of(n)][n / 4 * 2 + n % 2] = p[n];
     if (by_tiles_) return add_to_tile(step, rows);
-    if (has_one_list_) return add_to_one_list(step, rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       join(rows[half], half);
@@ -48,6 +51,16 @@ class ListAdder {
 #pragma unroll
       for (int n = 0; n < 16; n += 2) add_pair(to + 4 * n, leads_[half], rows[half][n], rows[half][n + 1]);
     }
+  }
+
+  /// Over the warp's rows, of columns 2 * lane and the next. In each round, lanes give half of their columns to those
+  /// of other rows.
+  ANYMASK_DEVICE static float2 column_sums(const tile::Accumulator<kMaskTile>& p) {
+    float own[16];
+#pragma unroll
+    for (int n = 0; n < 16; ++n) own[n] = p[n / 2 * 4 + n % 2] + p[n / 2 * 4 + 2 + n % 2];
+    halve<8>(own), halve<4>(own), halve<2>(own);
+    return {own[0], own[1]};
   }
 
  private:
@@ -73,15 +86,6 @@ class ListAdder {
       ptx::red_add_if(sums_[half] + step, leads_[half] && ptx::lane() % 4 == 0 && totals[half][0] != 0,
                       totals[half][0]);
     }
-  }
-
-  /// In each round, lanes give half of their columns to those of other rows, which leaves each with one pair.
-  ANYMASK_DEVICE void add_to_one_list(int step, float (&rows)[2][16]) const {
-    float* own = rows[0];
-#pragma unroll
-    for (int n = 0; n < 16; ++n) own[n] += rows[1][n];
-    halve<8>(own), halve<4>(own), halve<2>(own);
-    add_pair(sums_[0] + step * kMaskTile + 2 * ptx::lane(), true, own[0], own[1]);
   }
 
   template <int kKept>

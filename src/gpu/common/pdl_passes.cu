@@ -1,6 +1,7 @@
 #include "gpu/common/pdl_passes.h"
 
 #include "gpu/common/launch.cuh"
+#include "gpu/common/transposed_values.h"
 #include "gpu/ptx/basics.cuh"
 
 namespace anymask::gpu {
@@ -41,6 +42,37 @@ struct DequantiseRows {
   }
 };
 
+/// A warp takes 32 columns of a mask tile, and a thread four of them for 16 keys.
+struct TransposeValues {
+  using Workers = Team<kWarp>;
+  AttentionParams attn;
+  View from;
+  std::byte* to;
+  int dim, stored_dim;
+
+  ANYMASK_DEVICE void operator()(int64_t index) const {
+    const Index4 at(index, attn.shape.kv_heads, attn.plan.columns + 1, dim / 32);
+    const auto batch = static_cast<int>(at.a), head = static_cast<int>(at.b), tile = static_cast<int>(at.c);
+    const int column = static_cast<int>(at.d) * 32 + Workers::rank() / 4 * 4, first_key = Workers::rank() % 4 * 16;
+    const Range valid = attn.plan.valid_ranges(attn.plan.bands.of(batch), batch).keys;
+    uint32_t rows[16];
+#pragma unroll
+    for (int n = 0; n < 16; ++n) {
+      const int key = tile * kMaskTile + first_key + n;
+      const Float8* own = from.as<Float8>() + from.offset(batch, head, attn.plan.permutation.token(key)) + column;
+      rows[n] = ptx::load_if(reinterpret_cast<const uint32_t*>(own), valid.contains(key) && column < stored_dim, 0U);
+    }
+    std::byte* slab = to + transposed_slab(attn, batch, head, tile) * dim * kMaskTile;
+#pragma unroll
+    for (int byte = 0; byte < 4; ++byte) {
+      const auto two = [&](int key) { return __byte_perm(rows[key], rows[key + 1], 0x40 + 0x11 * byte); };
+      const auto four = [&](int key) { return __byte_perm(two(key), two(key + 8), 0x5410); };
+      *reinterpret_cast<uint4*>(slab + TransposedValues<8, kMaskTile>::offset(column + byte, first_key)) = {
+          four(0), four(2), four(4), four(6)};
+    }
+  }
+};
+
 template <class Pass>
 struct Counted {
   int64_t count;
@@ -69,6 +101,13 @@ Tensor dequantise(Executor& executor, const Tensor& tensor, const View& descales
               DequantiseRows{View(wide), View(tensor), descales, static_cast<int>(shape[1]), group,
                              static_cast<int>(shape[2]), static_cast<int>(shape[3] / 8)});
   return wide;
+}
+
+const std::byte* transpose_values(Executor& executor, const AttentionParams& attn, const Tensor& v, int dim) {
+  const int64_t slabs = transposed_slab(attn, attn.shape.batch, 0, 0);
+  auto* to = executor.scratch<std::byte>(slabs * dim * kMaskTile);
+  launch_pass(executor, slabs * (dim / 32), TransposeValues{attn, View(v), to, dim, static_cast<int>(v.shape[3])});
+  return to;
 }
 
 void combine_splits_early(const Executor& executor, const decode::DecodeParams& call, const decode::StreamK& schedule,

@@ -50,14 +50,31 @@ ANYMASK_DEVICE void recompute_p(uint32_t (&p)[kCount / 2], float (&scores)[kCoun
   for (int n = 0; n < kCount; n += 2) p[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
 }
 
-/// `p(n)` gives P for accumulators n and n + 1.
+/// The same for S = tanh(...), which becomes P times the derivative of that. A hidden pair's comes out as 0.
+template <class Element, int kCount>
+ANYMASK_DEVICE void recompute_capped_p(uint32_t (&p)[kCount / 2], float (&scores)[kCount], float softcap,
+                                       const QueryStatistic<kCount>& lse) {
+#pragma unroll
+  for (int n = 0; n < kCount; n += 2) {
+    float pair[2];
+#pragma unroll
+    for (int own = n; own < n + 2; ++own) {
+      pair[own - n] = ptx::exp2(scores[own] * (softcap * kLog2E) - lse[own]);
+      scores[own] = pair[own - n] * __saturatef(1 - scores[own] * scores[own]);
+    }
+    p[n / 2] = ptx::pack<Element>(pair[0], pair[1]);
+  }
+}
+
+/// dP becomes dS, both in place and rounded into `ds`. `p(n)` gives P for accumulators n and n + 1.
 template <class Element, int kCount, class PairOfP>
-ANYMASK_DEVICE void compute_ds(uint32_t (&ds)[kCount / 2], PairOfP p, const float (&dp)[kCount],
-                               const QueryStatistic<kCount>& delta) {
+ANYMASK_DEVICE void compute_ds(uint32_t (&ds)[kCount / 2], PairOfP p, float (&dp)[kCount],
+                               const QueryStatistic<kCount>& delta, float gain = 1) {
 #pragma unroll
   for (int n = 0; n < kCount; n += 2) {
     const float2 weight = p(n);
-    ds[n / 2] = ptx::pack<Element>(weight.x * (dp[n] - delta[n]), weight.y * (dp[n + 1] - delta[n + 1]));
+    dp[n] = weight.x * (dp[n] * gain - delta[n]), dp[n + 1] = weight.y * (dp[n + 1] * gain - delta[n + 1]);
+    ds[n / 2] = ptx::pack<Element>(dp[n], dp[n + 1]);
   }
 }
 
@@ -66,8 +83,8 @@ template <class Element, class Mod, int kCount>
 ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_t (&ds)[kCount / 2],
                                               const float (&qk)[kCount], const float (&dp)[kCount],
                                               const TileFragment<Major::kKey>& fragment, uint32_t visible,
-                                              uint32_t kept, const RowStatistics& rows, int first, const View& d_bias,
-                                              bool adds_to_bias = true) {
+                                              uint32_t kept, const RowStatistics& rows, int first,
+                                              const BiasGradients& d_biases, bool adds_to_biases = true) {
   constexpr int kAtOnce = 8;
   const int own_first = first_query(first);
   const float gain = fragment.attn.dropout.gain;
@@ -86,14 +103,8 @@ ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_
       d_score[n] = own * (dp[base + n] * survives - rows.delta[query]);
       weight[n] = own * survives;
     }
-    if (d_bias && adds_to_bias) {
-#pragma unroll
-      for (int n = 0; n < kAtOnce; ++n) {
-        if ((visible >> (base + n) & 1) == 0) continue;
-        const Pair pair = fragment.pair(first, base + n);
-        atomicAdd(d_bias.as<float>() + d_bias.offset(pair.entry, pair.head, pair.query, pair.key), d_score[n]);
-      }
-    }
+    if (ANYMASK_RARELY(d_biases && adds_to_biases))
+      add_to_biases(d_biases, d_score, visible >> base, [&](int n) { return fragment.pair(first + base, n); });
 #pragma unroll
     for (int n = 0; n < kAtOnce; n += 2) {
       p[(base + n) / 2] = ptx::pack<Element>(weight[n], weight[n + 1]);

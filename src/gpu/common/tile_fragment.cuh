@@ -24,11 +24,11 @@ struct FragmentScores {
     for (int n = 0; n < kCount; ++n) values[n] = change(values[n], derivatives[n]);
   }
 
-  template <class Change>
-  ANYMASK_DEVICE void update_with(const View& tensor, Change change) const {
-    if (tensor.dtype == DType::kFloat32) return update_with<float>(tensor, change);
-    const bool is_bfloat16 = tensor.dtype == DType::kBFloat16;
-    update_with<uint16_t>(tensor, [&](float score, uint16_t bits) {
+  template <class Bias, class Change>
+  ANYMASK_DEVICE void update_with(const Bias& bias, Change change) const {
+    if (bias.dtype == DType::kFloat32) return update_with<float>(bias, change);
+    const bool is_bfloat16 = bias.dtype == DType::kBFloat16;
+    update_with<uint16_t>(bias, [&](float score, uint16_t bits) {
       const auto as_bfloat16 = static_cast<float>(BFloat16{bits}), as_float16 = static_cast<float>(Float16{bits});
       return change(score, is_bfloat16 ? as_bfloat16 : as_float16);
     });
@@ -40,14 +40,38 @@ struct FragmentScores {
     const float bottom = first[1].head == first[0].head ? top : tensor.real(first[1].batch, first[1].head);
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      const float step = kMajor == Major::kQuery ? -fragment_column(0, n) : fragment_column(0, n);
-      values[n] = change(values[n], half_of(n) == 0 ? top : bottom, first[half_of(n)].distance + step);
+      values[n] =
+          change(values[n], half_of(n) == 0 ? top : bottom, first[half_of(n)].distance + static_cast<float>(step(n)));
     }
   }
 
  private:
+  /// What the distance of accumulator n has over the first of its row.
+  ANYMASK_DEVICE static constexpr int step(int n) {
+    return kMajor == Major::kQuery ? -fragment_column(0, n) : fragment_column(0, n);
+  }
+
+  /// Each pair needs an address of its own, which unrolled would be a third of a kernel, and spill. Registers cannot be
+  /// indexed, so the loop turns them round instead.
   template <class Raw, class Change>
-  ANYMASK_DEVICE void update_with(const View& tensor, Change change) const {
+  ANYMASK_DEVICE void update_with(const RelativeBias& bias, Change change) const {
+#pragma unroll 1
+    for (int base = 0; base < kCount; base += 4) {
+      float changed[4];
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const Pair& own = first[half_of(n)];
+        const int more = step(base) + step(n), query = own.query + (kMajor == Major::kQuery ? 0 : more);
+        const Raw* at = bias.as<Raw>() + bias.offset(own.entry, own.head, query, bias.column(own.distance + more));
+        changed[n] = change(values[n], ptx::load_if(at, visible >> base & 1U << n, Raw{}));
+      }
+#pragma unroll
+      for (int n = 0; n < kCount; ++n) values[n] = n + 4 < kCount ? values[n + 4] : changed[n % 4];
+    }
+  }
+
+  template <class Raw, class Change>
+  ANYMASK_DEVICE void update_with(const DenseBias& tensor, Change change) const {
     const Pair &a = first[0], &b = first[1];
     const int64_t down = tensor.offset(0, b.head - a.head, b.query - a.query, b.key - a.key);
     const int64_t across = tensor.strides[kMajor == Major::kQuery ? 3 : 2];
@@ -100,10 +124,12 @@ struct TileFragment {
 
   /// A bit for each pair that dropout keeps.
   ANYMASK_DEVICE uint32_t kept() const {
-    const int batch_head = attn.batch_head(head.batch, head.head);
-    if constexpr (kMajor == Major::kQuery) return attn.dropout.kept_word(batch_head, row, column, thread);
-    return tile::transposed_word(
-        thread, [&](int word, int byte) { return attn.dropout.kept_byte(batch_head, row, column, word, byte); });
+    constexpr bool kByQuery = kMajor == Major::kQuery;
+    const int warp = thread / 32, lane = thread % 32, block = lane % 4;
+    const uint32_t unit = attn.dropout.kept_unit(attn.batch_head(head.batch, head.head), row, column,
+                                                 kByQuery ? warp : block, kByQuery ? block : warp, lane / 4);
+    const uint32_t blocks = tile::transposed_bytes(unit, lane);
+    return kByQuery ? blocks : tile::transposed_blocks(blocks, lane);
   }
 
   /// Applies a score modifier to accumulators `first` and on. Bit 0 of `visible` is that of accumulator `first`.
@@ -119,6 +145,31 @@ struct TileFragment {
     modify<Mod>(scores, 0, visible, unused);
   }
 };
+
+/// A warp adds its dS to the biases' gradients. `pair_of(n)` gives the pair of each accumulator that is `visible`. Its
+/// loops are not unrolled, since they are long, and that puts the terms in local memory.
+template <int kCount, class PairOf>
+ANYMASK_DEVICE void add_to_biases(const BiasGradients& gradients, const float (&d_scores)[kCount], uint32_t visible,
+                                  PairOf pair_of) {
+  float terms[kCount];
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) terms[n] = d_scores[n];
+  gradients.for_each_wanted([&](const View& sums, auto offset_of) {
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      PendingSum pending;
+#pragma unroll 1
+      for (uint32_t left = visible & low_bits(kCount) & kFirstRowBits << 2 * half; left != 0; left &= left - 1)
+        pending.add(gradients, sums, offset_of(pair_of(lowest_bit(left))), terms[lowest_bit(left)]);
+      // Far from the diagonal, all pairs add to one element of a relative bias, and would queue for it.
+      if (__all_sync(ptx::kAllLanes, pending.offset == ptx::uniform(pending.offset))) {
+        pending.sum = Team<kWarp>::sum(pending.sum);
+        if (ptx::lane() != 0) pending.sum = 0;
+      }
+      gradients.add(sums, pending.offset, pending.sum);
+    }
+  });
+}
 
 /// A producer warp prefetches into L1 what consumers will make the bits of two mask tiles from. Those are stored bits,
 /// or else the tags of the side that changes from one iteration to the next, which is at `indices`.

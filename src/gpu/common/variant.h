@@ -12,7 +12,10 @@ namespace anymask::gpu {
 /// The shared memory that a CTA may have on sm_75; on sm_86, sm_89 and sm_120; and on sm_80.
 inline constexpr int kSmallGpu = 64 << 10, kMiddleGpu = 99 << 10, kLargeGpu = 163 << 10;
 
-inline constexpr ScoreModKind kIdentity = ScoreModKind::kIdentity, kRuntime = ScoreModKind::kRuntime;
+inline constexpr ScoreModKind kIdentity = ScoreModKind::kIdentity, kRuntime = ScoreModKind::kRuntime,
+                              kSoftcap = ScoreModKind::kSoftcap, kAlibi = ScoreModKind::kAlibi,
+                              kKeyBias = ScoreModKind::kKeyBias, kRelativeBias = ScoreModKind::kRelativeBias,
+                              kDenseBias = ScoreModKind::kDenseBias, kDropout = ScoreModKind::kDropout;
 
 /// `Shape` has the head dims and the tuning. Smaller head dims are padded with zeros as they are loaded.
 template <class Shape>

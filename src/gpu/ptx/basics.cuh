@@ -90,6 +90,26 @@ ANYMASK_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
+/// Turns the type's lowest finite value into minus infinity, in each half. Their bits differ by 1.
+template <class Element>
+ANYMASK_DEVICE uint32_t lowest_to_infinity(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    return pair ^ (__heq2_mask(bits_as<__nv_bfloat162>(pair), bits_as<__nv_bfloat162>(0xff7fff7f)) & 0x00ff00ff);
+  } else {
+    return pair ^ (__heq2_mask(bits_as<__half2>(pair), bits_as<__half2>(0xfbfffbff)) & 0x07ff07ff);
+  }
+}
+
+/// Rounds four floats to e4m3, the first into the lowest byte. What is too large becomes 448. It needs sm_89.
+ANYMASK_DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {
+  uint32_t four;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; "
+      "mov.b32 %0, {low, high};}"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
 /// Four e4m3 as two pairs of float16. It needs sm_89.
 ANYMASK_DEVICE uint2 cvt_e4m3_to_f16(uint32_t four) {
   uint2 pairs;
@@ -131,9 +151,13 @@ ANYMASK_DEVICE T load_if(const T* from, uint32_t wanted, T otherwise) {
 
 /// Reads 16 bytes of read-only memory, and has L2 fetch the rest of their 128.
 ANYMASK_DEVICE uint4 load_and_prefetch_line(const void* from) {
+#if __CUDA_ARCH__ < 750
+  return __ldg(static_cast<const uint4*>(from));
+#else
   uint4 to;
   asm("ld.global.nc.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
   return to;
+#endif
 }
 
 ANYMASK_DEVICE void store_if(float* to, uint32_t wanted, float value) {
@@ -219,6 +243,22 @@ ANYMASK_DEVICE int opaque_zero() {
   int zero;
   asm volatile("mov.u32 %0, %%tid.y;" : "=r"(zero));
   return zero;
+}
+
+/// Makes ptxas work out some values before the wait that follows. It would move the wait up to the start of its basic
+/// block, and the work down to its first use; so this ends the block with a use, in a loop that is never entered.
+template <int kCount>
+ANYMASK_DEVICE void force_evaluation(const float* values, uint32_t zero) {
+  while (ANYMASK_RARELY(zero != 0)) {
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) asm volatile("st.volatile.shared.f32 [%0], %1;" ::"r"(zero), "f"(values[n]));
+  }
+}
+
+/// Keeps what follows from being moved above what comes before.
+ANYMASK_DEVICE void end_basic_block(uint32_t zero) {
+  const float anything = 0;
+  force_evaluation<1>(&anything, zero);
 }
 
 }  // namespace anymask::ptx

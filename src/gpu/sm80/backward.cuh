@@ -26,7 +26,7 @@ struct BackwardParams {
   AttentionParams attn;
   gpu::BackwardSchedule schedule;
   const RowStatistics* statistics;
-  View d_bias;
+  BiasGradients d_biases;
   int stages;
   gpu::RunsIf condition;
 };
@@ -68,16 +68,18 @@ class BackwardKernel {
   static_assert(sizeof(Shared) <= Variant::kSharedBytes);
 
   static void launch(Executor& executor, const BackwardProblem& problem, const Target& target) {
-    const auto schedule =
-        gpu::schedule_backward(executor, target, problem, kKvMaskTiles, kDim, target.sm_count * 256 / kThreads);
+    constexpr gpu::BackwardTiling kTiling{kKvMaskTiles, kDim};
+    const auto schedules =
+        gpu::schedule_backward(executor, target, problem, kTiling, kTiling, target.sm_count * 256 / kThreads);
+    const gpu::BackwardSchedule& schedule = schedules.own;
     const int stages = kCompact ? 1 : stages_for<Shared>(target, kThreads);
     gpu::launch_backward<Variant>([&]<class Own>(Own, gpu::RunsIf condition) {
       gpu::launch<run_cta<BackwardKernel<Own>>>(
           executor, schedule.work_count, kThreads, bytes_with<Shared>(stages),
           Params{problem.q, problem.k, problem.v, problem.d_out, problem.dk, problem.dv, problem.attn, schedule,
-                 problem.preprocess.statistics, problem.d_bias, stages, condition});
+                 problem.preprocess.statistics, problem.d_biases, stages, condition});
     });
-    gpu::postprocess_dq(executor, problem, schedule, gpu::DqOrder::kByFloats);
+    gpu::postprocess_dq(executor, problem, schedules, gpu::DqOrder::kByFloats);
   }
 
   ANYMASK_DEVICE BackwardKernel(const Params& params, Shared& shared)
@@ -165,7 +167,7 @@ class BackwardKernel {
     if constexpr (!Mod::kIsIdentity) {
       const uint32_t kept = attn_.dropout ? fragment.kept() >> first : kAllVisible;
       gpu::compute_ds_with_score_mod<Element, Mod>(p[0], ds[0], scores[0], dp[0], fragment, visible, kept, rows, first,
-                                                   params_.d_bias, owns_scores);
+                                                   params_.d_biases, owns_scores);
     } else {
       if (partial) tile::apply_mask<kQueries / 2>(scores[0], visible, -kInfinity);
       gpu::recompute_p<Element>(p[0], scores[0], attn_.score_options.scale);

@@ -10,7 +10,7 @@
 
 namespace anymask::sm80 {
 
-using gpu::AsyncTensor;
+using gpu::AsyncTensor, gpu::run_cta;
 
 /// Waits for the CTA's copies, and for every warp to be done with what came before.
 ANYMASK_DEVICE void wait_for_tiles() {
@@ -32,12 +32,6 @@ int stages_for(const Target& target, int threads) {
     return min(gpu::ctas_that_fit(target.shared_bytes, bytes_with<Shared>(stages)), 256 / threads);
   };
   return ctas(2) == ctas(1) ? 2 : 1;
-}
-
-template <class Kernel>
-__global__ __launch_bounds__(Kernel::kThreads) void run_cta(const __grid_constant__ typename Kernel::Params params) {
-  extern __shared__ __align__(1024) std::byte memory[];
-  Kernel{params, *reinterpret_cast<typename Kernel::Shared*>(memory)}.run();
 }
 
 }  // namespace anymask::sm80

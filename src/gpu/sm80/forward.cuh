@@ -147,7 +147,8 @@ class ForwardKernel {
 #pragma unroll
     for (int m = 0; m < kMaskTiles; ++m) {
       float rescale[2];
-      gpu::finish_rows(rescale, softmax_[m], scale(), attn_, params_.lse, head_.batch, head_.head, row_ + m);
+      gpu::finish_rows(rescale, softmax_[m], scale(), attn_, params_.lse,
+                       {head_.batch, head_.head, {0, attn_.shape.q_len}, row_ + m});
       const int row = m * kMaskTile + warp_row();
       params_.out.store(shared_.q, row, 0, head_.batch, head_.head, row_ * kMaskTile + row, out_[m], rescale);
     }

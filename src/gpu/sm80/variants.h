@@ -66,7 +66,4 @@ struct HeadDims {
 
 inline constexpr Variant<HeadDims> kScoresOnlyVariants[] = {{"d256", {kMaxTiledDim, kMaxTiledDim}}};
 
-/// They stream their operands 64 columns at a time, so one variant takes every head dim.
-inline constexpr Variant<HeadDims> kGatherVariants[] = {{"any", {kMaxDim, kMaxValueDim}}};
-
 }  // namespace anymask::sm80

@@ -18,7 +18,10 @@
 // At head dim 128 a thread holds dK and dV (64 registers each) and at most 64 of the rest. Shared memory holds two
 // stages of K and of Q with dO, and one each of V, the exchange and dQ, 32 KB apiece.
 //
-// At head dim 64, half of dQ is too narrow a GEMM, so the warpgroups alternate at the whole of it.
+// Below head dim 128, half of dQ is too narrow a GEMM, so the warpgroups alternate at the whole of it.
+//
+// At head dims 192 and 128, dK and dV take 160 registers. So a warpgroup waits for each GEMM in turn, and only the
+// other fills its gaps. dQ comes a slab at a time, and is added by atomics, for want of room to stage it.
 //
 // At head dim 256, dK and dV of 64 keys fill both warpgroups, so they share one mask tile of keys. Each computes S for
 // half of the queries, they exchange P as well, within the iteration, and each keeps half of dK's and dV's columns.
@@ -70,20 +73,22 @@ class BackwardConsumer {
   using Element = typename Config::Element;
   using Mod = typename Config::Mod;
   using LongSum = typename Config::LongSum;
-  static constexpr bool kSharesKeys = Config::kSharesKeys, kHasScoreMod = !Mod::kIsIdentity;
+  static constexpr bool kSharesKeys = Config::kSharesKeys, kIsTight = Config::kIsTight;
+  static constexpr bool kDrops = Mod::kKind == ScoreModKind::kDropout, kCaps = Mod::kKind == ScoreModKind::kSoftcap;
+  using OwnMod = OwnScoreMod<Mod::kKind, Element, Major::kKey>;
   static constexpr int kShares = kSharesKeys ? 2 : 1;
   static constexpr int kQueries = kMaskTile / kShares;
   static constexpr int kKeyColumns = Config::kDim / kShares, kValueColumns = Config::kValueDim / kShares;
   static constexpr bool kAlternates = Config::kAlternatesDq;
-  static constexpr int kQueryColumns = kAlternates ? Config::kDim : Config::kDim / 2;
+  static constexpr int kQueryColumns = kAlternates ? Config::kDim : kIsTight ? kSlabColumns : Config::kDim / 2;
   /// Whether there are registers to keep P in float32 until dS is made.
-  static constexpr bool kKeepsP = Config::kDim != 128;
+  static constexpr bool kKeepsP = Config::kDim <= 64 || kSharesKeys;
 
   /// Whether there are registers for K and V themselves, which halves what the S and dP GEMMs read from shared memory,
   /// and for reading LSE and delta an iteration ahead.
-  static constexpr bool kHoldsKeys = Config::kDim == 64;
+  static constexpr bool kHoldsKeys = Config::kDim <= 64;
   /// Whether the LSE goes into S's accumulator before the GEMM, and so needs no registers of its own.
-  static constexpr bool kPresets = Config::kDim == 128 && !kHasScoreMod;
+  static constexpr bool kPresets = !kKeepsP && !Mod::kIsRuntime && !kCaps;
   /// Whether the next queries come early enough to be waited for while dQ is.
   static constexpr bool kLooksEarly = Config::kQueryStages > 2;
   using Statistic = gpu::QueryStatistic<kQueries / 2>;
@@ -108,9 +113,10 @@ class BackwardConsumer {
       prefetch_row_data();
       while (ANYMASK_RARELY(ref_ == kEmptyRef) ? skip_iteration() : iterate_with_own_keys()) continue;
       const bool is_whole = end_sums(kv);
-      Dq dq;
       wait_for_exchange();
-      issue_previous_dq_gemm(dq);
+      if constexpr (kIsTight) return add_previous_dq(), epilogue(kv, is_whole);
+      Dq dq;
+      issue_previous_dq_gemm(dq, first_dq_column());
       ptx::wgmma_wait<0>(dq);
       // The last dQ is staged after dK and dV, by when the dQ writer has sent the one before it.
       epilogue(kv, is_whole);
@@ -120,6 +126,7 @@ class BackwardConsumer {
 
   /// Returns whether the work tile has another iteration.
   ANYMASK_DEVICE bool iterate_with_own_keys() {
+    if constexpr (kIsTight) return iterate_gemm_by_gemm();
     Scores dp;
     Packed p, ds;
     issue_qk_gemm();
@@ -134,9 +141,35 @@ class BackwardConsumer {
     return more;
   }
 
-  /// This iteration's queries see only the other warpgroup's keys.
+  /// The same in 32 registers. dP comes in halves, and dS takes the place of P.
+  ANYMASK_DEVICE bool iterate_gemm_by_gemm() {
+    Packed p;
+    issue_qk_gemm();
+    ptx::wgmma_wait<0>(scores_);
+    if (ref_ != kFullRef) tile::apply_mask<32>(scores_, visible_, -kInfinity);
+    gpu::recompute_p<Element>(p, scores_, attn_.score_options.scale);
+    issue_dv_gemm(p);
+#pragma unroll
+    for (int query = 0; query < kMaskTile; query += 32) {
+      tile::Accumulator<32> dp;
+      tile::issue_gemm<Config::kValueDim>(dp, tile::k_major(v(), first_key()), tile::k_major(d_out(), query), false);
+      ptx::wgmma_wait<0>(dp, dv_);
+      auto& half = reinterpret_cast<tile::Packed<32>&>(p[query / 4]);
+      const auto pair = [&](int n) { return ptx::unpack<Element>(half[n / 2]); };
+      gpu::compute_ds<Element>(half, pair, dp, {shared_.statistics[stage()].delta + query_ + query});
+      ptx::force_evaluation<8>(reinterpret_cast<float*>(half), params_.zero);
+    }
+    issue_dk_gemm(p);
+    wait_for_exchange();
+    write_exchange(p, ds_column(count_));
+    ptx::wgmma_wait<0>(dk_);
+    return skip_iteration();
+  }
+
+  /// This iteration's queries see only the other warpgroup's keys, or this one's GEMMs are over.
   ANYMASK_DEVICE bool skip_iteration() {
     const bool more = !iteration().last;
+    if constexpr (kIsTight) skips_ = iteration().skips, next_dq_tile_ = iteration().dq_tile;
     shared_.queries.release(count_);
     wait_for_exchange();
     end_iteration<0>(more, [] {});
@@ -146,15 +179,18 @@ class BackwardConsumer {
   /// Computes the dQ of the iteration before, and prepares the next. `start_more` issues `kStarted` GEMMs.
   template <int kStarted, class StartMore>
   ANYMASK_DEVICE void end_iteration(bool more, StartMore start_more) {
-    const int skips = skips_;
+    const int skips = skips_, dq_tile = next_dq_tile_;
     const auto meanwhile = [&] {
       start_more();
       if (!more && !kHoldsKeys) shared_.values.release(kv_count_);
       if constexpr (kLooksEarly) wait_for_iteration(count_ + 1, more);
     };
-    if (owes_dq()) {
+    if constexpr (kIsTight) {
+      meanwhile(), add_previous_dq();
+      dq_tile_ = dq_tile;
+    } else if (owes_dq()) {
       Dq dq;
-      issue_previous_dq_gemm(dq);
+      issue_previous_dq_gemm(dq, first_dq_column());
       meanwhile();
       ptx::wgmma_wait<kStarted>(dq);
       stage_dq(dq, count_ - 1);
@@ -189,7 +225,7 @@ class BackwardConsumer {
       sync_consumers();
 
       Dq dq;
-      issue_dq_gemm<kMaskTile>(dq, count_, 0);
+      issue_dq_gemm<kMaskTile>(dq, count_, 0, first_dq_column());
       issue_dv_gemm(tile::k_major(shared_.exchange, 0, ds_column(count_) + 2 * kMaskTile));
       issue_dk_gemm(tile::k_major(shared_.exchange, 0, ds_column(count_)));
       if (!more) shared_.values.release(kv_count_);
@@ -210,32 +246,56 @@ class BackwardConsumer {
   ANYMASK_DEVICE void compute_p_and_ds(Packed& p, Packed& ds, Scores& dp, UseP use_p) {
     const auto& rows = shared_.statistics[stage()];
     const float scale = attn_.score_options.scale;
-    if constexpr (kHasScoreMod) {
+    if constexpr (Mod::kIsRuntime) {
       const uint32_t kept = attn_.dropout ? fragment().kept() >> first_accumulator() : kAllVisible;
       ptx::wgmma_wait<0>(scores_, dp);
       gpu::compute_ds_with_score_mod<Element, Mod>(p, ds, scores_, dp, fragment(), visible_, kept, rows,
-                                                   first_accumulator(), params_.d_bias);
+                                                   first_accumulator(), params_.d_biases);
       use_p();
     } else {
-      if constexpr (kSharesKeys) lse_ = {rows.lse_log2 + query_};
+      if constexpr (!kPresets && !kHoldsKeys) lse_ = {rows.lse_log2 + query_};
+      OwnMod mod;
+      uint32_t kept = kAllVisible;
+      if constexpr (!Mod::kIsIdentity) {
+        mod.prepare(fragment(), params_.bias, shared_.bias[stage()], warp_ % 4 * kWarpRows, first_key());
+        if constexpr (kDrops)
+          kept = fragment().kept(), ptx::force_evaluation<1>(reinterpret_cast<float*>(&kept), params_.zero);
+      }
       ptx::wgmma_wait<1>(scores_);
       if constexpr (Config::kGathers) {
         if (ANYMASK_RARELY(ref_ == iteration().kHugeRef)) iteration().offset_huge_rows(scores_, scale);
       }
+      mod.apply(scores_, attn_.score_options);
       if (ref_ != kFullRef) tile::apply_mask<kQueries / 2>(scores_, visible_, -kInfinity);
-      if constexpr (kPresets) {
-        gpu::recompute_p<Element>(p, scores_, scale);
-      } else {
-        gpu::recompute_p<Element>(p, scores_, scale, lse_);
-      }
+      // What dS is a multiple of: P before dropout, times a softcap's derivative.
+      Packed weights;
+      recompute_p(p, weights);
+      if constexpr (kDrops) tile::apply_mask(p, kept);
       use_p();
       ptx::wgmma_wait<kStarted>(dp);
       if constexpr (!kHoldsKeys) delta_ = {rows.delta + query_};
+      if constexpr (kDrops) tile::apply_mask<32>(dp, kept, 0);
       const auto pair = [&](int n) {
-        return kKeepsP ? float2{scores_[n], scores_[n + 1]} : ptx::unpack<Element>(p[n / 2]);
+        return kKeepsP ? float2{scores_[n], scores_[n + 1]} : ptx::unpack<Element>(weights[n / 2]);
       };
-      gpu::compute_ds<Element>(ds, pair, dp, delta_);
+      gpu::compute_ds<Element>(ds, pair, dp, delta_, kDrops ? attn_.dropout.gain : 1);
+      if constexpr (requires { &OwnMod::add_gradient; }) {
+        if (params_.d_biases) OwnMod::add_gradient(params_.d_biases, fragment(), visible_, dp);
+      }
     }
+  }
+
+  /// The weights are also left in S, in float32.
+  ANYMASK_DEVICE void recompute_p(Packed& p, Packed& weights) {
+    const float scale = Mod::softmax_scale(attn_.score_options);
+    if constexpr (kCaps) {
+      gpu::recompute_capped_p<Element>(p, scores_, scale, lse_);
+    } else if constexpr (kPresets) {
+      gpu::recompute_p<Element>(p, scores_, scale);
+    } else {
+      gpu::recompute_p<Element>(p, scores_, scale, lse_);
+    }
+    tile::round_to<Element, kQueries / 2>(weights, scores_);
   }
 
   /// Waits for an iteration's Q and dO, if there is one, and reads its descriptor.
@@ -243,14 +303,14 @@ class BackwardConsumer {
     if (exists) shared_.queries.wait(n);
     const auto& next = shared_.iterations[shared_.queries.stage(n)];
     ref_ = exists ? next.refs[warpgroup_] : kFullRef;
-    skips_ = next.skips;
+    if constexpr (!kIsTight) skips_ = next.skips;
   }
 
   /// Reads the LSE, delta and mask bits that an iteration needs, before its first GEMM.
   ANYMASK_DEVICE void prefetch_row_data() {
     const auto& rows = shared_.statistics[stage()];
     if constexpr (kPresets) gpu::preset_scores(scores_, {rows.lse_log2 + query_}, attn_.score_options.scale);
-    if constexpr (kHoldsKeys && !kHasScoreMod) lse_ = {rows.lse_log2 + query_}, delta_ = {rows.delta + query_};
+    if constexpr (kHoldsKeys && !Mod::kIsRuntime) lse_ = {rows.lse_log2 + query_}, delta_ = {rows.delta + query_};
     visible_ = kAllVisible;
     if (!ANYMASK_RARELY(ref_ != kFullRef)) return;
     if constexpr (Config::kGathers) {
@@ -291,17 +351,17 @@ class BackwardConsumer {
   }
 
   template <int kKeys>
-  ANYMASK_DEVICE void issue_dq_gemm(Dq& dq, uint32_t n, int first_key) {
+  ANYMASK_DEVICE void issue_dq_gemm(Dq& dq, uint32_t n, int first_key, int column) {
     tile::issue_gemm<kKeys>(dq, tile::mn_major(shared_.exchange, ds_column(n), first_key),
-                            tile::mn_major(k(), first_dq_column(), first_key), false);
+                            tile::mn_major(k(), column, first_key), false);
   }
 
   /// It sums over the keys of the warpgroups that did not skip that iteration.
-  ANYMASK_DEVICE void issue_previous_dq_gemm(Dq& dq) {
+  ANYMASK_DEVICE void issue_previous_dq_gemm(Dq& dq, int column) {
     if (ANYMASK_RARELY(skipped_ != 0)) {
-      issue_dq_gemm<kMaskTile>(dq, count_ - 1, (skipped_ & 1) * kMaskTile);
+      issue_dq_gemm<kMaskTile>(dq, count_ - 1, (skipped_ & 1) * kMaskTile, column);
     } else {
-      issue_dq_gemm<Config::kKeys>(dq, count_ - 1, 0);
+      issue_dq_gemm<Config::kKeys>(dq, count_ - 1, 0, column);
     }
   }
 
@@ -347,8 +407,8 @@ class BackwardConsumer {
       add_to_sums(params_.dq_sums, 0, {rows[0], rows[8]}, first_dq_column(), params_.dq_sums.width, dq, true);
     } else {
       shared_.dq_handoff.wait(n);
-      gpu::scatter_dq<Config::kDim>(shared_.dq, warp_ % 4, first_dq_column(), dq,
-                                    [](float4* to, auto... four) { *to = {four...}; });
+      gpu::scatter_dq<Config::kSumColumns>(shared_.dq, warp_ % 4, first_dq_column(), dq,
+                                           [](float4* to, auto... four) { *to = {four...}; });
       shared_.dq_handoff.release(n);
     }
   }
@@ -365,6 +425,22 @@ class BackwardConsumer {
           sums, first_row, {rows[0] | absent, rows[1] | absent}, column + slab,
           reinterpret_cast<const tile::Accumulator<kSlabColumns>&>(terms[slab / 2]));
     }
+  }
+
+  /// Each warpgroup has a slab of dQ, and they take turns at the third.
+  ANYMASK_DEVICE void add_previous_dq() {
+    if (ANYMASK_RARELY(!owes_dq())) return;
+    const int step = count_ % 2 == warpgroup_ ? 2 * kSlabColumns - first_dq_column() : Config::kDim;
+#pragma unroll 1
+    for (int column = first_dq_column(); column < Config::kDim; column += step) {
+      Dq dq;
+      issue_previous_dq_gemm(dq, column);
+      shared_.dq_handoff.wait(count_ - 1);
+      ptx::wgmma_wait<0>(dq);
+      gpu::scatter_dq<Config::kDim>(gpu::dq_accumulator(params_.schedule, Config::kDim, dq_tile_), warp_ % 4, column,
+                                    dq, ptx::red_add);
+    }
+    shared_.dq_handoff.release(count_ - 1);
   }
 
   template <int kHalf>
@@ -387,7 +463,7 @@ class BackwardConsumer {
   }
 
   ANYMASK_DEVICE bool combine_splits(const gpu::KvWorkTile& work) {
-    return gpu::combine_splits<2 * kWarpgroupWarps>(params_.schedule, work, warp_, dk_, dv_);
+    return gpu::combine_splits<2 * kWarpgroupWarps>(params_.schedule, work, consumer_warp(), dk_, dv_);
   }
 
   /// That of an inverted list.
@@ -410,8 +486,8 @@ class BackwardConsumer {
     if (is_whole) {
       const int token = work.column * kMaskTile + warp_row();
       const int key_column = share() * kKeyColumns, value_column = share() * kValueColumns;
-      const float scale = attn_.score_options.scale;
-      tile::write_scaled_rows<kValueColumns>(shared_.exchange, warp_row(), value_column, dv_, {1, 1});
+      const float scale = attn_.score_options.scale, gain = kDrops ? attn_.dropout.gain : 1;
+      tile::write_scaled_rows<kValueColumns>(shared_.exchange, warp_row(), value_column, dv_, {gain, gain});
       tile::write_scaled_rows<kKeyColumns>(k(), warp_row(), key_column, dk_, {scale, scale});
       start_stores([&] {
         params_.dv.store_rows<kValueColumns>(shared_.exchange, warp_row(), value_column, work.batch, work.kv_head,
@@ -447,7 +523,7 @@ class BackwardConsumer {
   tile::Accumulator<kValueColumns> dv_;
   Scores scores_;
   uint32_t visible_;
-  int ref_, skips_, skipped_;
+  int ref_, skips_, skipped_, dq_tile_, next_dq_tile_;
 };
 
 template <class Variant>
@@ -459,8 +535,14 @@ struct BackwardKernel {
   static constexpr int kConsumerWarps = kCta.consumer_warps();
 
   static void launch(Executor& executor, const BackwardProblem& problem, const Target& target) {
-    const gpu::BackwardSchedule schedule = gpu::schedule_backward(
-        executor, target, problem, Config::kKvMaskTiles, Config::kDim, target.sm_count, !problem.deterministic);
+    // A variant for a special case has no twin of its own.
+    constexpr BackwardShape kGeneral = Config::kDim <= 64    ? kBackward64
+                                       : Config::kDim <= 128 ? kBackward128
+                                                             : kBackward256;
+    using General = gpu::Built<typename Variant::Element, 90, kGeneral, kRuntime, 0, Variant::kSharedBytes>;
+    const gpu::BackwardSchedules schedules =
+        gpu::schedule_backward(executor, target, problem, {Config::kKvMaskTiles, Config::kSumColumns},
+                               {kGeneral.kv_mask_tiles, kGeneral.dim}, target.sm_count, !problem.deterministic);
     const auto map = [&](const Tensor& x, int rows = kMaskTile) {
       return TmaTensor(x, rows, problem.attn.plan.permutation);
     };
@@ -470,18 +552,18 @@ struct BackwardKernel {
                   map(problem.d_out),
                   map(problem.dk, kWarpRows),
                   map(problem.dv, kWarpRows),
+                  BiasSource::make(Variant::Mod::kKind, executor, problem.attn, kMaskTile),
                   problem.attn,
-                  schedule,
+                  {},
                   problem.preprocess.statistics,
-                  problem.d_bias};
-    // A variant for a special case has no twin of its own.
-    using General = gpu::Built<typename Variant::Element, 90, Variant::kTraits == 0 ? Variant::kShape : kBackward128,
-                               kRuntime, 0, Variant::kSharedBytes>;
+                  problem.d_biases};
     gpu::launch_backward<Variant, General>([&]<class Own>(Own, gpu::RunsIf condition) {
-      params.condition = condition;
-      launch_ctas<BackwardKernel<Own>>(executor, min(schedule.work_count, target.sm_count), params, gpu::Start::kEarly);
+      params.condition = condition,
+      params.schedule = condition == gpu::RunsIf::kNoneHuge ? schedules.own : schedules.general;
+      launch_ctas<BackwardKernel<Own>>(executor, min(params.schedule.work_count, target.sm_count), params,
+                                       gpu::Start::kEarly);
     });
-    if (problem.deterministic) gpu::postprocess_dq(executor, problem, schedule, gpu::DqOrder::kByFours);
+    if (problem.deterministic) gpu::postprocess_dq(executor, problem, schedules, gpu::DqOrder::kByFours);
   }
 
   /// Each of a call's kernels is launched while the one before it runs, so that an unwanted one adds next to no time.
@@ -520,7 +602,7 @@ struct BackwardKernel {
   ANYMASK_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     typename Config::LongSum::Totals totals;
     BackwardConsumer<Config>(params, shared, warp, totals).run();
-    if (!params.schedule.deterministic) DqPostprocessor<Config>(params, shared).convert_the_rest(warp);
+    if (!params.schedule.deterministic) DqPostprocessor<Config>(params, shared).convert_the_rest(consumer_warp());
   }
 };
 

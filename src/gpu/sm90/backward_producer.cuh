@@ -118,7 +118,8 @@ class BackwardLoader {
   }
 
  private:
-  static constexpr int kStatisticsBytes = sizeof(Config::Shared::statistics[0]);
+  static constexpr int kStatisticsBytes = sizeof(Config::Shared::statistics[0]),
+                       kBiasBytes = decltype(Config::Shared::bias)::kBytes;
 
   /// V's stage is the last to come free, so the first Q and dO go ahead of it.
   ANYMASK_DEVICE void load_work_tile(const BackwardWork& kv) {
@@ -149,20 +150,24 @@ class BackwardLoader {
     shared_.queued_iterations.wait(count_);
     const BackwardIteration& iteration = shared_.iteration_queue[shared_.queued_iterations.stage(count_)];
     gpu::prefetch_bits<Major::kKey>(attn_.plan, iteration.refs, iteration.head, &iteration.row);
-    using Source = DenseSource<typename Config::Queries>;
     const int row = iteration.row;
-    const Source q(params_.q, iteration.head.batch, iteration.head.head, &row);
-    const Source d_out(params_.d_out, iteration.head.batch, iteration.head.head, &row);
+    const DenseSource<typename Config::Queries> q(params_.q, iteration.head.batch, iteration.head.head, &row);
+    const DenseSource<typename Config::DOuts> d_out(params_.d_out, iteration.head.batch, iteration.head.head, &row);
     const bool has_invalid_rows = q.has_invalid_rows(valid, attn_.shape.q_len), more = !iteration.last;
     const auto load = [&](ptx::Mbarrier& barrier) {
       q.load(shared_.q[stage], barrier), d_out.load(shared_.d_out[stage], barrier);
       ptx::bulk_load(&shared_.statistics[stage], params_.statistics + iteration.dq_tile, kStatisticsBytes, barrier);
+      if constexpr (kBiasBytes > 0) {
+        const int columns[2] = {iteration.column, iteration.column + 1};
+        params_.bias.load(*shared_.bias[stage], iteration.head, row, columns, barrier);
+      }
       shared_.iterations[stage] = iteration;
     };
     const auto zero_fill = [&] { q.zero_fill(shared_.q[stage], valid), d_out.zero_fill(shared_.d_out[stage], valid); };
     shared_.queries.acquire(count_);
-    zero_filling_.fill(shared_.queries.full(count_), 2 * sizeof(shared_.q[0]) + kStatisticsBytes, has_invalid_rows,
-                       load, zero_fill);
+    zero_filling_.fill(shared_.queries.full(count_),
+                       sizeof(shared_.q[0]) + sizeof(shared_.d_out[0]) + kStatisticsBytes + kBiasBytes,
+                       has_invalid_rows, load, zero_fill);
     __syncwarp();
     shared_.queued_iterations.release(count_++);
     return more;

@@ -5,16 +5,18 @@
 
 #include "gpu/common/backward_schedule.cuh"
 #include "gpu/sm90/cta.cuh"
+#include "gpu/sm90/score_mods.cuh"
 #include "gpu/tile/long_sum.cuh"
 
 namespace anymask::sm90 {
 
 struct BackwardParams {
   TmaTensor q, k, v, d_out, dk, dv;
+  BiasSource bias;
   AttentionParams attn;
   gpu::BackwardSchedule schedule;
   const RowStatistics* statistics;
-  View d_bias;
+  BiasGradients d_biases;
   gpu::RunsIf condition;
   /// Always 0, which the compiler cannot know.
   uint32_t zero = 0;
@@ -51,7 +53,7 @@ struct alignas(16) BackwardIteration {
   HeadMask head;
 };
 
-/// The front of RowStatistics, which is all that a kernel with no score modifier reads. Its size is a power of two,
+/// The front of RowStatistics, which is all that a kernel reads unless it is for kRuntime. Its size is a power of two,
 /// which keeps a stage's address in a uniform register.
 struct alignas(16) OrdinaryStatistics {
   float lse_log2[kMaskTile], delta[kMaskTile];
@@ -80,27 +82,35 @@ struct BackwardConfig : Variant {
   static_assert(!kSharesKeys || kKeyStages == 1,
                 "the new K must show that the last epilogue is done with the exchange");
   /// The warpgroups alternate at dQ, rather than compute half of it each.
-  static constexpr bool kAlternatesDq = kDim == 64;
+  static constexpr bool kAlternatesDq = kDim < 128;
+  /// Each warpgroup has keys of its own, but their dK and dV leave it registers for only one GEMM's results at a time.
+  static constexpr bool kIsTight = !kSharesKeys && kDim > 128;
+  /// The columns of the dQ accumulator, and of the tiles.
+  static constexpr int kSumColumns = round_up(kDim, 32), kTileColumns = round_up(kDim, kSlabColumns),
+                       kValueTileColumns = round_up(kValueDim, kSlabColumns);
   /// dQ goes through shared memory and a TMA reduction, if there is room. Otherwise the consumers add it by atomics.
-  static constexpr bool kStagesDq = !kSharesKeys;
+  static constexpr bool kStagesDq = kDim <= 128;
 
   /// The scheduler runs far enough ahead of the loads to hide the start of a work tile.
   static constexpr int kQueuedIterations = 8, kQueuedKv = 2;
 
-  using LongSum = tile::LongSum<Element, kKvMaskTiles * kDim / 2>;
-  using Queries = tile::SharedTile<Element, kMaskTile, kDim>;
-  static_assert(kValueDim == kDim);
+  using LongSum = tile::LongSum<Element, kKvMaskTiles*(kDim + kValueDim) / 4>;
+  using Queries = tile::SharedTile<Element, kMaskTile, kTileColumns>;
+  using DOuts = tile::SharedTile<Element, kMaskTile, kValueTileColumns>;
 
   ANYMASK_DEVICE static const AttentionParams& attn(const Params& params) { return params.attn; }
 
   struct Shared {
-    tile::SharedTile<Element, kKeys, kDim> k[kKeyStages];
-    tile::SharedTile<Element, kKeys, kValueDim> v[kValueStages];
-    Queries q[kQueryStages], d_out[kQueryStages];
+    tile::SharedTile<Element, kKeys, kTileColumns> k[kKeyStages];
+    tile::SharedTile<Element, kKeys, kValueTileColumns> v[kValueStages];
+    Queries q[kQueryStages];
+    DOuts d_out[kQueryStages];
+    [[no_unique_address]] BiasStages<typename Variant::Mod, tile::SharedTile<Element, kMaskTile, kKeys>, kQueryStages>
+        bias;
     /// A slab each for dSᵀ of even and of odd iterations; with shared keys, the same for Pᵀ. In the epilogue, dV.
     tile::SharedTile<Element, kKeys, (kSharesKeys ? 4 : 2) * kMaskTile> exchange;
-    float4 dq[kStagesDq ? kMaskTile * kDim / 4 : 1];
-    std::conditional_t<Variant::Mod::kIsIdentity, OrdinaryStatistics, RowStatistics> statistics[kQueryStages];
+    float4 dq[kStagesDq ? kMaskTile * kSumColumns / 4 : 1];
+    std::conditional_t<Variant::Mod::kIsRuntime, RowStatistics, OrdinaryStatistics> statistics[kQueryStages];
     BackwardIteration iterations[kQueryStages];
     BackwardWork kv_work[kKeyStages];
     BackwardIteration iteration_queue[kQueuedIterations];

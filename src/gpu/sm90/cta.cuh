@@ -57,6 +57,9 @@ __global__ __launch_bounds__(Kernel::kCta.threads(),
   }
 }
 
+/// The number that `consume` was given, for a kernel that has no register to keep it in.
+ANYMASK_DEVICE int consumer_warp() { return ptx::warp() - kWarpgroupWarps; }
+
 template <class Kernel>
 void launch_ctas(const Executor& executor, int ctas, const typename Kernel::Params& params,
                  gpu::Start start = gpu::Start::kInOrder) {

@@ -13,9 +13,12 @@
 //
 //   warpgroup 0   | S = Q Kᵀ | softmax | O += P V, left half  |
 //   warpgroup 1                        | O += P V, right half |
+//
+// With an FP8 cache, the second warpgroup uses its wait to make V fit for wgmma (float8_values.cuh).
 #pragma once
 
 #include "gpu/sm90/decode_producer.cuh"
+#include "gpu/sm90/float8_values.cuh"
 #include "gpu/tile/long_sum.cuh"
 #include "gpu/tile/softmax.cuh"
 
@@ -26,7 +29,7 @@ class DecodeConsumer {
   static constexpr int kColumns = Config::kMla ? Config::kValueDim / 2 : Config::kValueDim;
 
  public:
-  using LongSum = tile::LongSum<typename Config::Element, kColumns / 2>;
+  using LongSum = tile::LongSum<typename Config::Probability, kColumns / 2>;
 
   ANYMASK_DEVICE DecodeConsumer(const DecodeKernelParams& params, typename Config::Shared& shared, int warp,
                                 typename LongSum::Totals& totals)
@@ -51,7 +54,11 @@ class DecodeConsumer {
 
  private:
   using Element = typename Config::Element;
-  using P = tile::Packed<kMaskTile>;
+  using P = uint32_t[Config::kProbabilityWords];
+  static constexpr bool kFloat8 = Config::kFloat8;
+  /// With an FP8 cache: the converted V is there; and both warpgroups are done with it.
+  using Converted = ptx::NamedBarrier<2, 2 * kWarpgroupThreads>;
+  using Used = ptx::NamedBarrier<3, 2 * kWarpgroupThreads>;
   static constexpr bool kMla = Config::kMla, kHoldsQueries = Config::kHoldsQueries;
 
   ANYMASK_DEVICE bool has_score_mod() const { return !Config::kFast && args_.has_score_mod; }
@@ -62,11 +69,12 @@ class DecodeConsumer {
 
   ANYMASK_DEVICE void lead(const decode::WorkTile& work, uint32_t n_work, uint32_t end, float (&factor)[2]) {
     // Pacing keeps few exponentials in flight, where O leaves few registers.
-    tile::Softmax<Element, kHoldsQueries ? 0 : 12> softmax(ptx::opaque_zero());
+    tile::Softmax<typename Config::Probability, kHoldsQueries ? 0 : 12> softmax(ptx::opaque_zero());
     tile::Packed<Config::kDim> held;
     if constexpr (kHoldsQueries) tile::read_rows(held, shared_.q, warp_row()), shared_.queries.release(n_work);
     if constexpr (!kHoldsQueries) ptx::fence_proxy_async();
     const bool has_rows = warp_row() < work.tile.rows.size();
+    const float descale = kFloat8 ? args_.call.descales.of_qk(work.tile.request.batch, work.tile.kv_head) : 1;
     mainloop(work, end, [&] {
       tile::Accumulator<kMaskTile> scores;
       wait_for_kv();
@@ -80,12 +88,16 @@ class DecodeConsumer {
       const int kv_tile = work.kv_tiles.at(work.iterations.end - (end - count_));
       const bool partial = !work.full.contains(kv_tile);
       ptx::wgmma_wait<0>(scores);
+      if constexpr (kFloat8) tile::scale_rows(scores, {descale, descale});
       if (ANYMASK_RARELY(partial || has_score_mod())) modify_and_mask(work, kv_tile, partial, scores);
+      if constexpr (kFloat8) shared_.kv_tiles.release(count_);
       factor[0] = factor[1] = 1;
       P p = {};
       const bool needs_rescale = has_rows && softmax.step(scores, p, factor, args_.scale());
       if constexpr (kMla) handover().give(count_ + n_work, factor, p);
+      if constexpr (kFloat8) Converted::sync();
       pv_gemm(work, end, p, needs_rescale, factor);
+      if constexpr (kFloat8) Used::arrive();
     });
     if constexpr (!kHoldsQueries) shared_.queries.release(n_work);
 
@@ -105,9 +117,11 @@ class DecodeConsumer {
       shared_.queries.release(n_work);
       mainloop(work, end, [&] {
         wait_for_kv();
+        if constexpr (kFloat8) convert(work, end);
         P p;
         handover().take(count_ + n_work, factor, p);
         pv_gemm(work, end, p, __any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1), factor);
+        if constexpr (kFloat8) Used::sync();
       });
 
       handover().take(count_ + n_work, factor, nullptr);
@@ -122,7 +136,8 @@ class DecodeConsumer {
       // An inner loop is faster, where there are registers for it.
       do {
         iterate();
-        shared_.kv_tiles.release(count_++);
+        if constexpr (!kFloat8) shared_.kv_tiles.release(count_);
+        ++count_;
       } while (kHoldsQueries && !ends_part());
       if (!ANYMASK_RARELY(ends_part())) continue;
       if (work.iterations.size() <= LongSum::kPart) return;
@@ -145,7 +160,7 @@ class DecodeConsumer {
                                       tile::Accumulator<kMaskTile>& scores) {
     const uint32_t visible = partial ? decode::fragment_word<kMaskTile>(bits(work, 0), bits(work, 1)) : kAllVisible;
     // A few at a time, since registers are short.
-    constexpr int kAtOnce = kHoldsQueries ? 32 : 8;
+    constexpr int kAtOnce = Config::kDim <= 64 ? 32 : kHoldsQueries ? 16 : 4;
 #pragma unroll
     for (int n = 0; n < 32; n += kAtOnce) {
       if (!has_score_mod()) continue;
@@ -154,15 +169,29 @@ class DecodeConsumer {
     }
     if (!partial) return;
     tile::apply_mask<32>(scores, visible, -kInfinity);
-    if (work.bounds.bits(kv_tile) == ~decode::KeyBits{0}) return;
-    // Each warp zeroes the invalid ones among 16 values. Were it left to the loaders, they could not run ahead.
+    if (kFloat8 || !zero_invalid_values(work, kv_tile)) return;
+    kMla || warpgroup_ == 0 ? ptx::NamedBarrier<2, 128>::sync() : ptx::NamedBarrier<3, 128>::sync();
+  }
+
+  /// The scores of the keys that this zeroes are masked, so it does not matter that the QK GEMM may be reading them.
+  ANYMASK_DEVICE void convert(const decode::WorkTile& work, uint32_t end) {
+    if (zero_invalid_values(work, work.kv_tiles.at(work.iterations.end - (end - count_)))) __syncwarp();
+    convert_values(shared_.converted, shared_.k[shared_.kv_tiles.stage(count_)], warp_ % 4 * kWarpRows);
+    ptx::fence_proxy_async();
+    shared_.kv_tiles.release(count_);
+    Converted::sync();
+  }
+
+  /// Each warp takes 16 keys. Were it left to the loaders, they could not run ahead. Returns whether there were any.
+  ANYMASK_DEVICE bool zero_invalid_values(const decode::WorkTile& work, int kv_tile) {
+    if (work.bounds.bits(kv_tile) == ~decode::KeyBits{0}) return false;
     auto& values = shared_.v(shared_.kv_tiles.stage(count_));
     const int first = warp_ % 4 * kWarpRows, first_key = kv_tile * kMaskTile + first;
     const Range hidden = (work.bounds.hidden - first_key) & Range{0, kWarpRows};
     zero_invalid_rows(values, first, kWarpRows, work.bounds.outer - first_key);
     if constexpr (!Config::kFast) zero_invalid_rows(values, first + hidden.begin, hidden.size(), {});
     ptx::fence_proxy_async();
-    warpgroup_ == 0 ? ptx::NamedBarrier<2, 128>::sync() : ptx::NamedBarrier<3, 128>::sync();
+    return true;
   }
 
   ANYMASK_DEVICE decode::KeyBits bits(const decode::WorkTile& work, int half) const {
@@ -174,12 +203,18 @@ class DecodeConsumer {
   ANYMASK_DEVICE void pv_gemm(const decode::WorkTile& work, uint32_t end, const P& p, bool needs_rescale,
                               const float (&factor)[2]) {
     if (ANYMASK_RARELY(needs_rescale)) tile::scale_rows(out_, factor), long_sum(work, end - count_).scale_rows(factor);
-    tile::issue_gemm<kMaskTile>(out_, p, tile::mn_major(shared_.v(shared_.kv_tiles.stage(count_)), first_column()),
-                                true);
+    if constexpr (Config::kFloat8Probs) {
+      tile::issue_gemm<kMaskTile>(out_, p, tile::k_major(shared_.converted, first_column()), true);
+    } else if constexpr (kFloat8) {
+      tile::issue_gemm<kMaskTile>(out_, p, tile::mn_major(shared_.converted, first_column()), true);
+    } else {
+      tile::issue_gemm<kMaskTile>(out_, p, tile::mn_major(shared_.v(shared_.kv_tiles.stage(count_)), first_column()),
+                                  true);
+    }
     ptx::wgmma_wait<0>(out_);
   }
 
-  ANYMASK_DEVICE Handover& handover() const { return shared_.more[warp_ % 4]; }
+  ANYMASK_DEVICE auto& handover() const { return shared_.more[warp_ % 4]; }
 
   ANYMASK_DEVICE int row_index(const decode::WorkTile& work, int half) const {
     return work.tile.rows.begin + warp_row() + fragment_row(ptx::lane(), 2 * half);
@@ -252,7 +287,7 @@ struct DecodeKernel {
     shared.queries.init(kConsumerWarps);
     shared.kv_tiles.init(kConsumerWarps, kLoaders + 1);
     if constexpr (Config::kMla) {
-      for (Handover& box : shared.more) box.init();
+      for (auto& box : shared.more) box.init();
     }
   }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "gpu/common/transposed_values.h"
 #include "gpu/sm90/cta.cuh"
 #include "gpu/sm90/handover.cuh"
 
@@ -21,7 +22,13 @@ struct DecodeKernelParams {
 
 template <class Variant>
 struct DecodeConfig {
-  using Element = typename Variant::Element;
+  /// The type of Q and the cache. If it is FP8, that of O is bfloat16; and P and V are float16, unless the call allows
+  /// less.
+  using Stored = typename Variant::Element;
+  static constexpr bool kFloat8 = sizeof(Stored) == 1, kFloat8Probs = (Variant::kTraits & anymask::kFloat8Probs) != 0;
+  using Element = std::conditional_t<kFloat8, BFloat16, Stored>;
+  using Probability = std::conditional_t<kFloat8 && !kFloat8Probs, Float16, Stored>;
+  static constexpr int kProbabilityWords = 8 * sizeof(Probability);
   static constexpr DecodeShape kShape = Variant::kShape;
   static constexpr bool kFast = (Variant::kTraits & kFastDecode) != 0;
   static constexpr decode::Path kPath = kFast ? decode::Path::kFast : decode::Path::kGeneral;
@@ -32,15 +39,23 @@ struct DecodeConfig {
   static constexpr bool kHoldsQueries = kDim <= 128;
   static constexpr int kRows = kMla ? kMaskTile : 2 * kMaskTile;
 
-  static constexpr int kKeyBytes = (kDim + (kMla ? 0 : kValueDim)) * sizeof(Element);
+  static_assert(kMla || !kFloat8);
+  static constexpr int kTileColumns = round_up(kDim, 128 / sizeof(Stored));
+  static constexpr int kKeyBytes = (kTileColumns + (kMla ? 0 : kValueDim)) * sizeof(Stored);
   static constexpr int kQueuedWork = 3;
 
-  using Values = tile::SharedTile<Element, kMaskTile, kValueDim>;
+  using Values = tile::SharedTile<Stored, kMaskTile, kValueDim>;
+  struct Nothing {};
+  /// What the PV GEMM reads in place of an FP8 V (float8_values.cuh).
+  using Converted =
+      std::conditional_t<kFloat8Probs, gpu::TransposedValues<kValueDim, kMaskTile>,
+                         std::conditional_t<kFloat8, tile::SharedTile<Float16, kMaskTile, kValueDim>, Nothing>>;
 
   struct Shared {
-    tile::SharedTile<Element, kRows, kDim> q;
-    tile::SharedTile<Element, kMaskTile, kDim> k[kStages];
-    std::conditional_t<kMla, Handover[4], Values[kStages]> more;
+    tile::SharedTile<Stored, kRows, kTileColumns> q;
+    tile::SharedTile<Stored, kMaskTile, kTileColumns> k[kStages];
+    [[no_unique_address]] Converted converted;
+    std::conditional_t<kMla, Handover<kProbabilityWords>[4], Values[kStages]> more;
     /// For each of the tile's tokens.
     decode::KeyBits bits[kStages][kRows];
     /// One without rows ends the kernel.

@@ -55,15 +55,15 @@ class DqPostprocessor {
       while (!ptx::has_reached(*fused_.ended_work, schedule_.work_count) && !is_finished(own.dq_tile))
         __nanosleep(kNapNanoseconds / 2);
       while (!is_cleared(own.dq_tile)) continue;
-      convert<Config::kDim / 32>(own, [] { return false; });
+      convert<Config::kSumColumns / 32>(own, [] { return false; });
     }
   }
 
  private:
   static constexpr int kNapNanoseconds = 1000;
   /// So many warps keep an SM's memory path busy. With more, the first CTAs to end would claim all the tiles.
-  static constexpr int kLastConverters = 512 / Config::kDim;
-  static constexpr int kFours = kMaskTile * Config::kDim / 4;
+  static constexpr int kLastConverters = 512 / Config::kSumColumns;
+  static constexpr int kFours = kMaskTile * Config::kSumColumns / 4;
 
   /// How many work tiles early a head is zeroed. Where the consumers add dQ by atomics, all other stores are slow.
   ANYMASK_DEVICE static int lead() { return Config::kStagesDq ? 0 : gridDim.x / 4; }
@@ -98,7 +98,7 @@ class DqPostprocessor {
 
   ANYMASK_DEVICE void clear(int index) const {
     if (gpu::DqTile::at(attn_, schedule_, index).is_valid) {
-      float4* sums = gpu::dq_accumulator(schedule_, Config::kDim, index) + ptx::lane();
+      float4* sums = gpu::dq_accumulator(schedule_, Config::kSumColumns, index) + ptx::lane();
 #pragma unroll 4
       for (int four = 0; four < kFours; four += 32) sums[four] = {};
       fence();
@@ -114,10 +114,10 @@ class DqPostprocessor {
     if (dq_tile.is_valid) {
       fence();
       if (rest.quarter == 0 && ptx::elect_one())
-        ptx::bulk_prefetch(gpu::dq_accumulator(schedule_, Config::kDim, rest.dq_tile), kFours * sizeof(float4));
+        ptx::bulk_prefetch(gpu::dq_accumulator(schedule_, Config::kSumColumns, rest.dq_tile), kFours * sizeof(float4));
     }
-    gpu::DqConverter<typename Config::Element, gpu::DqOrder::kByFours> converter(attn_, schedule_, dq_tile,
-                                                                                 rest.quarter);
+    gpu::DqConverter<typename Config::Element, gpu::DqOrder::kByFours> converter(attn_, schedule_, Config::kSumColumns,
+                                                                                 dq_tile, rest.quarter);
 #pragma unroll 1
     for (; rest.quarter < 4 && !must_stop(); ++rest.quarter) converter.template convert_quarter<kAtOnce>();
     return rest.quarter == 4;

@@ -34,11 +34,13 @@ class DqWriter {
   ANYMASK_DEVICE void run_deterministic(uint32_t n) {
     if (Config::kStagesDq && n == 0) shared_.dq_handoff.publish(0);
     for (;; n += 2) {
+      // The descriptor stays in shared memory meanwhile, since the search takes all of this warp's registers.
+      const BackwardIteration& queued = wait_for_iteration(n);
+      if (queued.dq_tile == BackwardIteration::kEnd) return;
+      const int position = gpu::dq_position<Config::kKvMaskTiles>(attn_.plan, queued.head, queued.row, queued.column);
       const BackwardIteration iteration = take_iteration(n);
-      if (iteration.dq_tile == BackwardIteration::kEnd) return;
       const gpu::OrderedSemaphore semaphore(schedule_.dq_semaphores[iteration.dq_tile]);
-      semaphore.wait_for(
-          gpu::dq_position<Config::kKvMaskTiles>(attn_.plan, iteration.head, iteration.row, iteration.column));
+      semaphore.wait_for(position);
       if constexpr (Config::kStagesDq) {
         ptx::fence_proxy_async_global();
         add(n, iteration.dq_tile);
@@ -56,9 +58,13 @@ class DqWriter {
   /// Reporting progress is slow, since it waits for the adds to land.
   static constexpr uint32_t kIterationsPerReport = 8;
 
-  ANYMASK_DEVICE BackwardIteration take_iteration(uint32_t n) const {
+  ANYMASK_DEVICE const BackwardIteration& wait_for_iteration(uint32_t n) const {
     shared_.queued_iterations.wait(n);
-    const BackwardIteration iteration = shared_.iteration_queue[shared_.queued_iterations.stage(n)];
+    return shared_.iteration_queue[shared_.queued_iterations.stage(n)];
+  }
+
+  ANYMASK_DEVICE BackwardIteration take_iteration(uint32_t n) const {
+    const BackwardIteration iteration = wait_for_iteration(n);
     shared_.queued_iterations.release(n);
     return iteration;
   }
@@ -71,7 +77,7 @@ class DqWriter {
   }
 
   ANYMASK_DEVICE void add(uint32_t n, int dq_tile) const {
-    float* sums = &gpu::dq_accumulator(schedule_, Config::kDim, dq_tile)->x;
+    float* sums = &gpu::dq_accumulator(schedule_, Config::kSumColumns, dq_tile)->x;
     wait_for_consumers(n);
     start_stores([&] { ptx::bulk_reduce_add(sums, &shared_.dq->x, sizeof(shared_.dq)); });
   }

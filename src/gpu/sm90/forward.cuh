@@ -97,13 +97,15 @@ class ForwardConsumer {
   using LongSum = typename Config::LongSum;
   using Scores = tile::Accumulator<kKeys>;
   using Visible = uint32_t[kMaskTiles];
+  using OwnMods = OwnScoreMod<Mod::kKind, typename Config::Element, Major::kQuery>[kMaskTiles];
+  static constexpr bool kDrops = Mod::kKind == ScoreModKind::kDropout, kCaps = Mod::kKind == ScoreModKind::kSoftcap;
 
   /// The exponentials that are worked out while P V still runs.
-  static constexpr int kEarly = (Config::kValueDim == 64 ? 8 : 16) * kMaskTiles;
+  static constexpr int kEarly = (Config::kValueDim <= 64 || Config::kFloat8Probs ? 8 : 16) * kMaskTiles;
 
   /// Exponentials are paced where one warp's path through them is the bound.
-  static constexpr bool kPaced = Config::kValueDim <= 128 && Config::kWarpgroups == 2 && !Config::kHasScoreMod;
-  static constexpr int kPace = !kPaced ? 0 : Config::kValueDim == 64 ? 12 : 8;
+  static constexpr bool kPaced = Config::kValueDim <= 128 && Config::kWarpgroups == 2 && !Mod::kIsRuntime;
+  static constexpr int kPace = !kPaced ? 0 : Config::kValueDim <= 64 || Config::kFloat8Probs ? 12 : 8;
 
   /// Whether fast iterations come in runs that are long enough to pay for a loop of their own.
   static constexpr bool kLoops = Config::kWarpgroups == 2;
@@ -123,6 +125,7 @@ class ForwardConsumer {
     ptx::fence_registers(offsets.x), ptx::fence_registers(offsets.y);
     int flags = own(count_).flags;
     bool has_next;
+    Visible kept;
     const auto midway = [&](const tile::EarlyResults& early) {
       wait_for_pv_gemm(early);
       has_next = shared_.keys.is_full(++count_);
@@ -136,50 +139,63 @@ class ForwardConsumer {
       issue_pv_gemm<kMaskTiles>(0);
       rescale_[0] = rescale_[1] = 1;
       softmax_.add(added);
-      if (ANYMASK_RARELY(Config::kHasScoreMod || flags != 0 || !softmax_.can_skip_max())) {
+      if (ANYMASK_RARELY(Mod::kIsRuntime || flags != 0 || !softmax_.can_skip_max())) {
         general_softmax_step(scores, flags);
         return flags;
       }
+      OwnMods mods;
+      prepare(mods, kept);
       ptx::wgmma_wait<1>(scores);
       release_keys(0);
+      if constexpr (!kCaps || !kLoops) apply(mods, scores);
+      note_max(scores);
       if constexpr (!kLoops) {
         softmax_step<kKeys / 2>(scores, true, kAllVisible);
+        drop(kept);
         return 0;
       }
       pending_ = Pending::kNothing;
       ping_pong_.begin(scores);
+      if constexpr (kCaps) apply(mods, scores);  // it takes the special function unit too
       added = softmax_.template try_step<kEarly>(scores, p_, scale_log2(), offsets, midway);
       ping_pong_.end(p_[std::size(p_) * 7 / 8] & params_.zero);
+      drop(kept);
     } while (softmax_.all_fit(added, has_next));
     --count_;
     if (!softmax_.all_fit(added)) {
       added = softmax_.template redo_step<kKeys / 2>(scores, true, p_, rescale_, scale_log2());
+      drop(kept);
       pending_ = Pending::kRescale;
     }
     softmax_.add(added);
     return 0;
   }
 
-  /// All that a fast iteration leaves out: masking, the score modifier, dropout, and a work-tile boundary.
+  /// All that a fast iteration leaves out: masking, a mixture of score options, and a work-tile boundary.
   ANYMASK_DEVICE void general_softmax_step(Scores& scores, int& flags) {
     const ForwardIteration::ForWarpgroup warpgroup = own(count_);
-    Visible visible;
+    Visible visible, kept;
     fetch_bits(visible, warpgroup);
     if (flags & ForwardIteration::kEndsTile) finish_rows(iteration().ended);
+    OwnMods mods;
+    prepare(mods, kept);
 
     ptx::wgmma_wait<1>(scores);
     release_keys(flags);
-    if constexpr (Config::kHasScoreMod) {
+    if constexpr (Mod::kIsRuntime) {
       if (!(flags & ForwardIteration::kEnd)) modify_scores(scores, visible);
     }
+    apply(mods, scores);
     if constexpr (Config::kFloat8) {
       const bool odd = flags & ForwardIteration::kOddScale;
       if (odd) tile::scale_rows(scores, {warpgroup.scale, warpgroup.scale});
       tile_scale_ = odd ? 1 : warpgroup.scale;
     }
     mask_scores(scores, visible, flags);
+    note_max(scores);
     softmax_step<kKeys / 2>(scores, true, visible[0] | visible[kMaskTiles - 1]);
-    if constexpr (Config::kHasScoreMod) {
+    drop(kept);
+    if constexpr (Mod::kIsRuntime) {
       apply_dropout();
       flags = own(count_).flags;  // read again, since the score modifier left no register for it
     }
@@ -246,8 +262,13 @@ class ForwardConsumer {
 
   template <int kCount>
   ANYMASK_DEVICE void issue_pv_gemm(int first) {
-    const auto values = tile::mn_major(shared_.v[shared_.values.stage(count_)], 0, first * kMaskTile);
-    tile::issue_gemm<kCount * kMaskTile>(out_, p_, values, pending_ != Pending::kRestart);
+    const auto& values = shared_.v[shared_.values.stage(count_)];
+    const bool accumulates = pending_ != Pending::kRestart;
+    if constexpr (Config::kFloat8Probs) {
+      tile::issue_gemm<kKeys>(out_, p_, tile::k_major(values), accumulates);
+    } else {
+      tile::issue_gemm<kCount * kMaskTile>(out_, p_, tile::mn_major(values, 0, first * kMaskTile), accumulates);
+    }
   }
 
   /// If the previous iteration skipped both mask tiles, there is no PV GEMM to issue. The caller's `wgmma_wait<1>`
@@ -305,6 +326,37 @@ class ForwardConsumer {
     }
   }
 
+  /// While the QK GEMM runs.
+  ANYMASK_DEVICE void prepare(OwnMods& mods, Visible& kept) const {
+    if constexpr (!Mod::kIsIdentity && !Mod::kIsRuntime) {
+#pragma unroll
+      for (int n = 0; n < kMaskTiles; ++n) {
+        mods[n].prepare(fragment(n), params_.bias, shared_.bias[shared_.keys.stage(count_)], warp_ * kWarpRows,
+                        n * kMaskTile);
+        if constexpr (kDrops) kept[n] = fragment(n).kept();
+      }
+      if constexpr (kDrops) ptx::force_evaluation<kMaskTiles>(reinterpret_cast<const float*>(kept), params_.zero);
+    }
+  }
+
+  ANYMASK_DEVICE void apply(const OwnMods& mods, Scores& scores) const {
+#pragma unroll
+    for (int n = 0; n < kMaskTiles; ++n)
+      mods[n].apply(reinterpret_cast<TileScores&>(scores[32 * n]), attn_.score_options);
+  }
+
+  ANYMASK_DEVICE void drop(const Visible& kept) {
+#pragma unroll
+    for (int n = 0; kDrops && n < kMaskTiles; ++n) tile::apply_mask(p_ + 16 * n, kept[n]);
+  }
+
+  /// Softmax itself knows only a stale maximum.
+  ANYMASK_DEVICE void note_max(const Scores& scores) {
+#pragma unroll
+    for (int n = 0; Config::kFindsMax && n < kKeys / 2; ++n) max_[half_of(n)] = fmaxf(max_[half_of(n)], scores[n]);
+    if constexpr (Config::kFindsMax) ptx::force_evaluation<2>(max_, params_.zero);
+  }
+
   ANYMASK_DEVICE void modify_scores(Scores& scores, const Visible& visible) const {
 #pragma unroll
     for (int n = 0; n < kMaskTiles; ++n) fragment(n).template modify<Mod>(scores + 32 * n, visible[n]);
@@ -336,7 +388,17 @@ class ForwardConsumer {
   // The end of a tile.
 
   ANYMASK_DEVICE void finish_rows(const QTile& ended) {
-    gpu::finish_rows(rescale_, softmax_, scale(), attn_, params_.lse, ended.batch, ended.head, ended.row + warpgroup());
+    const gpu::RowsOfQ rows = params_.rows_of(ended, warpgroup());
+    gpu::finish_rows(rescale_, softmax_, scale(), attn_, params_.lse, rows);
+    if constexpr (Config::kFloat8Probs) {
+      const float descale = params_.descales.of_v(ended.batch, ended.kv_head);
+      rescale_[0] *= descale, rescale_[1] *= descale;
+    }
+    if constexpr (Config::kFindsMax) {
+      gpu::store_for_rows(params_.max_score, attn_, rows, tile::row_max(max_[0]) * scale(),
+                          tile::row_max(max_[1]) * scale());
+      max_[0] = max_[1] = -kInfinity;
+    }
     softmax_.restart();
   }
 
@@ -350,12 +412,19 @@ class ForwardConsumer {
                                                           rescale_);
   }
 
+  ANYMASK_DEVICE void epilogue(const QTile& ended) const
+    requires Config::kPaged
+  {
+    params_.store(shared_.out, ended, warp_ * kWarpRows, out_, rescale_);
+  }
+
   ANYMASK_DEVICE void epilogue(const QTile& ended) const {
     const int row = warp_ * kWarpRows;
 #pragma unroll
     for (int column = 0; column < Config::kValueDim; column += Config::kStagedColumns) {
       wait_for_stores();
-      tile::write_scaled_rows<Config::kStagedColumns>(shared_.out, row, 0, out_ + column / 2, rescale_);
+      tile::write_scaled_rows<min(Config::kStagedColumns, Config::kValueDim)>(shared_.out, row, 0, out_ + column / 2,
+                                                                              rescale_);
       const int token = ended.row * kMaskTile + row;
       start_stores([&] {
         params_.out.store_rows<Config::kStagedColumns>(shared_.out, row, 0, ended.batch, ended.head, token, column);
@@ -377,7 +446,7 @@ class ForwardConsumer {
   ANYMASK_DEVICE float scale() const { return Config::kFloat8 ? tile_scale_ : Mod::softmax_scale(attn_.score_options); }
 
   ANYMASK_DEVICE float scale_log2() const {
-    return Config::kFloat8 || Config::kHasScoreMod ? scale() * kLog2E : params_.scale_log2;
+    return Config::kFloat8 || Mod::kIsRuntime ? scale() * kLog2E : params_.scale_log2;
   }
 
   const typename Config::Params& params_;
@@ -387,44 +456,21 @@ class ForwardConsumer {
   uint32_t q_count_ = 0, count_ = 0;
   int next_flags_;
   tile::Accumulator<Config::kValueDim> out_;
-  tile::Packed<kKeys> p_ = {};
-  float rescale_[2], tile_scale_;
+  uint32_t p_[kKeys * sizeof(typename Config::Probability) / 8] = {};
+  float rescale_[2], tile_scale_, max_[2] = {-kInfinity, -kInfinity};
   Pending pending_ = Pending::kNothing;
-  SoftmaxPingPong<Config::kValueDim == 64 && Config::kWarpgroups == 2> ping_pong_;
-  tile::Softmax<typename Config::Element, kPace> softmax_;
+  SoftmaxPingPong<Config::kShape.ping_pong()> ping_pong_;
+  tile::Softmax<typename Config::Probability, kPace> softmax_;
 };
 
-template <class Variant>
-struct ForwardKernel {
-  using Config = ForwardConfig<Variant>;
-  using Params = ForwardParams;
+/// All of a forward kernel but its launch.
+template <class Config>
+struct ForwardCta {
+  using Params = typename Config::Params;
   using Shared = typename Config::Shared;
   static constexpr CtaShape kCta = Config::kCta;
-
-  static void launch(Executor& executor, const ForwardProblem& problem, const Target& target) {
-    constexpr int kLastTilesPerCta = 4;
-    const AttentionParams& attn = problem.attn;
-    const int room = target.sm_count * kCta.ctas_per_sm;
-    const gpu::RasterOrder order = gpu::forward_order(attn, Config::kWarpgroups, kLastTilesPerCta * room);
-    const int ctas = min(order.work_count(), room);
-    // Tensors that this variant does not read as FP8 are dequantised first.
-    const auto input = [&](const Tensor& x, bool takes_float8, const View& descales, int group) {
-      const bool is_wider = x.dtype == DType::kFloat8E4M3 && !takes_float8;
-      return TmaTensor(is_wider ? gpu::dequantise(executor, x, descales, group) : x, kMaskTile, attn.plan.permutation);
-    };
-    const auto& [of_q, of_k, of_v] = problem.descales;
-    launch_ctas<ForwardKernel>(executor, ctas,
-                               {input(problem.q, Config::kFloat8, of_q, attn.group()),
-                                input(problem.k, Config::kFloat8, of_k, 1),
-                                input(problem.v, false, of_v, 1),
-                                {problem.out, kWarpRows, attn.plan.permutation},
-                                attn,
-                                problem.lse,
-                                problem.descales,
-                                order,
-                                TileCounter(executor, order.work_count(), ctas),
-                                0});
-  }
+  /// The work tiles that each CTA should have in the last set of heads (gpu/common/raster_order.h).
+  static constexpr int kLastTilesPerCta = 4;
 
   ANYMASK_DEVICE static void init(const Params& params, Shared& shared) {
     for (const TmaTensor* tensor : {&params.q, &params.k, &params.v, &params.out}) ptx::prefetch(tensor->map);
@@ -446,6 +492,41 @@ struct ForwardKernel {
 
   ANYMASK_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     ForwardConsumer<Config>(params, shared, warp).run();
+  }
+};
+
+template <class Variant>
+struct ForwardKernel : ForwardCta<ForwardConfig<Variant>> {
+  using Config = ForwardConfig<Variant>;
+  using Cta = ForwardCta<Config>;
+
+  static void launch(Executor& executor, const ForwardProblem& problem, const Target& target) {
+    const AttentionParams& attn = problem.attn;
+    const int room = target.sm_count * Cta::kCta.ctas_per_sm;
+    const gpu::RasterOrder order = gpu::forward_order(attn, Config::kWarpgroups, Cta::kLastTilesPerCta * room);
+    const int ctas = min(order.work_count(), room);
+    // Tensors that this variant does not read as FP8 are dequantised first.
+    const auto input = [&](const Tensor& x, bool takes_float8, const View& descales, int group) {
+      const bool is_wider = x.dtype == DType::kFloat8E4M3 && !takes_float8;
+      return TmaTensor(is_wider ? gpu::dequantise(executor, x, descales, group) : x, kMaskTile, attn.plan.permutation);
+    };
+    const auto& [of_q, of_k, of_v] = problem.descales;
+    launch_ctas<ForwardKernel>(
+        executor, ctas,
+        {input(problem.q, Config::kFloat8, of_q, attn.group()),
+         input(problem.k, Config::kFloat8, of_k, 1),
+         input(problem.v, Config::kFloat8Probs, of_v, 1),
+         {problem.out, kWarpRows, attn.plan.permutation},
+         BiasSource::make(Config::Mod::kKind, executor, attn, Config::kQTile),
+         Config::kFloat8Probs ? gpu::transpose_values(executor, attn, problem.v, Config::kValueDim) : nullptr,
+         attn,
+         problem.lse,
+         problem.max_score,
+         problem.descales,
+         order,
+         TileCounter(executor, order.work_count(), ctas),
+         0,
+         Config::Mod::softmax_scale(attn.score_options) * kLog2E});
   }
 };
 

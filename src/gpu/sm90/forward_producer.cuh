@@ -9,7 +9,7 @@ namespace anymask::sm90 {
 template <class Config>
 class ForwardScheduler {
  public:
-  ANYMASK_DEVICE ForwardScheduler(const ForwardParams& params, typename Config::Shared& shared)
+  ANYMASK_DEVICE ForwardScheduler(const typename Config::Params& params, typename Config::Shared& shared)
       : params_(params), attn_(params.attn), shared_(shared) {}
 
   ANYMASK_DEVICE void run() {
@@ -18,17 +18,11 @@ class ForwardScheduler {
     HeadMask head{.batch = -1};
     int work_index = blockIdx.x;
     while (work_index < params_.order.work_count()) {
-      const auto [batch, head_index, rank] = params_.order.at(work_index);
-      if (batch != head.batch) {
-        head = attn_.head_mask(batch, 0);
-        valid_keys_ = attn_.plan.valid_ranges(head.band, batch).keys;
-      }
-      head.head = head_index, head.mask_head = attn_.plan.mask_head(batch, head_index, attn_.shape.heads);
-      const planning::WorkTile work = attn_.plan.longest<Major::kQuery>(head, rank / kCtasPerTile);
+      const planning::WorkTile work = locate(params_.order.at(work_index), head);
       // Claiming early hides the atomic's latency, but behind a long tile it would commit this CTA too soon.
       const bool early = count_ != 0 && work.mask_tiles.size() <= Config::kIterations * Config::kKvMaskTiles;
       if (early) work_index = claim();
-      schedule(head, work.tile * kMaskTilesPerTile + rank % kCtasPerTile, work.mask_tiles);
+      if (!Config::kPaged || work.exists()) schedule(head, work.tile, work.mask_tiles);
       if (!early) work_index = claim();
       work_index = ptx::uniform(work_index);
     }
@@ -36,7 +30,10 @@ class ForwardScheduler {
     for (int loader = 0; loader < kValueLoaders; ++loader, ++count_) {
       shared_.iterations.acquire(count_);
       const int flags = ForwardIteration::kFirst | ForwardIteration::kEnd | ends_tile();
-      shared_.iteration(count_).warpgroups[own_warpgroup()] = for_warpgroup(kFullRef, kEmptyRef, flags, 1);
+      ForwardIteration& last = shared_.iteration(count_);
+      last.warpgroups[own_warpgroup()] = for_warpgroup(kFullRef, kEmptyRef, flags, 1);
+      // Its scores are ignored, but a score modifier still looks up its tables for them.
+      last.head = {}, last.queries = {}, last.columns[0] = last.columns[1] = 0;
       __syncwarp();
       shared_.iterations.publish(count_);
     }
@@ -49,6 +46,33 @@ class ForwardScheduler {
 
   /// Even lanes speak for the first consumer warpgroup, and odd ones for the second.
   ANYMASK_DEVICE static int own_warpgroup() { return ptx::lane() % Config::kWarpgroups; }
+
+  /// Also moves `head` on. The result's `tile` is the CTA's first row of mask tiles.
+  ANYMASK_DEVICE planning::WorkTile locate(gpu::RasterOrder::Place at, HeadMask& head) {
+    planning::WorkTile work;
+    if constexpr (Config::kPaged) {
+      work = params_.locate(at, head);
+      valid_keys_ = head.band.seen();
+    } else {
+      if (at.batch != head.batch) {
+        head = attn_.head_mask(at.batch, 0);
+        valid_keys_ = attn_.plan.valid_ranges(head.band, at.batch).keys;
+      }
+      head.head = at.head, head.mask_head = attn_.plan.mask_head(at.batch, at.head, attn_.shape.heads);
+      work = attn_.plan.longest<Major::kQuery>(head, at.rank / kCtasPerTile);
+    }
+    work.tile = work.tile * kMaskTilesPerTile + at.rank % kCtasPerTile;
+    return work;
+  }
+
+  /// Each lane looks up the page of 16 keys. Those outside the valid range are not followed.
+  ANYMASK_DEVICE void find_pages(int batch, const int (&columns)[2]) const {
+    const int n = ptx::lane() % (Config::kKvTile / kWarpRows);
+    const int key = (n < kMaskTile / kWarpRows ? columns[0] : columns[1]) * kMaskTile + n * kWarpRows % kMaskTile;
+    const bool wanted = !(valid_keys_ & Range{key, key + params_.box_keys}).empty();
+    shared_.slots[shared_.iterations.stage(count_)][n] =
+        or_zeros(wanted ? params_.pages.find(batch, key) : decode::Slot{decode::Slot::kNoPage, 0});
+  }
 
   ANYMASK_DEVICE int claim() const {
     shared_.counter_open.wait(0);
@@ -68,10 +92,13 @@ class ForwardScheduler {
     tiles.start(head, range);
     const float scale =
         attn_.score_options.scale * (Config::kFloat8 ? params_.descales.of_qk(head.batch, queries.kv_head) : 1);
-    if (tiles.done()) write_empty(queries);
-    for (uint32_t taken = 0; !tiles.done(); taken += Config::kKvMaskTiles, ++count_) {
+    // Requests share the rows of q, so TMA cannot store their zeros. An empty Q tile then gets an iteration too.
+    if constexpr (!Config::kPaged) {
+      if (tiles.done()) write_empty(queries);
+    }
+    for (uint32_t taken = 0; !tiles.done() || (Config::kPaged && taken == 0); taken += Config::kKvMaskTiles, ++count_) {
       // A mask tile past the end of the keys makes up an odd number. TMA fills it with zeros.
-      int columns[2] = {0, attn_.plan.columns}, refs[2] = {0, kEmptyRef};
+      int columns[2] = {attn_.plan.columns, attn_.plan.columns}, refs[2] = {kEmptyRef, kEmptyRef};
 #pragma unroll 1
       for (int half = 0; half < Config::kKvMaskTiles && !tiles.done(); ++half) {
         const auto next = tiles.next(head);
@@ -92,6 +119,7 @@ class ForwardScheduler {
       iteration.valid_keys = valid_keys_;
       iteration.head = head;
       iteration.queries = queries;
+      if constexpr (Config::kPaged) find_pages(head.batch, columns);
       __syncwarp();
       shared_.iterations.publish(count_);
     }
@@ -123,7 +151,7 @@ class ForwardScheduler {
     }
   }
 
-  const ForwardParams& params_;
+  const typename Config::Params& params_;
   const AttentionParams& attn_;
   typename Config::Shared& shared_;
   uint32_t count_ = 0;
@@ -134,11 +162,30 @@ class ForwardScheduler {
 /// All CTAs start at once, and memory is then the bound; so the first V waits until the first Q and K are under way.
 using FirstLoads = ptx::NamedBarrier<1, 2 * 32>;
 
+/// Of an iteration's K or V.
+template <class Config, class Tile>
+ANYMASK_DEVICE auto source_of(const typename Config::Params& params, const TmaTensor& tensor,
+                              typename Config::Shared& shared, uint32_t n) {
+  const ForwardIteration& iteration = shared.iteration(n);
+  const QTile& queries = iteration.queries;
+  if constexpr (Config::kPaged) {
+    return PagedTileSource<Tile>(tensor, queries.kv_head, iteration.columns, shared.slots[shared.iterations.stage(n)],
+                                 params.box_keys);
+  } else if constexpr (Tile::kSwizzle == ptx::Swizzle::k64) {
+    return TransposedSource<Tile>{
+        params.transposed_v + gpu::transposed_slab(params.attn, queries.batch, queries.kv_head, 0) * Tile::kSlabBytes,
+        iteration.columns};
+  } else {
+    return DenseSource<Tile>(tensor, queries.batch, queries.kv_head, iteration.columns);
+  }
+}
+
 template <class Config>
-ANYMASK_DEVICE void load_queries(const ForwardParams& params, typename Config::Shared& shared, QTile queries,
+ANYMASK_DEVICE void load_queries(const typename Config::Params& params, typename Config::Shared& shared, QTile queries,
                                  uint32_t n) {
   const int rows[2] = {queries.row, queries.row + 1};
-  const DenseSource<typename Config::Queries> source(params.q, queries.batch, queries.head, rows);
+  const gpu::RowsOfQ own = params.rows_of(queries);
+  const DenseSource<typename Config::Queries> source(params.q, own.entry, own.head, rows, own.all.begin);
   shared.queries.acquire(n);
   if (!ptx::elect_one()) return;
   source.load(shared.q[shared.queries.stage(n)], shared.queries.full(n), ptx::Reuse::kNone);
@@ -148,14 +195,13 @@ ANYMASK_DEVICE void load_queries(const ForwardParams& params, typename Config::S
 /// K rows outside the valid range may hold NaN, but masking overwrites their scores with -inf. Where mask tiles are
 /// skipped, a stage is not full until the next iteration's descriptor is there too.
 template <class Config>
-ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename Config::Shared& shared) {
+ANYMASK_DEVICE void load_queries_and_keys(const typename Config::Params& params, typename Config::Shared& shared) {
   for (uint32_t n = 0, tile = 0;; ++n) {
     shared.iterations.wait(n);
     if (Config::kSkipPerWarpgroup && n > 0) shared.keys.publish(n - 1);
     const ForwardIteration& iteration = shared.iteration(n);
     const int flags = iteration.warpgroups[0].flags;
-    const typename Config::KeySource source(params.k, iteration.queries.batch, iteration.queries.kv_head,
-                                            iteration.columns);
+    const auto source = source_of<Config, typename Config::Keys>(params, params.k, shared, n);
     shared.keys.acquire(n);
     if (flags & ForwardIteration::kEnd) {
       shared.queries.acquire(tile);
@@ -167,10 +213,17 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
     }
     if (ptx::elect_one()) {
       source.load(shared.k[shared.keys.stage(n)], shared.keys.full(n));
-      shared.keys.full(n).arrive_expect_tx(sizeof(shared.k[0]));
+      constexpr int kBiasBytes = decltype(shared.bias)::kBytes;
+      if constexpr (kBiasBytes > 0)
+        params.bias.load(*shared.bias[shared.keys.stage(n)], iteration.head, iteration.queries.row, iteration.columns,
+                         shared.keys.full(n));
+      shared.keys.full(n).arrive_expect_tx(sizeof(shared.k[0]) + kBiasBytes);
     }
     if (flags & ForwardIteration::kFirst) load_queries<Config>(params, shared, iteration.queries, tile++);
     if (n == 0) FirstLoads::arrive();
+    if constexpr (Config::Mod::kKind == ScoreModKind::kKeyBias)
+      ptx::prefetch(params.bias.table.of(iteration.head) + iteration.columns[ptx::lane() / 8 % 2] * kMaskTile +
+                    ptx::lane() % 8 * 8);
     if (!params.attn.plan.is_planned()) continue;
 #pragma unroll
     for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup)
@@ -182,7 +235,7 @@ ANYMASK_DEVICE void load_queries_and_keys(const ForwardParams& params, typename 
 /// V's count n is for iteration n - 1, since that is when its PV GEMM runs. Invalid rows must be zeroed, because 0 *
 /// NaN is NaN in that GEMM. Two warps alternate, since one that has rows to zero must wait for them to land.
 template <class Config>
-ANYMASK_DEVICE void load_values(const ForwardParams& params, typename Config::Shared& shared, int loader) {
+ANYMASK_DEVICE void load_values(const typename Config::Params& params, typename Config::Shared& shared, int loader) {
   ZeroFillingLoad zero_filling(shared.values_landed[loader]);
   if (loader == 0) {
     shared.values.publish(0);
@@ -196,8 +249,7 @@ ANYMASK_DEVICE void load_values(const ForwardParams& params, typename Config::Sh
     const ForwardIteration& iteration = shared.iteration(n - 1);
     const int flags = iteration.warpgroups[0].flags;
     if (flags & ForwardIteration::kEnd) return;
-    const typename Config::ValueSource source(params.v, iteration.queries.batch, iteration.queries.kv_head,
-                                              iteration.columns);
+    const auto source = source_of<Config, typename Config::Values>(params, params.v, shared, n - 1);
     const bool has_invalid_rows = source.has_invalid_rows(iteration.valid_keys, params.attn.shape.kv_len);
     auto& values = shared.v[shared.values.stage(n)];
     shared.values.acquire(n);

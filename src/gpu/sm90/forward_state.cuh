@@ -5,7 +5,9 @@
 #include <type_traits>
 
 #include "gpu/common/forward.cuh"
+#include "gpu/common/transposed_values.h"
 #include "gpu/sm90/cta.cuh"
+#include "gpu/sm90/score_mods.cuh"
 #include "gpu/sm90/tile_counter.cuh"
 #include "gpu/tile/long_sum.cuh"
 
@@ -13,23 +15,30 @@ namespace anymask::sm90 {
 
 inline constexpr int kValueLoaders = 2;
 
+struct alignas(16) QTile {
+  int batch, head;
+  int row;  // its first row of mask tiles
+  int kv_head;
+};
+
 struct ForwardParams {
   TmaTensor q, k, v, out;
+  BiasSource bias;
+  /// What a PV GEMM in 8 bits reads (gpu/common/transposed_values.h).
+  const std::byte* transposed_v;
   AttentionParams attn;
-  View lse;
+  View lse, max_score;
   Descales descales;
   gpu::RasterOrder order;
   TileCounter counter;
   /// Always 0, which the compiler cannot know.
   uint32_t zero;
   /// Computed on the host, so that an FMA takes it straight from the constant bank.
-  float scale_log2 = attn.score_options.scale * kLog2E;
-};
+  float scale_log2;
 
-struct alignas(16) QTile {
-  int batch, head;
-  int row;  // its first row of mask tiles
-  int kv_head;
+  ANYMASK_DEVICE gpu::RowsOfQ rows_of(const QTile& tile, int warpgroup = 0) const {
+    return {tile.batch, tile.head, {0, attn.shape.q_len}, tile.row + warpgroup};
+  }
 };
 
 /// An iteration's descriptor: up to two mask tiles of keys, which need not be neighbours, for one Q tile.
@@ -86,17 +95,21 @@ struct ForwardConfig {
   static constexpr ForwardShape kShape = Variant::kShape;
   /// Whether the rows are GQA-packed and the keys gathered (gather_forward.cuh).
   static constexpr bool kGathers = false;
-  /// The type of Q and K. If it is FP8, that of P, V and O is bfloat16, which keeps long rows accurate.
+  /// Whether the keys lie in pages, and the batch entries are requests (prefill.cuh).
+  static constexpr bool kPaged = (Variant::kTraits & kPrefill) != 0;
+  /// The type of Q and K. If it is FP8, that of O is bfloat16; and so is that of P and V, unless the call allows less.
   using QkElement = typename Variant::Element;
   static constexpr bool kFloat8 = sizeof(QkElement) == 1;
   using Element = std::conditional_t<kFloat8, BFloat16, QkElement>;
+  static constexpr bool kFloat8Probs = (Variant::kTraits & anymask::kFloat8Probs) != 0;
+  using Probability = std::conditional_t<kFloat8Probs, Float8, Element>;
   using Mod = typename Variant::Mod;
-  static constexpr bool kHasScoreMod = !Mod::kIsIdentity;
+  static constexpr bool kFindsMax = (Variant::kTraits & kWantsMax) != 0;
   static constexpr int kWarpgroups = kShape.q_mask_tiles, kQTile = kWarpgroups * kMaskTile;
   static constexpr CtaShape kCta = kWarpgroups == 2
                                        ? CtaShape{.producer_registers = 40}
                                        : CtaShape{.producer_registers = 32, .consumer_warpgroups = 1, .ctas_per_sm = 3};
-  static constexpr int kDim = round_up(kShape.dim, 128 / int{sizeof(QkElement)}), kValueDim = kShape.value_dim,
+  static constexpr int kDim = round_up(kShape.dim, tile::kMmaK<QkElement>), kValueDim = kShape.value_dim,
                        kKvMaskTiles = kShape.kv_mask_tiles;
   static constexpr int kQueryStages = kShape.query_stages, kKeyStages = kShape.key_stages;
   static constexpr int kStagedColumns = kShape.staged_columns;
@@ -105,12 +118,11 @@ struct ForwardConfig {
   /// The scheduler runs ahead of the loads to hide its own latency. Any further would unbalance the CTAs.
   static constexpr int kIterations = kKeyStages + kWarpgroups + 2;
 
-  using Queries = tile::SharedTile<QkElement, kQTile, kDim>;
-  using Keys = tile::SharedTile<QkElement, kKvTile, kDim>;
-  using Values = tile::SharedTile<Element, kKvTile, kValueDim>;
-  using LongSum = tile::LongSum<Element, kValueDim / 2>;
-  using KeySource = DenseSource<Keys>;
-  using ValueSource = DenseSource<Values>;
+  using Queries = tile::SharedTile<QkElement, kQTile, round_up(kDim, 128 / sizeof(QkElement))>;
+  using Keys = tile::SharedTile<QkElement, kKvTile, Queries::kColumns>;
+  using Values = std::conditional_t<kFloat8Probs, gpu::TransposedValues<kValueDim, kKvTile>,
+                                    tile::SharedTile<Element, kKvTile, round_up(kValueDim, kSlabColumns)>>;
+  using LongSum = tile::LongSum<Probability, kValueDim / 2>;
 
   ANYMASK_DEVICE static const AttentionParams& attn(const Params& params) { return params.attn; }
 
@@ -118,9 +130,13 @@ struct ForwardConfig {
     Queries q[kQueryStages];
     Keys k[kKeyStages];
     Values v[kKeyStages];
+    /// It comes with K.
+    [[no_unique_address]] BiasStages<Mod, tile::SharedTile<Element, kQTile, kKvTile>, kKeyStages> bias;
     tile::SharedTile<Element, kQTile, kStagedColumns> out;
     /// One TMA box of the output, for the Q tiles that see nothing.
-    uint4 zeros[kWarpRows * kSlabColumns * sizeof(Element) / 16];
+    uint4 zeros[kPaged ? 1 : kWarpRows * kSlabColumns * sizeof(Element) / 16];
+    /// For each iteration, where every 16 of its keys are.
+    decode::Slot slots[kPaged ? kIterations : 1][kPaged ? kKvTile / kWarpRows : 1];
     ForwardIteration ring[kIterations];
     tile::Pipeline<kIterations> iterations;
     tile::Pipeline<kQueryStages> queries;

@@ -33,7 +33,7 @@ struct GatherMlaKernel {
     /// These and the bits come with the left half.
     tile::SharedTile<Element, kMaskTile, kSlabColumns> rotary[kStages];
     RowBits<kMaskTile> bits[kStages];
-    Handover handovers[kWarpgroupWarps];
+    Handover<> handovers[kWarpgroupWarps];
     tile::Pipeline<1> queries;
     tile::Pipeline<kStages> lefts, rights[2];
   };
@@ -46,7 +46,7 @@ struct GatherMlaKernel {
   ANYMASK_DEVICE static void init(const Params& /*params*/, Shared& shared) {
     shared.queries.init(kWarpgroupWarps, kWarpgroupWarps);
     for (auto* keys : {&shared.lefts, shared.rights, shared.rights + 1}) keys->init(kWarpgroupWarps, kWarpgroupWarps);
-    for (Handover& handover : shared.handovers) handover.init();
+    for (Handover<>& handover : shared.handovers) handover.init();
   }
 
   ANYMASK_DEVICE static void produce(const Params& args, Shared& shared, int warp) {
@@ -94,7 +94,7 @@ struct GatherMlaKernel {
   template <bool kLeads>
   ANYMASK_DEVICE static void consume_as(const Params& args, Shared& shared, int warp) {
     const int warp_row = warp * kWarpRows;
-    Handover& handover = shared.handovers[warp];
+    Handover<>& handover = shared.handovers[warp];
     uint32_t count = 0, q_count = 0;
     Out out;
     float normaliser[2];
@@ -137,7 +137,7 @@ struct GatherMlaKernel {
     const Params& args;
     Shared& shared;
     int warp_row;
-    Handover& handover;
+    Handover<>& handover;
     uint32_t q_count;
     tile::Softmax<Element, 12> softmax = ptx::opaque_zero();
     tile::Packed<kMaskTile> p;
@@ -189,7 +189,7 @@ struct GatherMlaKernel {
   };
 
   /// The lead has waited for the stage by the time that it hands P over.
-  ANYMASK_DEVICE static void follow(Shared& shared, Handover& handover, uint32_t count, uint32_t q_count, Out& out) {
+  ANYMASK_DEVICE static void follow(Shared& shared, Handover<>& handover, uint32_t count, uint32_t q_count, Out& out) {
     float rescale[2];
     tile::Packed<kMaskTile> p;
     auto& quarters = reinterpret_cast<tile::Accumulator<kQuarter>(&)[2]>(out);

@@ -7,6 +7,8 @@
 
 namespace anymask::sm90 {
 
+/// For a P of so many words in each thread.
+template <int kWords = 16>
 class Handover {
  public:
   ANYMASK_DEVICE void init() { pipeline_.init(1); }
@@ -18,7 +20,7 @@ class Handover {
     pipeline_.acquire(count);
     if (lane % 4 == 0) factors_[lane / 4] = {factor[0], factor[1]};
 #pragma unroll
-    for (int n = 0; p != nullptr && n < 16; n += 4) p_[n / 4][lane] = {p[n], p[n + 1], p[n + 2], p[n + 3]};
+    for (int n = 0; p != nullptr && n < kWords; n += 4) p_[n / 4][lane] = {p[n], p[n + 1], p[n + 2], p[n + 3]};
     pipeline_.publish(count);
   }
 
@@ -27,7 +29,7 @@ class Handover {
     pipeline_.wait(count);
     factor[0] = factors_[lane / 4].x, factor[1] = factors_[lane / 4].y;
 #pragma unroll
-    for (int n = 0; p != nullptr && n < 16; n += 4) {
+    for (int n = 0; p != nullptr && n < kWords; n += 4) {
       const uint4 four = p_[n / 4][lane];
       p[n] = four.x, p[n + 1] = four.y, p[n + 2] = four.z, p[n + 3] = four.w;
     }
@@ -35,7 +37,7 @@ class Handover {
   }
 
  private:
-  uint4 p_[kMaskTile / 16][32];
+  uint4 p_[kWords / 4][32];
   float2 factors_[8];
   tile::Pipeline<1> pipeline_;
 };

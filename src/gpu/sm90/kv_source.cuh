@@ -18,7 +18,7 @@ ANYMASK_DEVICE void zero_invalid_rows(Tile& tile, int first, int count, Range va
   for (int invalid = lane / kChunks; invalid < count - valid.size(); invalid += 32 / kChunks) {
     const int row = invalid < valid.begin ? invalid : invalid + valid.size();
 #pragma unroll
-    for (int column = 0; column < Tile::kColumns; column += kSlabColumns)
+    for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns)
       ptx::zero_shared_chunk(ptx::shared_address(&tile) + Tile::plain_offset(first + row, column) +
                              lane % kChunks * 16);
   }
@@ -31,10 +31,10 @@ class DenseSource {
  public:
   static constexpr int kMaskTiles = Tile::kRows / kMaskTile;
 
-  ANYMASK_DEVICE DenseSource(const TmaTensor& tensor, int batch, int head, const int* indices)
+  ANYMASK_DEVICE DenseSource(const TmaTensor& tensor, int batch, int head, const int* indices, int origin = 0)
       : tensor_(tensor), indices_(indices) {
 #pragma unroll
-    for (int n = 0; n < kMaskTiles; ++n) boxes_[n] = tensor.box(batch, head, indices[n] * kMaskTile);
+    for (int n = 0; n < kMaskTiles; ++n) boxes_[n] = tensor.box(batch, head, origin + indices[n] * kMaskTile);
   }
 
   /// One lane calls it.
@@ -67,6 +67,49 @@ class DenseSource {
   const int* indices_;
   TmaTensor::Box boxes_[kMaskTiles];
 };
+
+/// The same in a paged cache, whose boxes have `box_keys` rows. `slots` has the place of every 16 keys.
+template <class Tile>
+class PagedTileSource : public DenseSource<Tile> {
+ public:
+  ANYMASK_DEVICE PagedTileSource(const TmaTensor& cache, int kv_head, const int* indices, const decode::Slot* slots,
+                                 int box_keys)
+      : DenseSource<Tile>(cache, 0, 0, indices), cache_(cache), slots_(slots), kv_head_(kv_head), box_keys_(box_keys) {}
+
+  ANYMASK_DEVICE void load(Tile& tile, ptx::Mbarrier& barrier) const {
+#pragma unroll 1
+    for (int row = 0; row < Tile::kRows; row += box_keys_) {
+      const decode::Slot slot = slots_[row / kWarpRows];
+      cache_.load(tile, row, cache_.row_box(slot.page, kv_head_, slot.row), barrier);
+    }
+  }
+
+ private:
+  const TmaTensor& cache_;
+  const decode::Slot* slots_;
+  int kv_head_, box_keys_;
+};
+
+/// The slabs of V that a pass has transposed (gpu/common/transposed_values.h), from those of one head.
+template <class Tile>
+struct TransposedSource {
+  const std::byte* slabs;
+  const int* indices;
+
+  ANYMASK_DEVICE void load(Tile& tile, ptx::Mbarrier& barrier) const {
+#pragma unroll
+    for (int n = 0; n < Tile::kSlabs; ++n)
+      ptx::bulk_load(tile.bytes + n * Tile::kSlabBytes, slabs + int64_t{indices[n]} * Tile::kSlabBytes,
+                     Tile::kSlabBytes, barrier);
+  }
+
+  ANYMASK_DEVICE static bool has_invalid_rows(Range /*valid*/, int /*length*/) { return false; }
+  ANYMASK_DEVICE static void zero_fill(Tile& /*tile*/, Range /*valid*/) {}
+};
+
+/// A box that has no key to show comes from outside the tensor, as zeros. A negative page would not do: it is
+/// multiplied by 0 if the cache has only one.
+ANYMASK_DEVICE decode::Slot or_zeros(decode::Slot slot) { return {slot.page, slot.exists() ? slot.row : -kMaskTile}; }
 
 /// Fills a stage that may have invalid rows. If it has, the load completes on a barrier of the warp's own, and the warp
 /// zeroes them before it tells the consumers.
@@ -115,10 +158,7 @@ class PagedSource {
     const bool wanted = lane / 2 < count && lane % 2 < boxes_ &&
                         (work.bounds.bits(kv_tile) & decode::bits_of({key, key + box_keys_}, 0)) != 0 &&
                         !args.call.skips<kPath>(work.tile, kv_tile);
-    slot_ = args.find(work, kv_tile * kMaskTile + key, wanted);
-    // A box with no key to show comes from outside the tensor, as zeros. A negative page would not do: it is multiplied
-    // by 0 if the cache has only one.
-    if (!slot_.exists()) slot_.row = -kMaskTile;
+    slot_ = or_zeros(args.find(work, kv_tile * kMaskTile + key, wanted));
   }
 
   ANYMASK_DEVICE int keys() const { return boxes_ * box_keys_; }

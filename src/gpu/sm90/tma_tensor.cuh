@@ -61,6 +61,13 @@ struct TmaTensor {
     }
   }
 
+  /// Loads one box into the slab at `column` of the tile, from column `from_column` of the tensor.
+  template <class Tile>
+  ANYMASK_DEVICE void load_slab(Tile& tile, int column, const Box& box, int from_column, ptx::Mbarrier& barrier) const {
+    ptx::tma_load(tile.bytes + Tile::plain_offset(0, column), map, {box.batch, box.head, box.y, box.x, from_column},
+                  barrier);
+  }
+
   ANYMASK_DEVICE void store(const void* box, int batch, int head, int token, int column) const {
     const auto [y, x] = permutation.place(token);
     ptx::tma_store_evict_first(map, {batch, head, y, x, column}, box);

@@ -6,6 +6,7 @@
 namespace anymask::sm90 {
 
 using gpu::kIdentity, gpu::kRuntime, gpu::Variant;
+using gpu::kSoftcap, gpu::kAlibi, gpu::kKeyBias, gpu::kRelativeBias, gpu::kDenseBias, gpu::kDropout;
 
 struct ForwardShape {
   int dim, value_dim;
@@ -19,30 +20,75 @@ struct ForwardShape {
   int q_mask_tiles = 2;
   /// Whether a warpgroup skips the mask tiles that only the other sees. That lengthens every iteration.
   bool skip_per_warpgroup = false;
+  /// Whether the special function unit is the bound, as it is anyway up to head dim 64.
+  bool is_bound_by_softmax = false;
 
+  constexpr bool ping_pong() const { return (is_bound_by_softmax || value_dim <= 64) && q_mask_tiles == 2; }
   constexpr int skips_together() const { return skip_per_warpgroup ? 1 : q_mask_tiles; }
 };
 
 inline constexpr ForwardShape kForward64{64, 64, 2, 4, 4, 64}, kForward128{128, 128, 2, 2, 2, 128};
 inline constexpr ForwardShape kForward192{192, 128, 2, 1, 2, 64}, kForward256{256, 256, 1, 1, 2, 128};
 
+// Where rows are short, prologues and epilogues outweigh the GEMMs. Three CTAs of one warpgroup then share an SM and
+// fill each other's gaps, at the price of loading every key twice as often.
+inline constexpr ForwardShape kForwardSmall{64, 64, 1, 2, 3, 64, 1};
+
 inline constexpr Variant<ForwardShape> kForwardVariants[] = {
-    // Where rows are short, prologues and epilogues outweigh the GEMMs. Three CTAs of one warpgroup then share an SM
-    // and fill each other's gaps, at the price of loading every key twice as often.
-    {"d64_small", {64, 64, 1, 2, 3, 64, 1}, kIdentity, kShortRuns},
+    {"d64_max", kForward64, kIdentity, kWantsMax},
+    {"d128_max", kForward128, kIdentity, kWantsMax},
+    {"d192_max", kForward192, kIdentity, kWantsMax},
+    {"d64_small", kForwardSmall, kIdentity, kShortRuns},
     {"d128_fine", {128, 128, 2, 2, 2, 128, 2, true}, kIdentity, kFineMask},
+    {"d32", {32, 32, 2, 4, 4, 64}, kIdentity},
+    {"d48", {48, 48, 2, 4, 4, 64}, kIdentity},
     {"d64", kForward64, kIdentity},
+    {"d80", {80, 80, 2, 2, 2, 128}, kIdentity},
+    {"X1_d96", {96, 96, 2, 2, 2, 128, 2, false, true}, kIdentity},
+    {"d96", {96, 96, 2, 2, 2, 128}, kIdentity},
     {"d128", kForward128, kIdentity},
     {"d192", kForward192, kIdentity},
     {"d256", kForward256, kIdentity},
+    {"d64_softcap", kForward64, kSoftcap},
+    {"X1_d128_softcap", kForward128, kSoftcap},
+    {"d128_softcap", {128, 128, 2, 2, 2, 128, 2, false, true}, kSoftcap},
+    {"d256_softcap", kForward256, kSoftcap},
+    {"d64_alibi", kForward64, kAlibi},
+    {"d128_alibi", kForward128, kAlibi},
+    {"d64_key_bias", kForward64, kKeyBias},
+    {"d128_key_bias", kForward128, kKeyBias},
+    {"d64_relative_bias", kForward64, kRelativeBias},
+    {"d128_relative_bias", kForward128, kRelativeBias},
+    {"d64_small_bias", {64, 64, 1, 2, 2, 64, 1}, kDenseBias, kShortRuns},
+    {"d64_bias", {64, 64, 2, 2, 2, 64}, kDenseBias},
+    {"d128_bias", {128, 128, 1, 1, 3, 128}, kDenseBias},
+    {"X1_d64_small_dropout", kForwardSmall, kDropout, kShortRuns},
+    {"d64_dropout", kForward64, kDropout},
+    {"d128_dropout", kForward128, kDropout},
     {"d64_score_mod", kForward64, kRuntime},
     {"d128_score_mod", kForward128, kRuntime},
     {"d192_score_mod", kForward192, kRuntime},
     {"d256_score_mod", kForward256, kRuntime},
 };
 
-inline constexpr Variant<ForwardShape> kFloat8ForwardVariants[] = {kForwardVariants[2], kForwardVariants[3],
-                                                                   kForwardVariants[4], kForwardVariants[5]};
+inline constexpr Variant<ForwardShape> kFloat8ForwardVariants[] = {
+    {"d64_probs", kForward64, kIdentity, kFloat8Probs},
+    {"X1_d128_probs", {128, 128, 2, 2, 4, 128, 2, false, false}, kIdentity, kFloat8Probs},
+    {"d128_probs", {128, 128, 2, 2, 4, 128, 2, false, true}, kIdentity, kFloat8Probs},
+    {"d192_probs", {192, 128, 2, 2, 2, 128}, kIdentity, kFloat8Probs},
+    {"d256_probs", {256, 256, 1, 2, 3, 128}, kIdentity, kFloat8Probs},
+    {"d64", kForward64, kIdentity},
+    {"d128", kForward128, kIdentity},
+    {"d192", kForward192, kIdentity},
+    {"d256", kForward256, kIdentity},
+};
+
+inline constexpr Variant<ForwardShape> kPrefillVariants[] = {
+    {"d64", kForward64, kIdentity, kPrefill | kFastDecode},
+    {"d128", kForward128, kIdentity, kPrefill | kFastDecode},
+    {"d192", kForward192, kIdentity, kPrefill | kFastDecode},
+    {"d256", kForward256, kIdentity, kPrefill | kFastDecode},
+};
 
 struct BackwardShape {
   int dim, value_dim;
@@ -56,13 +102,31 @@ inline constexpr BackwardShape kBackward64{64, 64, 2, 4, 2, 4}, kBackward128{128
     kBackward256{256, 256, 1, 1, 1, 2};
 
 inline constexpr Variant<BackwardShape> kBackwardVariants[] = {
+    {"d32", {32, 32, 2, 4, 2, 4}, kIdentity},
+    {"d48", {48, 48, 2, 4, 2, 4}, kIdentity},
     {"d64", kBackward64, kIdentity},
-    {"d64_score_mod", kBackward64, kRuntime},
     // Where few queries see both mask tiles of keys, each warpgroup is at a stage of Q of its own.
     {"d128_fine", {128, 128, 2, 1, 1, 3}, kIdentity, kFineColumns},
+    {"d80", {80, 80, 2, 2, 1, 2}, kIdentity},
+    {"d96", {96, 96, 2, 2, 1, 2}, kIdentity},
     {"d128", kBackward128, kIdentity},
-    {"d128_score_mod", kBackward128, kRuntime},
+    {"d192", {192, 128, 2, 1, 1, 2}, kIdentity},
     {"d256", kBackward256, kIdentity},
+    {"d64_softcap", kBackward64, kSoftcap},
+    {"d128_softcap", kBackward128, kSoftcap},
+    {"d256_softcap", kBackward256, kSoftcap},
+    {"d64_alibi", kBackward64, kAlibi},
+    {"d128_alibi", kBackward128, kAlibi},
+    {"d64_key_bias", kBackward64, kKeyBias},
+    {"d128_key_bias", kBackward128, kKeyBias},
+    {"d64_relative_bias", kBackward64, kRelativeBias},
+    {"d128_relative_bias", kBackward128, kRelativeBias},
+    {"d64_bias", {64, 64, 2, 2, 2, 3}, kDenseBias},
+    {"d128_bias", {128, 128, 2, 1, 1, 2}, kDenseBias},
+    {"d64_dropout", kBackward64, kDropout},
+    {"d128_dropout", kBackward128, kDropout},
+    {"d64_score_mod", kBackward64, kRuntime},
+    {"d128_score_mod", kBackward128, kRuntime},
     {"d256_score_mod", kBackward256, kRuntime},
 };
 
@@ -77,7 +141,7 @@ struct DecodeShape {
 inline constexpr DecodeShape kDecode64{64, 64, 8, 120}, kDecode128{128, 128, 4, 120}, kDecode256{256, 256, 2, 88};
 inline constexpr DecodeShape kMla{kMaxDim, kMaxValueDim, 2, 88};
 
-/// MLA's keys leave no room for values of their own. Such a call, like one with an FP8 cache, runs on mma.sync.
+/// MLA's keys leave no room for values of their own. Such a call runs on mma.sync.
 inline constexpr Variant<DecodeShape> kDecodeVariants[] = {
     {"d64_fast", kDecode64, kIdentity, kFastDecode},         {"d64", kDecode64},
     {"d128_fast", kDecode128, kIdentity, kFastDecode},       {"d128", kDecode128},
@@ -85,7 +149,19 @@ inline constexpr Variant<DecodeShape> kDecodeVariants[] = {
     {"mla_fast", kMla, kIdentity, kFastDecode | kVAliasesK}, {"mla", kMla, kRuntime, kVAliasesK},
 };
 
-// The gather kernels. A call that fits none of them, such as one with a score modifier, runs on mma.sync.
+inline constexpr DecodeShape kFloat8Mla{kMaxDim, kMaxValueDim, 3, 88};
+inline constexpr uint32_t kAllFloat8 = kVAliasesK | kFloat8Queries;
+
+/// Any other call with an FP8 cache runs on mma.sync, which dequantises in registers.
+inline constexpr Variant<DecodeShape> kFloat8DecodeVariants[] = {
+    {"mla_probs_fast", kFloat8Mla, kIdentity, kAllFloat8 | kFloat8Probs | kFastDecode},
+    {"mla_probs", kFloat8Mla, kRuntime, kAllFloat8 | kFloat8Probs},
+    {"mla_fast", kMla, kIdentity, kAllFloat8 | kFastDecode},
+    {"mla", kMla, kRuntime, kAllFloat8},
+};
+
+// The gather kernels. A call that fits none of them, such as one with a score modifier, runs on a plain kernel
+// (gpu/generic).
 
 inline constexpr Variant<ForwardShape> kGatherForwardVariants[] = {
     {"d64", {64, 64, 2, 2, 4}, kIdentity, kPlainGather},

@@ -55,11 +55,11 @@ ANYMASK_DEVICE void write_rows(Tile& tile, int first_row, int first_column, cons
 #endif
 }
 
-template <class Tile>
-ANYMASK_DEVICE void read_rows(Packed<Tile::kColumns>& pairs, const Tile& tile, int first_row) {
+template <int kWords, class Tile>
+ANYMASK_DEVICE void read_rows(uint32_t (&pairs)[kWords], const Tile& tile, int first_row) {
   const LdmatrixAddress<Tile> address(tile, first_row, 0);
 #pragma unroll
-  for (int column = 0; column < Tile::kColumns; column += 16) ptx::ldmatrix(pairs + column / 4, address.at(0, column));
+  for (int column = 0; column < 4 * kWords; column += 16) ptx::ldmatrix(pairs + column / 4, address.at(0, column));
 }
 
 /// Scales a warp's 16 rows, each by its own factor, and rounds them into a tile.

@@ -13,8 +13,11 @@ namespace anymask::tile {
 template <class Element, int kCount>
 class LongSum {
  public:
-  /// The mask tiles in a part, whose error then stays below half a unit in the result's last place.
-  static constexpr uint32_t kPart = std::is_same_v<Element, Float16> ? 512 : 2048;
+  /// The mask tiles in a part, whose error then stays below half a unit in the result's last place. An 8-bit
+  /// GEMM keeps fewer bits of its sums.
+  static constexpr uint32_t kPart = std::is_same_v<Element, Float8>    ? 128
+                                    : std::is_same_v<Element, Float16> ? 512
+                                                                       : 2048;
 
   /// It must be a variable of its own, or it would take its neighbours to local memory with it.
   struct Totals {

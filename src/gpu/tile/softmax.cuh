@@ -37,7 +37,7 @@ class Softmax {
   /// P = exp(scale * (S - max)), for a positive scale. If it returns true, O must be multiplied by `rescale`, into
   /// which it has multiplied this step's factor.
   template <int kCount>
-  ANYMASK_DEVICE bool step(float (&scores)[kCount], uint32_t (&p)[kCount / 2], float (&rescale)[2], float scale) {
+  ANYMASK_DEVICE bool step(float (&scores)[kCount], uint32_t* p, float (&rescale)[2], float scale) {
     return step<0, kCount>(scores, true, kAllVisible, p, rescale, scale * kLog2E, nullptr);
   }
 
@@ -95,7 +95,13 @@ class Softmax {
   ANYMASK_DEVICE SoftmaxState row(int half, float scale) const { return {max_[half] * scale, row_sum(sum_[half])}; }
 
  private:
+  /// e4m3 spans only 2^-9 to 448. So a row's largest P is made 2^kTopBits and not 1, by keeping a max that is so much
+  /// too low; and each P is checked, rather than their sum.
+  static constexpr bool kIsFloat8 = std::is_same_v<Element, Float8>;
+  static constexpr float kTopBits = 6;
   static constexpr int kLimitBits = std::is_same_v<Element, Float16> ? 15 : 60;
+  /// How far a score may lie above the max.
+  static constexpr float kMostExcess = kIsFloat8 ? 8.75F : kLimitBits + 0.5F;
   static constexpr float kSumLimit = static_cast<float>(uint64_t{1} << kLimitBits);
   /// Past this, the rounding of max * scale would show in P.
   static constexpr float kLargestOffset = 1024;
@@ -162,9 +168,16 @@ class Softmax {
 
   template <int kCount>
   ANYMASK_DEVICE static float2 pack(uint32_t* p, const float* exact, const float* sums) {
+    round_to<Element, kCount>(p, exact);
+    uint32_t saturated = 0;  // 448 is 0x7e
 #pragma unroll
-    for (int n = 0; n < kCount / 2; ++n) p[n] = ptx::pack<Element>(exact[2 * n], exact[2 * n + 1]);
-    return {sums[kCount / 2 - 2], sums[kCount / 2 - 1]};
+    for (int n = 0; kIsFloat8 && n < kCount / 4; ++n) saturated |= p[n] + 0x02020202;
+    return {(saturated & 0x80808080) != 0 ? kInfinity : sums[kCount / 2 - 2], sums[kCount / 2 - 1]};
+  }
+
+  /// A score that is so large that the step below it might be rounded up stays as it is.
+  ANYMASK_DEVICE static float lowered(float top, float scale_log2) {
+    return fabsf(top * scale_log2) < 0x1p20F ? top - kTopBits / scale_log2 : top;
   }
 
   /// Updates the max of each row that has none, or whose P would overflow. It is subtracted after scaling, as `offset`,
@@ -185,12 +198,13 @@ class Softmax {
     for (int half = 0; half < 2; ++half) {
       const float top = row_max(fmaxf(tops[2 * half], tops[2 * half + 1]));
       const float excess = (top - max_[half]) * scale_log2;
-      const bool moves = excess > kLimitBits + 0.5F;
+      const bool moves = excess > kMostExcess;
       const bool needs_rescale = moves && max_[half] != -kInfinity;
-      const float shrink = needs_rescale ? ptx::exp2(-excess) : 1;
+      const float new_max = kIsFloat8 ? lowered(top, scale_log2) : top;
+      const float shrink = needs_rescale ? ptx::exp2((max_[half] - new_max) * scale_log2) : 1;
       outgrown |= needs_rescale;
       rescale[half] *= shrink, sum_[half] *= shrink;
-      max_[half] = moves ? top : max_[half];
+      max_[half] = moves ? new_max : max_[half];
 
       const bool fits = fabsf(max_[half] * scale_log2) <= kLargestOffset;
       offset[half] = fits ? max_[half] * scale_log2 : 0;

@@ -25,7 +25,7 @@ ANYMASK_DEVICE MnMajor<Tile> mn_major(const Tile& tile, int first_column = 0, in
 template <int kDepth, int kCount, class A, class B>
 ANYMASK_DEVICE void issue_gemm(float (&d)[kCount], const A& a, const B& b, bool accumulate) {
   using Element = typename B::Element;
-  constexpr int kN = 2 * kCount % 128 == 0 ? 128 : min(2 * kCount, 64);
+  constexpr int kN = 2 * kCount < 128 ? 2 * kCount : 2 * kCount % 128 == 0 ? 128 : 64;
   ptx::wgmma_fence(d);
 #pragma unroll
   for (int k = 0; k < kDepth / kMmaK<Element>; ++k) {

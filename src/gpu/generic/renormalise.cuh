@@ -1,36 +1,41 @@
 // Finds the row max and row sum again where the LSE is huge (attention/row_statistics.h). Most calls have no such row,
-// so a CTA first looks at several work tiles at once, and most often ends there.
+// so a CTA first looks at several work tiles at once, and most often ends there. It also finds every row's largest
+// score, for the forward kernels that do not.
 #pragma once
 
-#include "gpu/sm80/gather_slabs.cuh"
+#include "gpu/generic/slabs.cuh"
 
-namespace anymask::sm80 {
+namespace anymask::generic {
 
-struct GatherRenormaliseParams {
+struct RenormaliseParams {
   gather::Args args;
-  Float8Inputs float8;
+  Streaming streaming;
   RowStatistics* statistics;
   int* any_huge;
+  View max_score;
 };
 
 template <class Variant>
-struct GatherRenormaliseKernel {
-  using Element = typename Variant::Element;
-  using Params = GatherRenormaliseParams;
-  using Shared = typename SlabStream<Element>::Stages;
-  static constexpr int kThreads = kGatherThreads, kTilesPerCta = 16, kThreadsPerTile = kThreads / kTilesPerCta;
+struct RenormaliseKernel {
+  using Params = RenormaliseParams;
+  using Shared = SharedSlabs<MathOf<Variant>, 0>;
+  static constexpr int kThreads = generic::kThreads, kTilesPerCta = 16, kThreadsPerTile = kThreads / kTilesPerCta;
 
-  static void launch(Executor& executor, const gather::RenormaliseProblem& problem, const Target& /*target*/) {
-    const Params params{{problem, kMaskTile}, Float8Inputs(problem), problem.statistics, problem.any_huge};
-    gpu::launch<run_cta<GatherRenormaliseKernel>>(executor, ceil_div(params.args.schedule.count(), kTilesPerCta),
-                                                  kThreads, sizeof(Shared), params);
+  static void launch(Executor& executor, const gather::RenormaliseProblem& problem, const Target& target) {
+    const Params params{{problem, kMaskTile},
+                        {problem, Shared::stages_for(target)},
+                        problem.statistics,
+                        problem.any_huge,
+                        problem.max_score};
+    launch_ctas<RenormaliseKernel>(
+        executor, ceil_div(params.args.schedule.count(), problem.max_score ? 1 : kTilesPerCta), params);
   }
 
   ANYMASK_DEVICE void run() {
     const auto& [call, schedule, q, kv] = params.args;
     const int thread = ptx::thread_index(), own = blockIdx.x + thread / kThreadsPerTile * gridDim.x;
-    bool is_huge = false;
-    if (own < schedule.count()) {
+    bool is_huge = bool{params.max_score};
+    if (own < schedule.count() && !is_huge) {
       const gather::WorkTile work = schedule.at(call, own);
       for (int index = work.rows.begin + thread % kThreadsPerTile; index < work.rows.end; index += kThreadsPerTile) {
         const Pair row = call.pair(work, index);
@@ -47,11 +52,13 @@ struct GatherRenormaliseKernel {
   ANYMASK_DEVICE void renormalise(const gather::WorkTile& work) {
     const gather::Params& call = params.args.call;
     SoftmaxState states[2] = {{-kInfinity, 0}, {-kInfinity, 0}};
-    for_each_step<Element>(params.args, params.float8, work, shared,
-                           [&](int /*step*/, tile::Accumulator<kMaskTile>& scores) {
+    for_each_step<Variant>(params.args, params.streaming, work, shared, [&](int /*step*/, Sums& scores) {
 #pragma unroll
-                             for (int n = 0; n < 32; ++n) states[half_of(n)].add(scores[n]);
-                           });
+      for (int n = 0; n < 32; ++n) {
+        SoftmaxState& own = states[half_of(n)];
+        params.max_score ? void(own.max = fmaxf(own.max, scores[n])) : own.add(scores[n]);
+      }
+    });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float top = tile::row_max(states[half].max);
@@ -59,6 +66,10 @@ struct GatherRenormaliseKernel {
       const int index = work.rows.begin + fragment_row(ptx::thread_index(), 2 * half);
       if (ptx::lane() % 4 != 0 || index >= work.rows.end) continue;
       const Pair row = call.pair(work, index);
+      if (const View& to = params.max_score) {
+        to.as<float>()[to.offset(row.entry, row.head, row.query)] = top;
+        continue;
+      }
       params.statistics[call.statistics_tile(row)].renormalise(row.query % kMaskTile, whole,
                                                                call.attn.score_options.sink(row.head));
     }
@@ -68,4 +79,4 @@ struct GatherRenormaliseKernel {
   Shared& shared;
 };
 
-}  // namespace anymask::sm80
+}  // namespace anymask::generic
