@@ -72,6 +72,7 @@ class Engine:
         shape = config.num_hidden_layers, 2, requests * pages, config.num_key_value_heads, PAGE_SIZE, config.head_dim
         self.caches = torch.empty(shape, device=model.device, dtype=model.dtype)
         self.table = torch.randperm(requests * pages, device=model.device).view(requests, pages)
+        self.slots = (self.table[..., None] * PAGE_SIZE + self.ints([*range(PAGE_SIZE)])).flatten(1)  # by position
         self.new: dict[int, tuple[Tensor, Tensor]] = {}
         transformers.AttentionInterface.register("paged", self.attend)
         model.set_attn_implementation("paged")
@@ -79,19 +80,12 @@ class Engine:
     def ints(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, device=self.model.device)
 
-    def append(self, layer: int, k: Tensor, v: Tensor) -> None:
-        k_cache, v_cache = self.caches[layer]
-        anymask.append_to_cache(k, v, k_cache, v_cache, self.table, self.lengths, q_offsets=self.offsets)
-
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, *unused: Any, **rest: Any) -> tuple[Tensor, None]:
         self.new[module.layer_idx] = k, v
-        self.append(module.layer_idx, k, v)
         k_cache, v_cache = self.caches[module.layer_idx]
+        anymask.append_to_cache(k, v, k_cache, v_cache, self.table, self.lengths, q_offsets=self.offsets)
         out = anymask.paged_attention(q, k_cache, v_cache, self.table, self.lengths, self.mask, q_offsets=self.offsets)
         return out.transpose(1, 2), None
-
-    def place(self, counts: list[int], lengths: list[int]) -> None:
-        self.offsets, self.lengths = self.ints([0, *itertools.accumulate(counts)]), self.ints(lengths)
 
     def step(self, requests: list[Request]) -> None:
         for r in requests:
@@ -99,19 +93,19 @@ class Engine:
         tokens = [r.text[r.cached : -1] + r.tokens for r in requests]
         parents = [r.parents + [-1] * (MOST_NODES - len(r.parents)) for r in requests]
         self.mask = masks.tree(self.ints(parents), self.ints([len(r.tokens) for r in requests]))
-        self.place([len(own) for own in tokens], [len(r.text) - 1 + len(r.tokens) for r in requests])
+        self.offsets = self.ints([0, *itertools.accumulate(map(len, tokens))])
+        self.lengths = self.ints([len(r.text) - 1 + len(r.tokens) for r in requests])
         ids, positions = (self.ints([[*itertools.chain(*x)]]) for x in (tokens, [r.positions() for r in requests]))
         wanted = self.model(ids, position_ids=positions, use_cache=False).logits[0].argmax(-1).tolist()
 
         # The accepted nodes move up to follow the text, and the others are left to be overwritten.
-        kept = []
-        for r, end in zip(requests, self.offsets[1:].tolist(), strict=True):
+        slots = torch.full_like(ids, -1)
+        for r, own_slots, end in zip(requests, self.slots, self.offsets[1:].tolist(), strict=True):
             root = end - len(r.tokens)
-            kept.append([root + node for node in r.accept(wanted[root:end])])
-        self.place([len(path) for path in kept], [r.cached for r in requests])
-        rows = self.ints([*itertools.chain(*kept)])
+            path = self.ints(r.accept(wanted[root:end]))
+            slots[0, root + path] = own_slots[r.cached - len(path) : r.cached]
         for layer, (k, v) in self.new.items():
-            self.append(layer, k[:, :, rows], v[:, :, rows])
+            anymask.append_to_cache(k, v, self.caches[layer, 0], self.caches[layer, 1], slots=slots)
 
 
 @torch.no_grad()

@@ -12,8 +12,8 @@
 
 namespace anymask {
 
-/// A score is scale * q·k, then softcap * tanh(score / softcap), plus bias and relative_bias, minus alibi_slopes * |p -
-/// j|.
+/// A score is scale * q·k, then softcap * tanh(score / softcap), plus bias and relative_bias, and then
+/// minus alibi_slopes * |p - j|.
 struct AttentionOptions {
   std::variant<Mask, Plan> mask = {};
   /// [B]: how much of k and v is filled. Each entry is masked as if it were alone. A plan has its own.
@@ -45,6 +45,9 @@ struct AttentionOptions {
   bool allow_tf32 = false;
   /// For 8-bit inputs: lets the probabilities be rounded to 8 bits too.
   bool fp8_probs = false;
+  /// [B, Lq] and [B, Lk], both or neither: the p and j of ALiBi and relative_bias, for tokens that are only some of a
+  /// sequence, such as a rank's shard. The mask is not affected. On a GPU such a call takes the slowest kernel.
+  OptionalTensor q_positions = {}, kv_positions = {};
 };
 
 struct AttentionInputs {

@@ -50,6 +50,8 @@ class Options:
         backend: str,
         relative_bias: View | None,
         relative_origin: int | None,
+        q_positions: View | None,
+        kv_positions: View | None,
         fp8_probs: bool,
         allow_tf32: bool,
         /,

@@ -144,11 +144,28 @@ void bind_attention(nb::module_& module) {
               const OptionalTensor& k_scale, const OptionalTensor& v_scale, std::optional<double> scale,
               std::optional<double> softcap, double dropout_p, bool deterministic, bool batch_invariant,
               std::string_view backend, const OptionalTensor& relative_bias, std::optional<int64_t> relative_origin,
-              bool fp8_probs, bool allow_tf32) {
-             new (self) AttentionOptions{mask.value_or(Mask()),  kv_lengths,      scale,      softcap,  bias,
-                                         alibi_slopes,           sinks,           dropout_p,  seed,     deterministic,
-                                         backend_named(backend), q_scale,         k_scale,    v_scale,  batch_invariant,
-                                         relative_bias,          relative_origin, allow_tf32, fp8_probs};
+              const OptionalTensor& q_positions, const OptionalTensor& kv_positions, bool fp8_probs, bool allow_tf32) {
+             new (self) AttentionOptions{mask.value_or(Mask()),
+                                         kv_lengths,
+                                         scale,
+                                         softcap,
+                                         bias,
+                                         alibi_slopes,
+                                         sinks,
+                                         dropout_p,
+                                         seed,
+                                         deterministic,
+                                         backend_named(backend),
+                                         q_scale,
+                                         k_scale,
+                                         v_scale,
+                                         batch_invariant,
+                                         relative_bias,
+                                         relative_origin,
+                                         allow_tf32,
+                                         fp8_probs,
+                                         q_positions,
+                                         kv_positions};
            });
   module.def(
       "attention",

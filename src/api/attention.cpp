@@ -65,7 +65,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
 
   Executor executor(q.device, context);
   api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target, true);
-  if (call.lists && !api::must_gather(target, inputs) && api::fills_mask_tiles(*call.lists))
+  if (call.lists && !api::must_gather(target, inputs, call.attn) && api::fills_mask_tiles(*call.lists))
     call.plan_in_tiles(executor);
   const AttentionParams& attn = call.attn;
   api::Staging staging(executor, target, options);

@@ -62,7 +62,7 @@ const Kernel& explain_lists(Explanation& report, Executor& executor, const Targe
   const auto [kernel, backward, counts] = gather::forecast(executor, target, call);
   if (call.q.dtype != DType::kFloat8E4M3) {
     report.backward_variant = backward.name;
-    if (!api::must_gather(target, {call.q, call.k, call.v}) && api::fills_mask_tiles(planned)) {
+    if (!api::must_gather(target, {call.q, call.k, call.v}, call.attn) && api::fills_mask_tiles(planned)) {
       AttentionParams in_tiles = call.attn;
       in_tiles.plan = planning::plan_in_tiles(executor, planned);
       report.backward_variant = choose_variant<BackwardProblem>(target, signature_of(in_tiles, call.k, call.v)).name;

@@ -31,6 +31,7 @@ class PagedCall {
     const planning::Shape shape = check_queries(q, cache, cache_.requests);
     require(!options.kv_lengths, "kv_lengths is in the options, but belongs to the cache");
     require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but paged_attention has no dropout");
+    require(!options.q_positions, "q_positions is given, but in paged_attention a position is a place in the request");
     params_.attn = api::make_unmasked_params(shape, q, options), params_.group = params_.attn.group();
     params_.requests = cache_.requests, params_.page_table = cache_.page_table;
     params_.descales = api::check_descales({q, cache.k, cache.v}, shape, options);
@@ -81,7 +82,7 @@ class PagedCall {
   void attend(const Target& target, const AttentionInputs& inputs, const Tensor& out, const View& lse) const {
     const int64_t dim = inputs.k.shape[3], value_dim = inputs.v.shape[3];
     const bool is_mla = dim == kMaxDim && value_dim == kMaxValueDim;
-    if (lists_ || target.only_gathers() || (api::must_gather(target, inputs) && !is_mla))
+    if (lists_ || target.only_gathers() || (api::must_gather(target, inputs, params_.attn) && !is_mla))
       return gather::attend(executor_, target, gathered(inputs), out, lse, options_.batch_invariant);
     decode::Problem problem{params_,           inputs.q, inputs.k, inputs.v, out, lse, options_.batch_invariant,
                             options_.fp8_probs};

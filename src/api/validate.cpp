@@ -57,6 +57,17 @@ ScoreOptions make_score_options(const planning::Shape& shape, const Tensor& q, c
     score_options.alibi_slopes =
         View(slopes.is_real().is_on(device).broadcast_to({shape.batch, shape.heads}, "[batch, heads]"));
   }
+  require(options.q_positions.has_value() == options.kv_positions.has_value(),
+          "only one of q_positions and kv_positions is given; give both");
+  if (options.q_positions && options.kv_positions) {
+    require(options.alibi_slopes || options.relative_bias,
+            "q_positions is given, but neither alibi_slopes nor relative_bias, which it is for");
+    const auto positions = [&](std::string_view name, const Tensor& given, int length) {
+      return View(Argument{name, given}.is_index().is_on(device).has_shape({shape.batch, length}).tensor);
+    };
+    score_options.q_positions = positions("q_positions", *options.q_positions, shape.q_len);
+    score_options.kv_positions = positions("kv_positions", *options.kv_positions, shape.kv_len);
+  }
   if (options.sinks) {
     score_options.sinks =
         View(Argument{"sinks", *options.sinks}.is_real().is_on(device).has_shape({shape.heads}).tensor);
@@ -197,14 +208,15 @@ AttentionParams make_unmasked_params(const planning::Shape& shape, const Tensor&
   return {shape, {}, make_score_options(shape, q, options), make_dropout(options, q.device), options.allow_tf32};
 }
 
-bool must_gather(const Target& target, const AttentionInputs& inputs) {
-  return target.only_gathers() || max(inputs.k.shape[3], inputs.v.shape[3]) > kMaxTiledDim;
+bool must_gather(const Target& target, const AttentionInputs& inputs, const AttentionParams& attn) {
+  return target.only_gathers() || max(inputs.k.shape[3], inputs.v.shape[3]) > kMaxTiledDim ||
+         attn.score_options.q_positions;
 }
 
 PlannedCall plan_call(Executor& executor, const planning::Shape& shape, const AttentionInputs& inputs,
                       const AttentionOptions& options, const Target& target, bool may_permute) {
   PlannedCall call{make_unmasked_params(shape, inputs.q, options)};
-  const bool gathers = must_gather(target, inputs);
+  const bool gathers = must_gather(target, inputs, call.attn);
   const planning::TokenOrder order =
       may_permute && !gathers && !call.attn.uses_positions() ? target.token_order() : planning::TokenOrder::kGiven;
   if (const auto* plan = std::get_if<Plan>(&options.mask)) {

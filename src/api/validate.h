@@ -46,8 +46,8 @@ struct PlannedCall {
   void follow(const planning::PlannedLists& planned);
 };
 
-/// Whether only the gather kernels take these inputs, whatever the mask.
-bool must_gather(const Target& target, const AttentionInputs& inputs);
+/// Whether only the gather kernels take this call, whatever its mask.
+bool must_gather(const Target& target, const AttentionInputs& inputs, const AttentionParams& attn);
 
 /// Checks the options, and only then plans the mask, if it is not yet a plan. Options that depend on positions keep the
 /// tokens in their given order.

@@ -55,7 +55,7 @@ void key_weights(const Tensor& q, const Tensor& k, const Tensor& lse, const Tens
   api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target);
   if (q.elements() == 0 || k.elements() == 0) return fill(executor, totals.unsqueeze(3), 0);
 
-  const bool gathers = api::must_gather(target, inputs);
+  const bool gathers = api::must_gather(target, inputs, call.attn);
   if (!gathers) call.plan_in_tiles(executor);
   api::Staging staging(executor, target, options);
   const Tensor queries = staging.input(q), keys = staging.input(k);

@@ -50,6 +50,16 @@ struct ScoreOptions {
   RelativeBias relative_bias;
   View alibi_slopes;  // [B, H]
   View sinks;         // [H]
+  /// [B, Lq] and [B, Lk]. Only the gather kernels look at them, since those find each pair's distance by itself.
+  View q_positions, kv_positions;
+
+  /// The pair must exist.
+  ANYMASK_HD Pair at_positions(Pair pair) const {
+    if (!q_positions) return pair;
+    pair.distance = static_cast<int>(static_cast<uint32_t>(q_positions.index(pair.entry, pair.query)) -
+                                     static_cast<uint32_t>(kv_positions.index(pair.entry, pair.key)));
+    return pair;
+  }
 
   ANYMASK_HD float sink(int head) const { return sinks ? sinks.real(head) : -kInfinity; }
 };

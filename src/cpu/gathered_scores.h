@@ -84,8 +84,9 @@ class GatheredScores {
 
   Pair pair(int row, int n = -1) const {
     Pair own = pairs_[row];
-    if (n >= 0) own.key = keys_[n], own.distance -= own.key;
-    return own;
+    if (n < 0) return own;
+    own.key = keys_[n], own.distance -= own.key;
+    return call().attn.score_options.at_positions(own);
   }
 
   /// Replaces each vector of scores by `change(scores, key, first row)`.

@@ -71,13 +71,15 @@ def test_operators_pass_opcheck(one):
     q, k, v, bias, sinks = (x.requires_grad_() for x in (*one.qkv(1, 2, 70, value_dim=32), one.randn(70), one.randn(2)))
     ids = documents(one, 70, 20)
     plan = anymask.plan(masks.documents(ids), q, k)
-    options = Options(bias=bias, sinks=sinks, deterministic=True, backend=one.backend)
-    call = q, k, v, plan._storage, plan._expression, plan._integers, *options
-    torch.library.opcheck(torch.ops.anymask.attention, call)
-
-    out, lse = (x.detach() for x in torch.ops.anymask.attention(*call))
-    plain = [x.detach() if torch.is_tensor(x) else x for x in call]
-    torch.library.opcheck(torch.ops.anymask.attention_backward, (out, None, out, lse, [True, True], *plain))
+    first = Options(bias=bias, sinks=sinks, deterministic=True, backend=one.backend)
+    later = first._replace(relative_bias=one.randn(9).requires_grad_(), return_max_score=True)
+    for twin, options in ("", first), ("_extended", later):
+        forward, backward = (getattr(torch.ops.anymask, name + twin) for name in ("attention", "attention_backward"))
+        call = q, k, v, plan._storage, plan._expression, plan._integers, *options.operands()
+        torch.library.opcheck(forward, call)
+        out, lse = (x.detach() for x in forward(*call)[:2])
+        plain = [x.detach() if torch.is_tensor(x) else x for x in call]
+        torch.library.opcheck(backward, (out, None, out, lse, [True, True, False, bool(twin)], *plain))
     parts = [[x.clone().requires_grad_() for _ in range(2)] for x in (out, lse)]
     torch.library.opcheck(torch.ops.anymask.merge, parts)
     # Two plans of one mask mean the same, but their unused bytes differ, so they cannot be compared.

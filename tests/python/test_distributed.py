@@ -25,25 +25,27 @@ def check_one(mask, visible, device, chosen=None, chosen_size=1, **options):
 
     lists = {} if chosen is None else {"chosen": shard.split(chosen.to(device), 2), "chosen_size": chosen_size}
 
+    learned = [name for name in ("bias", "sinks", "relative_bias") if name in options]
+
     class Whole(torch.autograd.Function):
         @staticmethod
         def forward(ctx, *given):
-            ctx.own = [(shard.split(x, 2) if x.dim() == 4 else x).detach().requires_grad_() for x in given]
+            ctx.own = [(shard.split(x, 2) if n < 3 else x).detach().requires_grad_() for n, x in enumerate(given)]
             with torch.enable_grad():
                 ctx.out = distributed.attention(
-                    *ctx.own[:3], shard, **(options | lists | dict(zip(["sinks"], ctx.own[3:], strict=False)))
+                    *ctx.own[:3], shard, **(options | lists | dict(zip(learned, ctx.own[3:], strict=True)))
                 )
             return shard.gather(ctx.out, 2)
 
         @staticmethod
         def backward(ctx, d_out):
             gradients = torch.autograd.grad(ctx.out, ctx.own, shard.split(d_out, 2))
-            for d_sinks in gradients[3:]:
-                dist.all_reduce(d_sinks)
+            for share in gradients[3:]:
+                dist.all_reduce(share)
             return *(shard.gather(x, 2) for x in gradients[:3]), *gradients[3:]
 
-    def fused(*qkv, sinks=None, **_):
-        return Whole.apply(*qkv, *([] if sinks is None else [sinks]))
+    def fused(*qkv, **given):
+        return Whole.apply(*qkv, *(given[name] for name in learned))
 
     oracle.check(fused, q, k, v, None if visible is None else visible.to(device), backward=True, **options)
 
@@ -86,6 +88,13 @@ def run_rank(rank, ranks, store, device):
     for seed in range(8):
         check_one(*RandomMasks(seed, device).draw(LENGTH, LENGTH), device)
     check_one(None, None, device, softcap=2.0, sinks=torch.randn(4).to(device))
+    causal = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
+    check_one(masks.causal(), causal, device, alibi_slopes=torch.rand(4).to(device) / 20)
+    check_one(None, None, device, relative_bias=torch.randn(4, 1, 301).to(device), relative_origin=100)
+    for shape in (LENGTH,), (2, 4, 1, LENGTH):
+        check_one(masks.causal(), causal, device, bias=torch.randn(shape).to(device))
+    with pytest.raises(ValueError, match=r"bias has shape \[512, 512\]"):
+        check_one(None, None, device, bias=torch.randn(LENGTH, LENGTH).to(device))
     nothing = torch.zeros(LENGTH, LENGTH, dtype=torch.bool)
     check_one(masks.prefix(0), nothing, device)
     check_one(masks.prefix(3), nothing | (torch.arange(LENGTH) < 3), device)

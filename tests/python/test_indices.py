@@ -352,5 +352,3 @@ def test_calls_that_need_one_indices_say_so(cpu):
     for mask in (masks.causal(), ~lists, lists | lists):
         with pytest.raises(ValueError, match=r"mask.* indices"):
             anymask.index_weights(q, k, lse, mask)
-    with pytest.raises(ValueError, match="one indices"):
-        Paged(cpu, 8, [20]).attend(~lists)

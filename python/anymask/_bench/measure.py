@@ -58,7 +58,7 @@ def _exact_rows(w: Workload, rows: Tensor, q: Tensor, k: Tensor, v: Tensor) -> T
         scores = scores + bias
     seen = w.rows(rows, w.heads)
     weights = scores.masked_fill(~seen, -1e30).softmax(-1) * seen
-    return (weights.view(*groups, w.kv_length) @ v.float()).view(*scores.shape[:3], -1)
+    return torch.matmul(weights.view(*groups, w.kv_length), v.float()).view(*scores.shape[:3], -1)
 
 
 def _is_near(got: Tensor | None, exact: Tensor, is_fp8: bool) -> bool:
@@ -68,7 +68,7 @@ def _is_near(got: Tensor | None, exact: Tensor, is_fp8: bool) -> bool:
 
 def _entrants(row: Row, enter: Callable[[str], tuple[bool, Any] | None], names: list[str]) -> dict[str, Any]:
     """`enter` tells whether a contender is right, and gives its calls. A peer that is wrong or fails is left out."""
-    entered = {}
+    entered: dict[str, Any] = {}
     for name in "anymask", *names:
         try:
             result = enter(name)

@@ -85,4 +85,4 @@ class Batch:
         pages = (x.view(torch.uint8)[self.table[-1]].view(x.dtype) for x in (self.k, self.v))
         k, v = (x.float().flatten(0, 1)[:length][seen].transpose(0, 1) for x in pages)
         scores = self.q[-1, -1].float().view(s.kv_heads, -1, s.dim) @ k.mT * s.dim**-0.5
-        return (scores.softmax(-1) @ v).flatten(0, 1)
+        return torch.flatten(scores.softmax(-1) @ v, 0, 1)

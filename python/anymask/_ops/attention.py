@@ -19,16 +19,18 @@ from .results import Results, pick_results
 
 @overload
 def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: AnyMask = None, *, return_lse: Literal[False] = False,
+    return_max_score: Literal[False] = False, **options: Any,
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: AnyMask = None, *, return_lse: Literal[True],
+    return_max_score: Literal[False] = False, **options: Any,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: AnyMask = None, *, return_max_score: Literal[True], **options: Any
 ) -> tuple[Tensor, ...]: ...
-@overload
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: AnyMask = None, *, return_lse: Literal[True], **options: Any
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: AnyMask = None, *, return_lse: Literal[False] = False, **options: Any
-) -> Tensor: ...
 def attention(  # type: ignore[misc]
     q: Tensor,
     k: Tensor,
@@ -183,9 +185,13 @@ def _refuse_tangents(*given: Any) -> None:
         raise RuntimeError("anymask has no forward-mode derivatives")
 
 
-def _any_requires_grad(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
-    if options.alibi_slopes is not None and options.alibi_slopes.requires_grad:
+def refuse_learned_slopes(options: Options) -> None:
+    if options.alibi_slopes is not None and options.alibi_slopes.requires_grad and torch.is_grad_enabled():
         raise ValueError("alibi_slopes requires a gradient, which is not computed; detach it, or learn a bias instead")
+
+
+def _any_requires_grad(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
+    refuse_learned_slopes(options)
     return (
         q.requires_grad
         or k.requires_grad

@@ -143,8 +143,8 @@ class _LatentAttention(_EagerAttention):
 def attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """The operator, with gradients. Its autograd wrapper takes the host longer than a short kernel takes the GPU, so a
     call that nothing traces goes around it."""
-    call: Any = _operator if is_traced(q) or is_traced(k) or is_traced(v) else _EagerAttention.apply
-    if call is not _operator and _is_latent(k, v):
+    call: Any = attend_forward if is_traced(q) or is_traced(k) or is_traced(v) else _EagerAttention.apply
+    if call is not attend_forward and _is_latent(k, v):
         call, v = _LatentAttention.apply, v.detach()
     results: tuple[Tensor, ...] = call(q, k, v, *rest)
     return results
@@ -190,7 +190,7 @@ def _define_backward(schema: str, option_count: int) -> Rule:
     return define_operator(schema, _backward, _empty_gradients, differentiate=refuse_second_derivatives, vmap=rule)
 
 
-_operator = define_twins(_define_forward, "attention", _CALL, "(Tensor, Tensor)", more="Tensor")
+attend_forward = define_twins(_define_forward, "attention", _CALL, "(Tensor, Tensor)", more="Tensor")
 attend_backward = define_twins(
     _define_backward,
     "attention_backward",

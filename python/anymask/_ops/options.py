@@ -18,8 +18,11 @@ _FIRST_SCHEMA = (
     "Tensor? v_scale, float? scale, float? softcap, float dropout_p, bool deterministic, bool batch_invariant, "
     "str backend"
 )
-_LATER_SCHEMA = "Tensor? relative_bias, SymInt? relative_origin, bool fp8_probs, bool return_max_score"
-OPTION_TENSORS = ("bias", "alibi_slopes", "sinks", "seed", "q_scale", "k_scale", "v_scale", "relative_bias")
+_LATER_SCHEMA = (
+    "Tensor? relative_bias, SymInt? relative_origin, Tensor? q_positions, Tensor? kv_positions, bool fp8_probs, "
+    "bool return_max_score"
+)
+OPTION_TENSORS = [field.split()[1] for field in f"{_FIRST_SCHEMA}, {_LATER_SCHEMA}".split(", ") if "Tensor" in field]
 
 
 class Options(NamedTuple):
@@ -40,12 +43,14 @@ class Options(NamedTuple):
     backend: str = "auto"
     relative_bias: Tensor | None = None
     relative_origin: int | None = None
+    q_positions: Tensor | None = None  # only a shard has these two
+    kv_positions: Tensor | None = None
     fp8_probs: bool = False
     return_max_score: bool = False
 
     def operands(self) -> tuple[Any, ...]:
         """As an operator takes them: without the later ones, unless any is given."""
-        is_extended = self.relative_bias is not None or self.relative_origin is not None
+        is_extended = self.relative_bias is not None or self.relative_origin is not None or self.q_positions is not None
         return self if is_extended or self.fp8_probs or self.return_max_score else self[:FIRST_OPTIONS]
 
     def to_core(self, q: Tensor, mask: _C.Mask | _C.Plan | None, kv_lengths: Tensor | None = None) -> _C.Options:
@@ -138,6 +143,6 @@ def make_options(
         "auto" if backend is None else backend,
         optional_tensor("relative_bias", relative_bias),
         None if relative_origin is None else integer("relative_origin", relative_origin),
-        bool(fp8_probs),
-        bool(return_max_score),
+        fp8_probs=bool(fp8_probs),
+        return_max_score=bool(return_max_score),
     )

@@ -19,11 +19,15 @@ from .results import Results, empty_results, pick_results, views_of
 
 
 @overload
+def paged_attention(
+    *arguments: Any, return_lse: Literal[False] = False, return_max_score: Literal[False] = False, **options: Any
+) -> Tensor: ...
+@overload
+def paged_attention(
+    *arguments: Any, return_lse: Literal[True], return_max_score: Literal[False] = False, **options: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
 def paged_attention(*arguments: Any, return_max_score: Literal[True], **options: Any) -> tuple[Tensor, ...]: ...
-@overload
-def paged_attention(*arguments: Any, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
-@overload
-def paged_attention(*arguments: Any, return_lse: Literal[False] = False, **options: Any) -> Tensor: ...
 def paged_attention(  # type: ignore[misc]
     q: Tensor,
     k_cache: Tensor,

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .. import masks
 from .._native import integer, tensor
-from .._ops.attention import autocast
+from .._ops.attention import autocast, refuse_learned_slopes
 from .._ops.merge import merge
+from .._ops.operators import attend_backward, attend_forward
 from .._ops.options import Options, make_options
 from .._plan import plan_arguments
 from ._exchange import Transfer, as_heads, pick_blocks
@@ -25,6 +26,10 @@ def attention(
     chosen: Tensor | None = None,
     chosen_size: int = 1,
     scale: float | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    relative_origin: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
@@ -35,8 +40,9 @@ def attention(
 
     The tensors are `[B, heads, length / ranks, dim]` and hold `shard.tokens`. `chosen` has a list for each of
     this rank's queries, of blocks of `chosen_size` keys in the whole sequence; it narrows the shard's mask as
-    `masks.indices` would. The other options are as in `anymask.attention`. The gradient of `sinks` is this rank's
-    share, as that of any weight is.
+    `masks.indices` would. The other options are as in `anymask.attention` on the whole sequence, but `bias` and
+    `relative_bias` have one row for all queries. Their gradients and that of `sinks` are this rank's share, as that of
+    any weight is.
     """
     batch, length = shard.tokens.shape
     for name, x in zip("qkv", (q, k, v), strict=True):
@@ -46,15 +52,26 @@ def attention(
     if v.dtype != k.dtype or v.shape[1] != k.shape[1]:
         raise ValueError(f"v is {v.dtype} with {v.shape[1]} heads, but must be as k is, {k.dtype} with {k.shape[1]}")
     options = make_options(
-        q, None, None, sinks, scale, softcap, backend, dropout_p=dropout_p, deterministic=deterministic
-    )
+        q, bias, alibi_slopes, sinks, scale, softcap, backend,
+        dropout_p=dropout_p, deterministic=deterministic, relative=(relative_bias, relative_origin),
+    )  # fmt: skip
+    refuse_learned_slopes(options)
+    for name, table in ("bias", bias), ("relative_bias", relative_bias):
+        if table is not None and table.dim() >= 2 and table.shape[-2] != 1:
+            raise ValueError(f"{name} has shape {list(table.shape)}, but on a shard must have one row for all queries")
+    if bias is not None:
+        whole = shard.deal.block * shard.deal.owners.shape[1]
+        if not 1 <= bias.dim() <= 4 or bias.shape[-1] != whole:
+            raise ValueError(f"bias has shape {list(bias.shape)}, but must be [batch, heads, 1, {whole}], for all keys")
+        bias = bias[(None,) * (4 - bias.dim())]
     if chosen is not None:
         masks.indices(chosen)  # which checks its type
         if len(chosen) not in (1, batch) or chosen.shape[-2] != length:
             raise ValueError(f"chosen has shape {list(chosen.shape)}, but must be [{batch}, heads, {length}, entries]")
         if integer("chosen_size", chosen_size) < 1 or shard.deal.block % chosen_size:
             raise ValueError(f"chosen_size is {chosen_size}, but must divide the deal's blocks of {shard.deal.block}")
-    out: Tensor = _Attention.apply(q, k, v, sinks, _Call(shard, options, chosen, chosen_size))
+    call = _Call(shard, options._replace(bias=bias), chosen, chosen_size)
+    out: Tensor = _Attention.apply(q, k, v, bias, sinks, relative_bias, call)
     return out
 
 
@@ -87,6 +104,10 @@ class _Call(NamedTuple):
         options = self.options if number == 0 else self.options._replace(sinks=None)
         if options.seed is not None:  # ranks often share a generator's seed, and a stage counts its keys from 0
             options = options._replace(seed=options.seed + (number * self.shard._ranks + self.shard.rank))
+        if options.bias is not None:
+            options = options._replace(bias=options.bias.take_along_dim(keys.tokens[:, None, None], 3))
+        if options.alibi_slopes is not None or options.relative_bias is not None:
+            options = options._replace(q_positions=self.shard.tokens, kv_positions=keys.tokens)
         mask = keys.plan if self.chosen is None else keys.mask & self._lists(self.chosen, keys)
         return q, k, v, *plan_arguments(mask, q, k, None), *options.operands()
 
@@ -104,8 +125,9 @@ class _Attention(torch.autograd.Function):
     """The backward pass fetches the keys again, so that no layer keeps more than its own."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call) -> Any:
-        parts = (torch.ops.anymask.attention(*arguments) for _, arguments in call.stages(q, k, v) if arguments)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *learned_and_call: Any) -> Any:
+        call = learned_and_call[-1]
+        parts = (attend_forward(*arguments)[:2] for _, arguments in call.stages(q, k, v) if arguments)
         out, lse = next(parts)
         for part, part_lse in parts:
             out, lse = merge([out.float(), part], [lse, part_lse])
@@ -118,19 +140,51 @@ class _Attention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> Any:
         q, k, v, out, lse = ctx.saved_tensors
-        shard, stages, wants_sinks = ctx.call.shard, ctx.call.stages(q, k, v), ctx.needs_input_grad[3]
+        stages, learned = ctx.call.stages(q, k, v), _OptionGradients(ctx.call, ctx.needs_input_grad[3:6])
 
-        def gradients(arguments: tuple[Any, ...], of_sinks: bool = False) -> Any:
-            return torch.ops.anymask.attention_backward(d_out, None, out, lse, [False, of_sinks], *arguments)
+        def gradients(stage: Stage | None, arguments: tuple[Any, ...]) -> Any:
+            dq, dk, dv, *of_options = attend_backward(d_out, None, out, lse, learned.wanted(stage), *arguments)
+            learned.add(stage, *of_options)
+            return dq, dk, dv
 
-        dq, dk, dv, _, d_sinks = gradients(next(stages)[1], wants_sinks)
-        sums = _KeyGradients(dk, dv, shard)
+        dq, dk, dv = gradients(*next(stages))
+        sums = _KeyGradients(dk, dv, ctx.call.shard)
         for stage, arguments in stages:
             if arguments is not None:
-                part, dk, dv, _, _ = gradients(arguments)
+                part, dk, dv = gradients(stage, arguments)
                 dq = dq.float().add_(part)
             sums.send_back(stage, dk, dv)
-        return dq.to(q.dtype), *sums.result(), d_sinks.to(ctx.call.options.sinks) if wants_sinks else None, None
+        return dq.to(q.dtype), *sums.result(), *learned.result(), None
+
+
+class _OptionGradients:
+    """Adds up this rank's share of those of `bias`, `sinks` and `relative_bias`, in float32."""
+
+    def __init__(self, call: _Call, needs: tuple[bool, ...]) -> None:
+        self._shard, self._given = call.shard, (call.options.bias, call.options.sinks, call.options.relative_bias)
+        self._sums: list[Any] = [
+            torch.zeros_like(x, dtype=torch.float32) if x is not None and need else None
+            for x, need in zip(self._given, needs, strict=True)
+        ]
+
+    def wanted(self, stage: Stage | None) -> list[bool]:
+        """The flags of the operator. Only the rank's own keys have the sinks."""
+        bias, sinks, relative_bias = (x is not None for x in self._sums)
+        return [bias, sinks and stage is None, False, relative_bias]
+
+    def add(self, stage: Any, d_bias: Tensor, d_sinks: Tensor, d_relative_bias: Tensor | None = None) -> None:
+        bias, sinks, relative_bias = self._sums
+        if bias is not None:
+            tokens = (self._shard._own_keys if stage is None else stage.keys).tokens
+            whole = bias.new_zeros(*d_bias.shape[:3], bias.shape[3])
+            bias += whole.scatter_(3, tokens[:, None, None].expand_as(d_bias), d_bias).sum_to_size(bias.shape)
+        if sinks is not None and stage is None:
+            sinks += d_sinks
+        if relative_bias is not None:
+            relative_bias += d_relative_bias
+
+    def result(self) -> list[Tensor | None]:
+        return [None if total is None else total.to(x) for total, x in zip(self._sums, self._given, strict=True)]
 
 
 class _KeyGradients:

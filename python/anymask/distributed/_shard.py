@@ -22,6 +22,7 @@ class Keys(NamedTuple):
 
     blocks: int  # in each batch entry; one that has fewer is padded
     places: Tensor  # [B, all blocks]: where each is among these, or -1
+    tokens: Tensor  # [B, keys]
     mask: Mask
     plan: Plan
 
@@ -101,7 +102,7 @@ class Shard:
         if self._mask is not None:
             mask &= self._mask.select(self.tokens[entries], self._all_tokens.shape[1], tokens[entries])
         planned = plan(mask, (batch, heads, self.tokens.shape[1]), (batch, kv_heads, tokens.shape[1]), device=device)
-        return Keys(blocks, (wanted.cumsum(1) - 1).where(wanted, -1).to(device), mask, planned)
+        return Keys(blocks, (wanted.cumsum(1) - 1).where(wanted, -1).to(device), tokens, mask, planned)
 
     def _tokens_of(self, blocks: Tensor) -> Tensor:
         return (blocks[..., None] * self.deal.block + torch.arange(self.deal.block, device="cpu")).flatten(1)

@@ -49,8 +49,7 @@ def attend(
     given = attention_mask.behind if isinstance(attention_mask, PlannedMask) else attention_mask
     if isinstance(shard := given.planned if isinstance(given, ModelMask) else given, distributed.Shard):
         refused = (*_ONLY_ON_WHOLE_SEQUENCES, "cu_seq_lens_q", "position_bias")
-        _refuse(rest | {"position_bias": position_bias}, refused, " on a shard")
-        del options["bias"]
+        _refuse(rest | {"position_bias": options.pop("bias")}, refused, " on a shard")
         return _as_tokens(distributed.attention(query, key, value, shard, **options, **training)), None
 
     visible = LayerMask.of(module, query, key, given, rest | {"is_causal": is_causal, "sliding_window": sliding_window})
@@ -71,7 +70,7 @@ def attend(
 def _with_sink_per_query(sinks: Tensor, /, *args: Any, **options: Any) -> Tensor:
     """A sink only takes a share of its row's weight, which the LSE gives. `sinks` is `[B, H, Lq, 1]`."""
     out, lse = attention(*args, return_lse=True, **options)
-    return (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
+    return torch.mul(out, torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
 
 
 def _as_tokens(out: Tensor) -> Tensor:

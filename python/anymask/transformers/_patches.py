@@ -165,7 +165,8 @@ def _prepare_layers(model: Any) -> None:
             _add_hook(module, _drop_packing)
         if hasattr(getattr(module, "indexer", None), "block_size"):
             _add_hook(module, _pass_token_counts)
-        _shorten_bias(type(module))
+        kind: Any = type(module)
+        _shorten_bias(kind)
     _warn_of_other_attention(model)
 
 

@@ -197,10 +197,10 @@ struct GatheredScores {
     tile::apply_mask<32>(values, visible, -kInfinity);
   }
 
+  /// Accumulator n must be visible.
   ANYMASK_DEVICE Pair pair(int n) const {
-    const int lane = ptx::lane();
-    return args.call.pair(work, first_row + fragment_row(lane, n),
-                          args.call.unions.key(work.index, step, fragment_column(lane, n)));
+    const int key = args.call.unions.key(work.index, step, fragment_column(ptx::lane(), n));
+    return args.call.attn.score_options.at_positions(args.call.pair(work, row(n), key));
   }
 
   /// A bit for each pair that dropout keeps.
@@ -240,7 +240,8 @@ struct GatheredScores {
 
   template <class Change>
   ANYMASK_DEVICE void update_by_distance(const View& tensor, Change change) const {
-    const float of_head[2] = {tensor.real(work.batch, pair(0).head), tensor.real(work.batch, pair(2).head)};
+    const auto of_row = [&](int n) { return tensor.real(work.batch, args.call.pair(work, row(n)).head); };
+    const float of_head[2] = {of_row(0), of_row(2)};
     float distances[32];
     of_pairs(distances, [](const Pair& own) { return static_cast<float>(own.distance); });
 #pragma unroll
@@ -248,6 +249,8 @@ struct GatheredScores {
   }
 
  private:
+  ANYMASK_DEVICE int row(int n) const { return first_row + fragment_row(ptx::lane(), n); }
+
   /// The loop is not unrolled, since look-ups are long. That puts the numbers in local memory.
   template <class Number>
   ANYMASK_DEVICE void of_pairs(float (&numbers)[32], Number number) const {
