@@ -139,11 +139,9 @@ class DecodeConsumer {
         if constexpr (!kFloat8) shared_.kv_tiles.release(count_);
         ++count_;
       } while (kHoldsQueries && !ends_part());
-      if (!ANYMASK_RARELY(ends_part())) continue;
-      if (work.iterations.size() <= LongSum::kPart) return;
-      if (count_ == end) return long_sum(work, 1).finish(out_);
-      long_sum(work, end - count_ + 1).end_part(out_);
+      if (ANYMASK_RARELY(ends_part() && count_ != end)) long_sum(work, end - count_ + 1).end_part(out_);
     }
+    if (work.iterations.size() > LongSum::kPart) long_sum(work, 1).finish(out_);
   }
 
   /// As it stands in the iteration from which so many are `left`.
@@ -159,18 +157,28 @@ class DecodeConsumer {
   ANYMASK_DEVICE void modify_and_mask(const decode::WorkTile& work, int kv_tile, bool partial,
                                       tile::Accumulator<kMaskTile>& scores) {
     const uint32_t visible = partial ? decode::fragment_word<kMaskTile>(bits(work, 0), bits(work, 1)) : kAllVisible;
-    // A few at a time, since registers are short.
-    constexpr int kAtOnce = Config::kDim <= 64 ? 32 : kHoldsQueries ? 16 : 4;
-#pragma unroll
-    for (int n = 0; n < 32; n += kAtOnce) {
-      if (!has_score_mod()) continue;
-      decode::modify_scores(reinterpret_cast<float(&)[kAtOnce]>(scores[n]), visible >> n, args_.call, work.tile,
-                            work.tile.rows.begin + warp_row(), kv_tile * kMaskTile + 2 * n);
-    }
+    if (has_score_mod()) modify(work, kv_tile, visible, scores);
     if (!partial) return;
     tile::apply_mask<32>(scores, visible, -kInfinity);
     if (kFloat8 || !zero_invalid_values(work, kv_tile)) return;
     kMla || warpgroup_ == 0 ? ptx::NamedBarrier<2, 128>::sync() : ptx::NamedBarrier<3, 128>::sync();
+  }
+
+  /// A few at a time, since registers are short. Where O is wide, the loop is not unrolled, which puts the others in
+  /// local memory meanwhile.
+  ANYMASK_DEVICE void modify(const decode::WorkTile& work, int kv_tile, uint32_t visible,
+                             tile::Accumulator<kMaskTile>& scores) const {
+    constexpr int kAtOnce = Config::kDim <= 64 ? 32 : kHoldsQueries ? 16 : 8, kUnrolled = kHoldsQueries ? 2 : 1;
+    float own[32 / kAtOnce][kAtOnce];
+#pragma unroll
+    for (int n = 0; n < 32; ++n) own[n / kAtOnce][n % kAtOnce] = scores[n];
+#pragma unroll kUnrolled
+    for (int n = 0; n < 32; n += kAtOnce) {
+      decode::modify_scores(own[n / kAtOnce], visible >> n, args_.call, work.tile, work.tile.rows.begin + warp_row(),
+                            kv_tile * kMaskTile + 2 * n);
+    }
+#pragma unroll
+    for (int n = 0; n < 32; ++n) scores[n] = own[n / kAtOnce][n % kAtOnce];
   }
 
   /// The scores of the keys that this zeroes are masked, so it does not matter that the QK GEMM may be reading them.
