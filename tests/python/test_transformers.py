@@ -470,8 +470,13 @@ def test_continuous_batching(monkeypatch, device, name):
         pytest.skip("this version of transformers has no settings for continuous batching")
     from anymask.transformers import _batching
 
-    appends, append = [], _batching.append_to_cache
-    monkeypatch.setattr(_batching, "append_to_cache", lambda *args, **kwargs: appends.append(append(*args, **kwargs)))
+    cache_tokens = []
+
+    def attend(q, k_cache, *args, **kwargs):
+        cache_tokens.append(k_cache.shape[0] * k_cache.shape[2])
+        return anymask.paged_attention(q, k_cache, *args, **kwargs)
+
+    monkeypatch.setattr(_batching, "paged_attention", attend)
     pair, prompts = decoder(name, device), [torch.randint(5, 90, (n,)).tolist() for n in (5, 50, 1, 17)]
     page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
     settings = {page: 16, "num_blocks": 64, "max_batch_tokens": 32, "use_cuda_graph": False, "return_logprobs": True}
@@ -482,4 +487,4 @@ def test_continuous_batching(monkeypatch, device, name):
             logits = pair.eager(torch.tensor([prompt + result.generated_tokens], device=device)).logits
         expected = logits[0, len(prompt) - 1 : -1].float().log_softmax(-1).cpu()[range(6), result.generated_tokens]
         pair.assert_close(torch.tensor(result.logprobs), expected)
-    assert bool(appends) == (name == "llama")  # decoding steps read the cache in place, unless a layer has a window
+    assert {tokens > 200 for tokens in cache_tokens} == {True, name == "llama"}  # only a window's keys are gathered

@@ -22,6 +22,7 @@ from .._mask import Mask
 from .._plan import Plan
 from ..distributed import Shard
 from ..masks import from_block_mask, indices
+from ._batching import read_in_place
 from ._chosen import TOKEN_COUNTS
 from ._model_mask import adopt_mask
 from ._relative import has_relative_bias, one_row, without_zeros
@@ -44,7 +45,8 @@ def install(name: str) -> None:
         "masks of one's own": _wrap(PreTrainedModel, "get_correct_attn_implementation", _prepare_on_choice)
         and _wrap(PreTrainedModel, "post_init", _prepare_when_built),
         "generate_batch": _wrap(manager, "switch_to_cb_friendly_attn", _stay_on_anymask)
-        and _wrap(setup, page_checks, _keep_page_tables),
+        and _wrap(setup, page_checks, _keep_page_tables)
+        and _wrap(getattr(continuous_batching, "PagedAttentionCache", None), "update", _leave_keys_in_place),
     }
     for factory in set(FACTORIES.values()):
         _wrap(masking_utils, factory, _record_origin)
@@ -257,3 +259,20 @@ def _keep_page_tables(original: Function) -> Function:
             original(config, *args, **kwargs)
 
     return ensure
+
+
+def _leave_keys_in_place(original: Function) -> Function:
+    """Later versions' layers update the cache themselves, which gathers all keys unless it is given none to read."""
+    if "kwargs" not in inspect.signature(original).parameters:
+        return original
+
+    @torch.compiler.disable
+    def update(cache: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]) -> Any:
+        own = cache.layer_to_allocator[layer_idx]
+        is_plain = type(own).__name__ == "FullAttentionCacheAllocator" and hasattr(own, "_kv_token_views")
+        if is_plain and _uses_anymask(cache.config) and kwargs.get("block_table") is None:
+            k_cache, v_cache = own._kv_token_views[layer_idx]  # views of one tensor, from different places to its end
+            kwargs |= read_in_place(kwargs, own.index, k_cache[: len(v_cache)], v_cache)
+        return original(cache, key_states, value_states, layer_idx, kwargs)
+
+    return update
