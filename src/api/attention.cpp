@@ -27,8 +27,9 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
   const Target target = api::choose_backend(options.backend, inputs);
 
   Executor executor(q.device, context);
-  const api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target, !outputs.max_score);
+  api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target, !outputs.max_score);
   if (q.elements() == 0 || k.elements() == 0) return api::attend_to_nothing(executor, outputs, options.sinks);
+  call.extend_pool(executor, q);
   api::Staging staging(executor, target, options);
   const AttentionInputs staged{staging.input(q), staging.input(k), staging.input(v)};
   const Tensor out = staging.output(outputs.out);
@@ -67,6 +68,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   api::PlannedCall call = api::plan_call(executor, shape, inputs, options, target, true);
   if (call.lists && !api::must_gather(target, inputs, call.attn) && api::fills_mask_tiles(*call.lists))
     call.plan_in_tiles(executor);
+  call.extend_pool(executor, q);
   const AttentionParams& attn = call.attn;
   api::Staging staging(executor, target, options);
   const Tensor d_out = staging.input(d_outputs.out);

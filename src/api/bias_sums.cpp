@@ -5,6 +5,23 @@
 #include "core/copy.h"
 
 namespace anymask::api {
+namespace {
+
+void sum_floats(Executor& executor, BiasGradients sums, const OptionalTensor& dense, const OptionalTensor& relative,
+                const std::function<void(const BiasGradients&)>& backward) {
+  constexpr int64_t kMostCopies = 128, kRoom = 1 << 20;  // elements
+  if (dense) fill(executor, *dense, 0);
+  if (!relative || relative->elements() == 0) return backward(sums);
+  const int64_t copies = min(kRoom / relative->elements(), kMostCopies);
+  if (copies < 2 || executor.device().is_cpu()) return fill(executor, *relative, 0), backward(sums);
+  sums.relative_copies = 1 << highest_bit(copies), sums.copy_elements = static_cast<int>(relative->elements());
+  auto* first = executor.zeroed_scratch<float>(sums.relative_copies * relative->elements());
+  static_cast<View&>(sums.relative) = View(Tensor(first, DType::kFloat32, executor.device(), relative->sizes()));
+  backward(sums);
+  write_sum_of_copies(executor, sums, *relative);
+}
+
+}  // namespace
 
 void sum_bias_gradients(Executor& executor, const AttentionParams& attn, const AttentionGradients& wanted,
                         bool deterministic, const std::function<void(const BiasGradients&)>& backward) {
@@ -17,12 +34,7 @@ void sum_bias_gradients(Executor& executor, const AttentionParams& attn, const A
   const planning::Shape& shape = attn.shape;
   const double pairs = static_cast<double>(shape.batch) * shape.heads * shape.q_len * shape.kv_len;
   const bool has_sums = relative || (dense && static_cast<double>(dense->elements()) < pairs);
-  if (!deterministic || !has_sums || pairs == 0) {
-    for (const OptionalTensor& gradient : {dense, relative}) {
-      if (gradient) fill(executor, *gradient, 0);
-    }
-    return backward(sums);
-  }
+  if (!deterministic || !has_sums || pairs == 0) return sum_floats(executor, sums, dense, relative, backward);
 
   const auto as_integers = [&](const OptionalTensor& gradient) {
     if (!gradient) return View();

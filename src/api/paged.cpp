@@ -1,5 +1,6 @@
 // A paged call runs on the decode kernels if they can work its mask out as they go, with long prefill on the forward
-// kernel beside them. Any other mask is planned, and runs on the gather kernels, which load only the visible keys.
+// kernel beside them. Any other mask is planned, and runs on the gather kernels, which load only the visible keys;
+// but a large tree hides no pages, and runs on the forward kernel too.
 #include <algorithm>
 
 #include "api/staging.h"
@@ -48,7 +49,7 @@ class PagedCall {
     if (!decode::DirectMask::takes(lowered)) {
       api::PlannedCall planned{params_.attn};
       planned.plan(executor_, lowered);
-      return follow(planned);
+      return follow(planned, planning::make_layout(lowered));
     }
     planning::check_device(lowered, executor_.device());
     params_.requests.bands = lowered.lists ? lowered.lists->within.bands : lowered.bands;
@@ -65,9 +66,8 @@ class PagedCall {
             "mask is a plan that was not made for these requests; make it with plan_paged");
     api::PlannedCall planned{params_.attn};
     planned.use(plan, executor_.device());
-    if (planned.lists || planned.attn.plan.is_planned()) return follow(planned);
-    params_.requests.bands.window = planned.attn.plan.bands.window,
-    params_.requests.bands.limits = planned.attn.plan.bands.limits;
+    if (planned.lists || planned.attn.plan.is_planned()) return follow(planned, plan.layout());
+    take_band(params_.requests, planned.attn.plan);
   }
 
   /// Makes it the call in which all tokens, as one request, see the first request's first keys.
@@ -75,17 +75,19 @@ class PagedCall {
     planning::Shape& shape = params_.attn.shape;
     shape.batch = 1, shape.q_len = tokens, shape.kv_len = keys;
     params_.requests = {1, {tokens, keys}, {}}, params_.direct_mask = {}, params_.attn.score_options.sinks = {};
-    lists_.reset(), mask_heads_ = 1;
+    lists_.reset(), without_gaps_.reset(), mask_heads_ = 1;
   }
 
   /// The inputs have been staged.
   void attend(const Target& target, const AttentionInputs& inputs, const Tensor& out, const View& lse) const {
     const int64_t dim = inputs.k.shape[3], value_dim = inputs.v.shape[3];
     const bool is_mla = dim == kMaxDim && value_dim == kMaxValueDim;
-    if (lists_ || target.only_gathers() || (api::must_gather(target, inputs, params_.attn) && !is_mla))
-      return gather::attend(executor_, target, gathered(inputs), out, lse, options_.batch_invariant);
     decode::Problem problem{params_,           inputs.q, inputs.k, inputs.v, out, lse, options_.batch_invariant,
                             options_.fp8_probs};
+    const bool must_gather = target.only_gathers() || (api::must_gather(target, inputs, params_.attn) && !is_mla);
+    if (without_gaps_ && !must_gather && !params_.requests.q_offsets && prefill_in_tiles(target, problem)) return;
+    if (lists_ || must_gather)
+      return gather::attend(executor_, target, gathered(inputs), out, lse, options_.batch_invariant);
     if (const Kernel* prefill = choose_prefill(target, problem)) {
       run(executor_, target, *prefill, problem);
       if (!problem.call.requests.q_offsets) return;
@@ -110,7 +112,21 @@ class PagedCall {
   }
 
  private:
-  void follow(const api::PlannedCall& planned) {
+  static void take_band(decode::Requests& requests, const planning::PlanView& plan) {
+    requests.bands.window = plan.bands.window, requests.bands.limits = plan.bands.limits;
+  }
+
+  /// Returns whether the requests are long enough for that.
+  bool prefill_in_tiles(const Target& target, decode::Problem problem) const {
+    take_band(problem.call.requests, without_gaps_.value());
+    const Kernel* prefill = choose_prefill(target, problem);
+    problem.call.attn.plan = without_gaps_.value();
+    if (prefill != nullptr) run(executor_, target, *prefill, problem);
+    return prefill != nullptr;
+  }
+
+  void follow(const api::PlannedCall& planned, const planning::Layout& layout) {
+    if (layout.has_no_gaps) without_gaps_ = planned.attn.plan;
     lists_ = planned.lists ? *planned.lists : planning::without_lists(planned.attn.plan, params_.attn.shape.kv_len);
     mask_heads_ = planned.mask_heads;
   }
@@ -121,6 +137,7 @@ class PagedCall {
   decode::DecodeParams params_{};
   /// If there are any, it runs on the gather kernels.
   std::optional<gather::ListedMask> lists_;
+  std::optional<planning::PlanView> without_gaps_;
   int mask_heads_ = 1;
 };
 

@@ -261,6 +261,10 @@ bool fills_mask_tiles(const planning::PlannedLists& planned) {
          !planned.within.is_planned() && !(planned.beside && planned.beside->is_planned());
 }
 
+void PlannedCall::extend_pool(Executor& executor, const Tensor& q) {
+  if (!lists) planning::extend_pool(executor, attn.plan, q.elements() * size_of(q.dtype));
+}
+
 void PlannedCall::plan_in_tiles(Executor& executor) {
   if (lists) attn.plan = planning::plan_in_tiles(executor, *lists);
   lists.reset();

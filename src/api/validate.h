@@ -39,6 +39,9 @@ struct PlannedCall {
   /// The inputs have been staged. A mask without lists can be gathered too.
   gather::Call gathered(const AttentionInputs& inputs, const Descales& descales = {}) const;
 
+  /// For the kernels that take mask tiles. It needs no more memory than `q` has.
+  void extend_pool(Executor& executor, const Tensor& q);
+
   /// Plans the lists in mask tiles, for the other kernels.
   void plan_in_tiles(Executor& executor);
 

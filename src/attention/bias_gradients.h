@@ -21,6 +21,8 @@ struct BiasGradients {
   int* largest = nullptr;
   /// How many bits a term may have, so that no sum overflows.
   int term_bits = 0;
+  /// All CTAs would queue for the few elements of a relative bias. So it may have copies, a power of two of them.
+  int relative_copies = 1, copy_elements = 0;
 
   ANYMASK_HD explicit operator bool() const { return dense || relative; }
 
@@ -66,6 +68,9 @@ struct PendingSum {
     sum += term;
   }
 };
+
+/// Adds up the copies of a relative bias's gradient, which are contiguous.
+void write_sum_of_copies(const Executor& executor, const BiasGradients& gradients, const Tensor& to);
 
 /// Converts integer sums, which are contiguous, into the gradient.
 void write_integer_sums(const Executor& executor, const BiasGradients& gradients, const View& sums, const Tensor& to);

@@ -57,8 +57,9 @@ Tensor aligned_bias(Executor& executor, const AttentionParams& attn) {
   const Tensor given(bias.data, bias.dtype, executor.device(),
                      std::array<int64_t, 4>{batch, heads, shape.q_len, shape.kv_len}, bias.strides);
   if (is_aligned(bias)) return given;
-  const Tensor padded = executor.scratch_tensor(bias.dtype, {batch, heads, shape.q_len, round_up(shape.kv_len, 8)});
+  Tensor padded = executor.scratch_tensor(bias.dtype, {batch, heads, shape.q_len, round_up(shape.kv_len, 8)});
   copy(executor, padded, given);
+  for (const int axis : {0, 1}) padded.strides[axis] *= padded.shape[axis] == 1 ? 0 : 1;  // so that it broadcasts
   return padded;
 }
 

@@ -140,7 +140,7 @@ GradientSums make_sums(Executor& executor, int arch, bool deterministic, const T
                     .copies = on_cpu ? static_cast<int>(ceil_div(int64_t{executor.threads()}, heads)) : 1,
                     .rows = heads * gradient.shape[2]};
   sums.data = executor.zeroed_scratch<float>(sums.rows * sums.width * (in_integers ? 2 : sums.copies));
-  if (in_integers) sums.largest = executor.zeroed_scratch<uint32_t>(sums.rows);
+  if (in_integers) sums.largest = executor.zeroed_scratch<uint32_t>(2 * sums.rows);
   return sums;
 }
 

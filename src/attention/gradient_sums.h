@@ -2,7 +2,7 @@
 // many work tiles add to.
 //
 // Float addition depends on its order. So a deterministic pass on a GPU runs twice: first to find the largest term of
-// each key's sums, and then to add the terms as 64-bit integers, in units of 2^-30 of that.
+// each key's dK and of its dV, and then to add the terms as 64-bit integers, in units of 2^-30 of that.
 #pragma once
 
 #include "core/portability.h"
@@ -19,7 +19,7 @@ struct GradientSums {
   Mode mode;
   Order order;
   void* data;
-  /// The bits of a float, for each key.
+  /// The bits of two floats for each key. dK may be far larger than dV, or overflow, so they do not share one.
   uint32_t* largest;
   /// The columns of a row, and that at which dV begins. That is 0 if only dK + dV is wanted.
   int width, value_column;
@@ -42,9 +42,13 @@ struct GradientSums {
     return order == Order::kByColumns ? column : order == Order::kByFours ? 4 * lane + n : 4 * n + lane;
   }
 
+  ANYMASK_HD uint32_t& largest_of(int64_t key_row, int column) const {
+    return largest[2 * key_row + (column >= value_column ? 1 : 0)];
+  }
+
   /// The power of two that turns a key's terms into integers below 2^30.
-  ANYMASK_HD float integer_scale(int64_t key_row) const {
-    const auto exponent = static_cast<int>(largest[key_row] >> 23) - 126;  // its terms are below 2^exponent
+  ANYMASK_HD float integer_scale(int64_t key_row, int column) const {
+    const auto exponent = static_cast<int>(largest_of(key_row, column) >> 23) - 126;  // its terms are below 2^exponent
     return bits_as<float>((min(30 - exponent, 126) + 127) << 23);
   }
 
@@ -62,11 +66,11 @@ struct GradientSums {
         for (int n = 0; n < kRun; ++n) run.at[n] += first[copy * rows * width + n];
       }
     } else {
-      const auto term = bits_as<float>(largest[key_row]);
+      const auto term = bits_as<float>(largest_of(key_row, column));
       const auto* integers = static_cast<const int64_t*>(data) + at;
       ANYMASK_UNROLL
       for (int n = 0; n < kRun; ++n)
-        run.at[n] = term < kInfinity ? static_cast<float>(integers[n]) / integer_scale(key_row) : term;
+        run.at[n] = term < kInfinity ? static_cast<float>(integers[n]) / integer_scale(key_row, column) : term;
     }
     ANYMASK_UNROLL
     for (int n = 0; n < kRun; ++n) {

@@ -113,17 +113,18 @@ struct ClassifyTiles {
       if (const MaskRef ref = Workers::max(found.ref); ref != SharedRuns::kNone && is_stored_at(ref, run)) return ref;
     }
     const Count claimed = Workers::leads() ? atomic_add<Count>(plan.partial_tiles, count_bits(run.partial)) : 0;
-    const MaskRef ref = Workers::max(static_cast<int>(min<Count>(claimed, plan.capacity)));
+    const MaskRef ref = Workers::max(static_cast<int>(min<Count>(claimed, INT32_MAX - kSupertile)));
     run.for_each_word(plan.capacity - ref, [&](uint32_t word, int place) { plan.stored(ref)[place] = word; });
     Workers::sync();
     if (found.claimed != nullptr) SharedRuns::publish(found.claimed, hash, ref);
     return ref;
   }
 
-  /// Hashes may collide, so the bits are compared too.
+  /// Hashes may collide, so the bits are compared too. Those that are not stored cannot be.
   ANYMASK_HD bool is_stored_at(MaskRef ref, const Run& run) const {
     uint32_t differs = 0;
-    run.for_each_word(plan.capacity - ref,
+    if (count_bits(run.partial) > plan.capacity - ref) return false;
+    run.for_each_word(kSupertile,
                       [&](uint32_t word, int place) { differs |= word ^ atomic_load(plan.stored(ref) + place); });
     return Workers::bit_or(differs) == 0;
   }

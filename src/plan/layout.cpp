@@ -63,6 +63,16 @@ int supertiles_to_hold(const LoweredMask& lowered, int64_t tile_rows, int64_t ti
   return static_cast<int>(count);
 }
 
+bool has_no_gaps(const LoweredMask& lowered) {
+  const auto is_by_depth = [](const IndexSpace& space) { return std::holds_alternative<mask::ByDepth>(space.how); };
+  const auto narrows = [](const LoweredTerm& term) {
+    const Instruction& own = term.instruction;
+    return (std::holds_alternative<mask::Tree>(term.kind) || std::holds_alternative<mask::Window>(term.kind)) &&
+           !own.negated && own.ands == low_bits(own.joins);
+  };
+  return std::ranges::all_of(lowered.spaces, is_by_depth) && std::ranges::all_of(lowered.terms, narrows);
+}
+
 void read_saved_lengths(Bands& bands, SavedLengths* saved, int batch) {
   const auto field = [&](int index) {
     return View(Tensor(reinterpret_cast<int*>(saved) + index, DType::kInt32, {}, {batch}, {3}));
@@ -176,6 +186,7 @@ Layout make_layout(const LoweredMask& lowered) {
   require(capacity < INT32_MAX - kWordBits, "the mask needs the bits of ", capacity,
           " tiles of 64 x 64, which fit in no memory; state it with documents, intervals or blocks");
   layout.capacity = static_cast<int>(capacity);
+  layout.has_no_gaps = !lowered.lists && has_no_gaps(lowered);
   layout.may_overflow = capacity < all_tiles;
   layout.supertiles = supertiles_to_hold(lowered, rows, columns);
   layout.skip_per_warpgroup = has_fine_blocks(lowered, Major::kQuery);

@@ -28,6 +28,8 @@ struct Layout {
   /// Mask tiles in the bit pool.
   int capacity;
   bool may_overflow;
+  /// Whether the mask is just trees and windows joined by &, and so hides no page between its first key and its last.
+  bool has_no_gaps;
   /// Supertiles in each mask head's pool.
   int supertiles;
   /// The size of the plan's copies of tables; 0 if the pool can hold every tile, so that none is needed.

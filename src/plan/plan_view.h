@@ -76,6 +76,10 @@ struct PlanView {
   uint32_t* pool;
   int capacity;
   unsigned long long* partial_tiles;
+  /// A call may extend the pool with memory of its own (`extend_pool`). This is where that would have tile 0, and the
+  /// first tile that it has.
+  uint32_t* extension = nullptr;
+  int extended_from = INT32_MAX;
 
   ANYMASK_HD bool is_planned() const { return program.terms > 0; }
 
@@ -117,7 +121,9 @@ struct PlanView {
     return ref_in(supertile_of(mask_head, row, column), mask_head, row, column);
   }
 
-  ANYMASK_HD uint32_t* stored(MaskRef ref) const { return pool + int64_t{ref} * kMaskTileWords; }
+  ANYMASK_HD uint32_t* stored(MaskRef ref) const {
+    return (ref < extended_from ? pool : extension) + int64_t{ref} * kMaskTileWords;
+  }
 
   /// One row of a mask tile that is empty, full or stored, with bit n for key n.
   ANYMASK_HD uint64_t row_bits(MaskRef ref, int row) const {

@@ -54,6 +54,36 @@ struct ExpandTile {
   }
 };
 
+/// The teams share out the rows of mask tiles in each supertile. They are few, since most often they end at once.
+struct StoreOverflow {
+  using Workers = Team<kMaskTileWords>;
+  static constexpr int kTeams = 1024;
+  PlanView plan;
+
+  ANYMASK_HD void operator()(int64_t team) const {
+    if (*plan.partial_tiles <= static_cast<uint64_t>(plan.extended_from)) return;
+    for (int64_t index = team; index < int64_t{plan.batch} * plan.heads * plan.rows * plan.map.columns;
+         index += kTeams) {
+      const Index4 at(index, plan.heads, plan.map.columns, plan.rows);
+      store(plan.head_mask(static_cast<int>(at.a), static_cast<int>(at.b), plan.heads), static_cast<int>(at.d),
+            static_cast<int>(at.c));
+    }
+  }
+
+  ANYMASK_HD void store(const HeadMask& head, int row, int supertile) const {
+    const MaskRef place = plan.map.place(head.mask_head, row / kSupertile, supertile);
+    if (place < 0) return;
+    const TileBitmap bitmap = plan.map.mask_tiles(head.mask_head, place, row);
+    for (uint32_t left = bitmap.partial; left != 0; left &= left - 1) {
+      const int column = supertile * kSupertile + lowest_bit(left);
+      const MaskRef ref = bitmap.ref(lowest_bit(left), plan.capacity);
+      for (int thread = Workers::rank(); ref >= plan.extended_from && thread < kMaskTileWords;
+           thread += Workers::size())
+        plan.stored(ref)[thread] = plan.evaluate<Major::kQuery>(head, row, column, kUnstoredRef, thread);
+    }
+  }
+};
+
 PlanView build_in(TokenOrder order, Executor& executor, const LoweredMask& lowered, const Layout& layout,
                   void* storage) {
   Layout::Parts parts = layout.divide(storage, order);
@@ -91,6 +121,16 @@ PlanView plan_for_call(Executor& executor, const LoweredMask& lowered, TokenOrde
     return plan;
   }
   return build_in(order, executor, lowered, layout, executor.scratch<std::byte>(static_cast<int64_t>(layout.bytes)));
+}
+
+void extend_pool(Executor& executor, PlanView& plan, int64_t bytes) {
+  const int64_t all_tiles = int64_t{plan.batch} * plan.heads * plan.rows * plan.columns;
+  const int64_t fitting = bytes / (kMaskTileWords * int{sizeof(uint32_t)});
+  const int64_t tiles = min(min<int64_t>(all_tiles, INT32_MAX - kSupertile) - plan.capacity, fitting);
+  if (!plan.is_planned() || tiles <= 0) return;
+  plan.extension = executor.scratch<uint32_t>(tiles * kMaskTileWords) - int64_t{plan.capacity} * kMaskTileWords;
+  plan.extended_from = plan.capacity, plan.capacity += static_cast<int>(tiles);
+  for_each(executor, StoreOverflow::kTeams, StoreOverflow{plan});
 }
 
 void expand(const Executor& executor, const PlanView& plan, const Tensor& visible) {

@@ -21,6 +21,10 @@ void build(Executor& executor, const LoweredMask& lowered, const Layout& layout,
 /// A plan for one call. A band is not planned at all, and reads its lengths from the user's tensors.
 PlanView plan_for_call(Executor& executor, const LoweredMask& lowered, TokenOrder order = TokenOrder::kGiven);
 
+/// Computes the mask tiles that found the bit pool full, as far as they fit so many bytes of scratch memory. A kernel
+/// would compute them anew for each head, and wait for their tags. Where there are none, the memory is not touched.
+void extend_pool(Executor& executor, PlanView& plan, int64_t bytes);
+
 /// Writes a plan's bits into a boolean [B, H, Lq, Lk].
 void expand(const Executor& executor, const PlanView& plan, const Tensor& visible);
 

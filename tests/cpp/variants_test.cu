@@ -164,7 +164,8 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
     options.mask = masks::sliding_window(150) | masks::prefix(4);
   }
   runs<RenormaliseProblem>(kernel) ? void(options.scale = 4096) : add_score_options(options, takes, tensors, queries);
-  const Tensor q = tensors.input(*takes.dtype, {kBatch, kHeads, queries, dim});
+  const bool has_wide_queries = is_decode && takes.dtype == kFloat8 && (takes.traits & kFloat8Queries) == 0;
+  const Tensor q = tensors.input(has_wide_queries ? DType::kBFloat16 : *takes.dtype, {kBatch, kHeads, queries, dim});
   const Tensor lengths = tensors.ints({kKeys, kKeys - 75}, {kBatch});
   const DType result_type = q.dtype == kFloat8 ? DType::kBFloat16 : q.dtype;
   AttentionOutputs outputs{tensors.output(result_type, std::array{kBatch, kHeads, queries, value_dim}),

@@ -83,6 +83,6 @@ def test_bad_arguments(error, words, call):
         call()
 
 
-def test_float32_on_a_gpu_names_the_remedy(cuda):
-    with pytest.raises(TypeError, match="bfloat16 or float16"):
-        anymask.attention(q.to(cuda), k.to(cuda), v.to(cuda))
+def test_float32_on_a_gpu_names_the_back_end_that_takes_it(cuda):
+    with pytest.raises(TypeError, match="leave backend out, and 'generic' runs"):
+        anymask.attention(q.to(cuda), k.to(cuda), v.to(cuda), backend="portable")

@@ -18,7 +18,8 @@ def test_counts_are_those_of_the_dense_mask(one, seed):
     rows = 64 if one.backend == "cpu" or "fine" in report.variant else 128
     padded = torch.nn.functional.pad(visible, (0, 20, 0, -257 % rows))
     visited = padded.unflatten(3, (-1, 64)).unflatten(2, (-1, rows)).any(5).any(3)
-    assert (report.tiles_visited, report.tiles) == (visited.sum() * rows // 64, visited.numel() * rows // 64)
+    if one.backend != "generic":  # whose tiles have the rows of several heads
+        assert (report.tiles_visited, report.tiles) == (visited.sum() * rows // 64, visited.numel() * rows // 64)
     assert report.visible_share * report.tiles_visited * 64 * 64 == pytest.approx(int(visible.sum()))
 
 
@@ -34,6 +35,8 @@ def test_it_prints_every_field_and_takes_a_plan(one):
 
 
 def test_it_names_the_decode_kernel_for_few_queries(one):
+    if one.backend == "generic":
+        pytest.skip("it has one kernel for all")
     report = explain(one, *one.qkv(q_len=1, kv_len=1024), masks.sliding_window(64))
     assert "decode" in report.variant and (report.tiles_visited, report.visible_share) == (8, 1)
 
@@ -65,9 +68,9 @@ def test_autocast_counts_as_a_copy(cpu):
 
 def test_it_says_why_a_gpu_call_is_slow(gpu):
     q, k, v = gpu.qkv(q_len=1024, dim=80)
-    report = explain(gpu, q, k.mT.contiguous().mT, v, softcap=5.0)
+    report = explain(gpu, q, k.mT.contiguous().mT, v, softcap=5.0, dropout_p=0.1)
     assert report.copied == ["k"] and "d128_score_mod" in report.variant
-    assert all(words in str(report) for words in ("k's rows", "softcap", "padded to 128"))
+    assert all(words in str(report) for words in ("k's rows", "mixture", "padded to 128"))
     assert ("Leave backend out" in str(report)) == (gpu.backend != anymask.explain(q, k, v).backend)
 
 

@@ -43,7 +43,8 @@ def draw_natten(rng, shape):
 
 
 def follows_patches(t, q, k, v, mask):
-    return "gather" in anymask.explain(q, k, v, mask, backend=t.backend).variant
+    variant = anymask.explain(q, k, v, mask, backend=t.backend).variant
+    return "gather" in variant or t.backend == "generic"  # which gathers under any mask
 
 
 def test_natten_by_hand():

@@ -22,8 +22,8 @@ def test_every_size_forward_and_backward(t, dim, value_dim, deterministic):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_huge_lse_moves_to_a_kernel_of_another_size(gpu, dim, value_dim, deterministic):
     q, k, v = gpu.qkv(1, 2, 200, 600, dim, None, value_dim)
-    q[..., 0], k[..., 0] = 256, 256
-    gpu.check(q, k, v, deterministic=deterministic, scale=0.125)
+    q[..., 0], k[..., 0] = 128, 128  # their product fits float16, as plain attention needs
+    gpu.check(q, k, v, deterministic=deterministic, scale=0.5)
 
 
 @pytest.mark.parametrize("dim", [64, 320])

@@ -88,7 +88,7 @@ def test_the_gradient_of_a_small_bias_takes_little_memory(cuda, option, shape, d
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     anymask.attention(q, q, q, **options).sum().backward()
-    assert torch.cuda.max_memory_allocated() - before < 16 * q.nbytes
+    assert torch.cuda.max_memory_allocated() - before < 32 * q.nbytes  # all pairs in float32 are 256
 
 
 @pytest.mark.parametrize("dim", [64, 128])

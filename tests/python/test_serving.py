@@ -50,6 +50,16 @@ def test_long_prefill_beside_decode_steps(gpu, dim, page_size):
     Paged(gpu, 400, [400, 1000, 77], page_size, 32, 8, dim).check(masks.causal(), causal)
 
 
+@pytest.mark.parametrize("window", [None, 300])
+def test_a_large_tree(t, window):
+    """On a GPU it gives every SM a Q tile."""
+    paged = Paged(t, 270, [700, 333], 16, 4 if t.backend == "cpu" else 32, 2)
+    parents = t.ints([-1, *(random.Random(node).randrange(node) for node in range(1, 270))])
+    mask = masks.tree(parents) if window is None else masks.tree(parents) & masks.sliding_window(window)
+    for given in mask, anymask.plan_paged(mask, paged.q, paged.k_cache, paged.table, paged.lengths):
+        paged.check(given, lambda b, p, j: mask.to_dense(1, 1, len(p), len(j))[0, 0].cpu())
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_any_mask_in_a_cache(one, seed):
     rng = random.Random(seed)
@@ -76,7 +86,8 @@ def test_hidden_pages_and_evicted_keys_are_not_read(t):
 def test_a_table_in_csr_form(one):
     paged = Paged(one, [1, 0, 40, 2], [32, 0, 41, 700])
     for mask in masks.causal(), masks.causal() & ~masks.chunked(7) & masks.window(90, 0) | masks.prefix(3):
-        assert torch.equal(paged.attend(mask, page_table=paged.csr(), kv_lengths=None), paged.attend(mask))
+        listed = paged.attend(mask, page_table=paged.csr(), kv_lengths=None, batch_invariant=True)
+        assert torch.equal(listed, paged.attend(mask, batch_invariant=True))
 
 
 @pytest.mark.parametrize("q_lens, shared", [(1, 512), ([2, 0, 5, 1], 100)])

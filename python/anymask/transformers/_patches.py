@@ -266,7 +266,6 @@ def _leave_keys_in_place(original: Function) -> Function:
     if "kwargs" not in inspect.signature(original).parameters:
         return original
 
-    @torch.compiler.disable
     def update(cache: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]) -> Any:
         own = cache.layer_to_allocator[layer_idx]
         is_plain = type(own).__name__ == "FullAttentionCacheAllocator" and hasattr(own, "_kv_token_views")
@@ -275,4 +274,5 @@ def _leave_keys_in_place(original: Function) -> Function:
             kwargs |= read_in_place(kwargs, own.index, k_cache[: len(v_cache)], v_cache)
         return original(cache, key_states, value_states, layer_idx, kwargs)
 
-    return update
+    uncompiled: Function = torch.compiler.disable(update)
+    return uncompiled

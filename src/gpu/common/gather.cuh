@@ -229,9 +229,9 @@ struct BackwardArgs : Args {
         uint32_t largest = 0;  // as bits, so that NaN wins
 #pragma unroll
         for (int n = 0; n < kCount / 2; ++n) largest = anymask::max(largest, bits_as<uint32_t>(term(n)) & 0x7fffffff);
-        atomicMax(sums.largest + row, largest);
+        atomicMax(&sums.largest_of(row, column), largest);
       } else {
-        const float scale = sums.integer_scale(row);
+        const float scale = sums.integer_scale(row, column);
         auto* to = static_cast<unsigned long long*>(sums.data) + row * sums.width + column + ptx::lane() % 4;
 #pragma unroll
         for (int n = 0; n < kCount / 2; ++n)

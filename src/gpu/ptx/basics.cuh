@@ -100,6 +100,13 @@ ANYMASK_DEVICE uint32_t lowest_to_infinity(uint32_t pair) {
   }
 }
 
+/// All ones in the low half if the top bit of `low`'s nth byte is set, and the same for `high`.
+ANYMASK_DEVICE uint32_t spread_signs(uint32_t low, uint32_t high, int n) {
+  uint32_t halves;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(halves) : "r"(low), "r"(high), "r"(0xcc88 + 0x1111 * n));
+  return halves;
+}
+
 /// Rounds four floats to e4m3, the first into the lowest byte. What is too large becomes 448. It needs sm_89.
 ANYMASK_DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {
   uint32_t four;

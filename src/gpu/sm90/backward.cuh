@@ -490,9 +490,10 @@ class BackwardConsumer {
       tile::write_scaled_rows<kValueColumns>(shared_.exchange, warp_row(), value_column, dv_, {gain, gain});
       tile::write_scaled_rows<kKeyColumns>(k(), warp_row(), key_column, dk_, {scale, scale});
       start_stores([&] {
-        params_.dv.store_rows<kValueColumns>(shared_.exchange, warp_row(), value_column, work.batch, work.kv_head,
-                                             token, value_column);
-        params_.dk.store_rows<kKeyColumns>(k(), warp_row(), key_column, work.batch, work.kv_head, token, key_column);
+        params_.dv.template store_rows<kValueColumns>(shared_.exchange, warp_row(), value_column, work.batch,
+                                                      work.kv_head, token, value_column);
+        params_.dk.template store_rows<kKeyColumns>(k(), warp_row(), key_column, work.batch, work.kv_head, token,
+                                                    key_column);
       });
     }
     if constexpr (Config::kKeyStages == 1) {

@@ -427,7 +427,8 @@ class ForwardConsumer {
                                                                               rescale_);
       const int token = ended.row * kMaskTile + row;
       start_stores([&] {
-        params_.out.store_rows<Config::kStagedColumns>(shared_.out, row, 0, ended.batch, ended.head, token, column);
+        params_.out.template store_rows<Config::kStagedColumns>(shared_.out, row, 0, ended.batch, ended.head, token,
+                                                                column);
       });
     }
   }

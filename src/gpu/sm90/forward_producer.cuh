@@ -52,7 +52,7 @@ class ForwardScheduler {
     planning::WorkTile work;
     if constexpr (Config::kPaged) {
       work = params_.locate(at, head);
-      valid_keys_ = head.band.seen();
+      valid_keys_ = attn_.plan.valid_ranges(head.band, head.batch).keys;
     } else {
       if (at.batch != head.batch) {
         head = attn_.head_mask(at.batch, 0);

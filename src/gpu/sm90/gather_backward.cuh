@@ -10,8 +10,9 @@
 //   tensor cores  | S | dP           |        | dQ | piece of dK | piece of dV    | S | dP ...
 //   threads       | add the last dV  | P | dS |                  | add that of dK | add that of dV
 //
-// Up to head dim 256 each warpgroup has 64 rows of its own. In MLA, dQ of 64 rows fills both, and each keeps half of
-// its columns. The first then computes S and P, and the second dP and dS.
+// Up to head dim 256 each warpgroup has 64 rows of its own. Beyond, dQ of 64 rows fills both, and each keeps half of
+// its columns. The first then computes S and P, and the second dP and dS. There is room for only one tile of keys, so
+// where V does not alias K, V comes first and K then takes its place.
 #pragma once
 
 #include "gpu/sm90/gather_source.cuh"
@@ -31,14 +32,19 @@ struct GatherBackwardConfig {
   static constexpr int kDim = Variant::kShape.dim, kValueDim = Variant::kShape.value_dim,
                        kStages = Variant::kShape.stages;
   static constexpr int kRows = Variant::kShape.q_mask_tiles * kMaskTile;
-  static constexpr bool kMla = (Variant::kTraits & kVAliasesK) != 0, kOneSum = (Variant::kTraits & kAddsDvToDk) != 0;
+  static constexpr bool kSharesRows = kRows == kMaskTile, kOneSum = (Variant::kTraits & kAddsDvToDk) != 0;
+  static constexpr bool kValuesFirst = kSharesRows && (Variant::kTraits & kVAliasesK) == 0;
+
+  /// An iteration's first and last count in `kv_tiles`.
+  ANYMASK_DEVICE static uint32_t first_load(uint32_t count) { return kValuesFirst ? 2 * count : count; }
+  ANYMASK_DEVICE static uint32_t last_load(uint32_t count) { return first_load(count) + kValuesFirst; }
 
   struct Shared {
     tile::SharedTile<Element, kRows, kDim> q;
     tile::SharedTile<Element, kRows, kValueDim> d_out;
     tile::SharedTile<Element, kRows, kMaskTile> p, ds;
-    /// A stage's K, and then its V unless that aliases K.
-    tile::SharedTile<Element, kMaskTile, kDim + (kMla ? 0 : kValueDim)> kv[kStages];
+    /// A stage's K, and then its V if there is room.
+    tile::SharedTile<Element, kMaskTile, kDim + (kSharesRows ? 0 : kValueDim)> kv[kStages];
     RowBits<kRows> bits[kStages];
     int keys[kStages][kMaskTile];
     tile::Pipeline<1> queries, exchange;
@@ -62,9 +68,9 @@ class GatherBackwardConsumer {
       keys_[0] = keys_[1] = gather::kNoKey, tile::clear(deferred_);
       shared_.queries.wait(q_count);
       do {
-        shared_.kv_tiles.wait(count_);
-        if constexpr (kMla) iterate_with_shared_rows(rows);
-        if constexpr (!kMla) iterate_with_own_rows(rows);
+        shared_.kv_tiles.wait(Config::first_load(count_));
+        if constexpr (kSharesRows) iterate_with_shared_rows(rows);
+        if constexpr (!kSharesRows) iterate_with_own_rows(rows);
       } while (++count_ != end);
       shared_.queries.release(q_count++);
       if constexpr (kDefers) add_piece<1>(deferred_);
@@ -79,13 +85,13 @@ class GatherBackwardConsumer {
 
  private:
   using Element = typename Config::Element;
-  static constexpr bool kMla = Config::kMla;
+  static constexpr bool kSharesRows = Config::kSharesRows;
   static constexpr int kDim = Config::kDim, kValueDim = Config::kValueDim;
   // The warpgroups divide a tensor's columns by whole slabs, and then halve the last if one is left over.
   static constexpr int kTail = kSlabColumns / 2;
   static constexpr int kKeyPieces = ceil_div(kDim, 2 * kSlabColumns);
   static constexpr int kPieces = kKeyPieces + (Config::kOneSum ? 0 : ceil_div(kValueDim, 2 * kSlabColumns));
-  static constexpr bool kHasTail = kMla && kDim % (2 * kSlabColumns) != 0;
+  static constexpr bool kHasTail = kSharesRows && kDim % (2 * kSlabColumns) != 0;
 
   /// Whether there are just two pieces, and registers for both. The second is then added beside the next S and dP.
   static constexpr bool kDefers = kDim <= 128;
@@ -137,6 +143,10 @@ class GatherBackwardConsumer {
   ANYMASK_DEVICE void iterate_with_shared_rows(const gather::RowValues& rows) {
     constexpr int kDepth = 2 * kSlabColumns, kFirstBarrier = 1;
     Scores product = {};
+    const auto trade_v_for_k = [&] {
+      shared_.kv_tiles.release(Config::first_load(count_)), shared_.kv_tiles.wait(Config::last_load(count_));
+    };
+    if (Config::kValuesFirst && warpgroup_ == 0) trade_v_for_k();
     // Unrolled, the descriptors would not fit the uniform registers.
 #pragma unroll 1
     for (int column = 0; column < kValueDim; column += kDepth) {
@@ -156,6 +166,7 @@ class GatherBackwardConsumer {
       write_p(p, product, visible, rows);
       same_rows.signal();
     } else {
+      if constexpr (Config::kValuesFirst) trade_v_for_k();
       same_rows.wait();
       tile::read_rows(p, shared_.p, warp_row());
       write_ds(ds, [&](int n) { return ptx::unpack<Element>(p[n / 2]); }, product, rows);
@@ -207,7 +218,7 @@ class GatherBackwardConsumer {
     typename Piece<kNumber>::Terms terms;
     issue_piece<kNumber>(terms);
     ptx::wgmma_wait<Piece<kNumber>::kGemms>(dq_, dq_tail_);
-    shared_.kv_tiles.release(count_);
+    shared_.kv_tiles.release(Config::last_load(count_));
     add_pieces<kNumber>(terms);
   }
 
@@ -257,8 +268,8 @@ class GatherBackwardConsumer {
 
   ANYMASK_DEVICE const auto& kv() const { return operands().kv[shared_.kv_tiles.stage(count_)]; }
   ANYMASK_DEVICE int tail_column(int columns) const { return columns - kSlabColumns + warpgroup_ * kTail; }
-  ANYMASK_DEVICE int dq_column() const { return kMla ? warpgroup_ * kValueDim / 2 : 0; }
-  ANYMASK_DEVICE int warp_row() const { return (kMla ? warp_ % kWarpgroupWarps : warp_) * kWarpRows; }
+  ANYMASK_DEVICE int dq_column() const { return kSharesRows ? warpgroup_ * kValueDim / 2 : 0; }
+  ANYMASK_DEVICE int warp_row() const { return (kSharesRows ? warp_ % kWarpgroupWarps : warp_) * kWarpRows; }
 
   const gather::BackwardArgs& args_;
   const uint32_t& zero_;
@@ -267,7 +278,7 @@ class GatherBackwardConsumer {
   uint32_t count_ = 0;
   int64_t first_key_;
   int keys_[2];
-  tile::Accumulator<kMla ? kValueDim / 2 : kDim> dq_;
+  tile::Accumulator<kSharesRows ? kValueDim / 2 : kDim> dq_;
   tile::Accumulator<kHasTail ? kTail : 2> dq_tail_;
   typename Piece<1>::Terms deferred_;
 };
@@ -304,22 +315,28 @@ struct GatherBackwardKernel {
           const GatheredSteps<1> step = cursor.next();
           const GatheredSource<Cursor> source(args, work, step.key);
           const uint32_t stage = shared.kv_tiles.stage(count);
-          shared.kv_tiles.acquire(count);
+          const uint32_t first = Config::first_load(count), last = Config::last_load(count);
+          auto* keys = reinterpret_cast<Keys*>(&shared.kv[stage]);
+          const auto load_keys = [&] {
+            source.load(*keys, args.kv.k, maps.exist, maps.k, warp, shared.kv_tiles.full(last));
+          };
+          shared.kv_tiles.acquire(first);
           shared.bits[stage].template write<Cursor>(step.bits[0]);
           shared.keys[stage][step.key_row(warp)] = step.key;
-          auto* keys = reinterpret_cast<Keys*>(&shared.kv[stage]);
-          source.load(*keys, args.kv.k, maps.exist, maps.k, warp, shared.kv_tiles.full(count));
-          if constexpr (!Config::kMla)
-            source.load(*reinterpret_cast<Values*>(keys + 1), args.kv.v, maps.exist, maps.v, warp,
-                        shared.kv_tiles.full(count));
+          if constexpr (!Config::kValuesFirst) load_keys();
+          if constexpr (!Config::kSharesRows || Config::kValuesFirst)
+            source.load(*reinterpret_cast<Values*>(keys + !Config::kValuesFirst), args.kv.v, maps.exist, maps.v, warp,
+                        shared.kv_tiles.full(first));
           __syncwarp();
-          shared.kv_tiles.publish(count);
-          if (n > 0) continue;
-          const RowSource<Config::kRows> rows(args, work, warp);
-          shared.queries.acquire(q_count);
-          rows.load(shared.q, args.q, shared.queries.full(q_count));
-          rows.load(shared.d_out, args.d_out, shared.queries.full(q_count));
-          shared.queries.publish(q_count++);
+          shared.kv_tiles.publish(first);
+          if (n == 0) {
+            const RowSource<Config::kRows> rows(args, work, warp);
+            shared.queries.acquire(q_count);
+            rows.load(shared.q, args.q, shared.queries.full(q_count));
+            rows.load(shared.d_out, args.d_out, shared.queries.full(q_count));
+            shared.queries.publish(q_count++);
+          }
+          if constexpr (Config::kValuesFirst) shared.kv_tiles.acquire(last), load_keys(), shared.kv_tiles.publish(last);
         }
         prefetch_next_work_tile(args, index, args.q, args.d_out);
       });

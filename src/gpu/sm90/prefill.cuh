@@ -20,7 +20,9 @@ struct PrefillParams : ForwardParams {
     const int place = ranks - 1 - at.rank;
     const decode::Request request = requests.owner(at.batch, place * kMaskTile);
     const int tile = place - ceil_div(request.origin, kMaskTile);
-    head = {requests.band(request), request.batch, at.head, 0, request.kv_len - request.q_len};
+    // The plans that come here have no head axis.
+    head = {requests.band(request), request.batch, at.head, attn.plan.entry(request.batch),
+            request.kv_len - request.q_len};
     const bool exists = request.q_len >= shortest && tile < ceil_div(request.q_len, kMaskTilesPerTile * kMaskTile);
     return exists ? planning::PlanView::whole_tile<Major::kQuery>(head, tile) : planning::WorkTile{};
   }

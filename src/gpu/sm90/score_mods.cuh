@@ -173,7 +173,8 @@ struct OwnScoreMod<ScoreModKind::kRelativeBias, Element, kMajor> {
     for (int n = 0; n < 32; ++n) sums[Own::of(n)] = half_of(n) == 0 || n < 4 ? ds[n] : sums[Own::of(n)] + ds[n];
     const RelativeBias& bias = to.relative;
     const int distance = fragment.pair(0).distance;
-    float* row = bias.as<float>() + bias.offset(fragment.head.batch, fragment.head.head);
+    float* row = bias.as<float>() + bias.offset(fragment.head.batch, fragment.head.head) +
+                 (blockIdx.x & (to.relative_copies - 1)) * to.copy_elements;
     const auto add = [&](int at, bool wanted, float sum) {
       ptx::red_add_if(row + bias.column(at) * bias.strides[3], wanted, sum);
     };

@@ -40,17 +40,16 @@ inline constexpr Variant<ForwardShape> kForwardVariants[] = {
     {"d192_max", kForward192, kIdentity, kWantsMax},
     {"d64_small", kForwardSmall, kIdentity, kShortRuns},
     {"d128_fine", {128, 128, 2, 2, 2, 128, 2, true}, kIdentity, kFineMask},
+    {"X1_d128_short", {128, 128, 1, 2, 3, 128}, kIdentity, kShortRuns},
     {"d32", {32, 32, 2, 4, 4, 64}, kIdentity},
     {"d48", {48, 48, 2, 4, 4, 64}, kIdentity},
     {"d64", kForward64, kIdentity},
     {"d80", {80, 80, 2, 2, 2, 128}, kIdentity},
-    {"X1_d96", {96, 96, 2, 2, 2, 128, 2, false, true}, kIdentity},
     {"d96", {96, 96, 2, 2, 2, 128}, kIdentity},
     {"d128", kForward128, kIdentity},
     {"d192", kForward192, kIdentity},
     {"d256", kForward256, kIdentity},
     {"d64_softcap", kForward64, kSoftcap},
-    {"X1_d128_softcap", kForward128, kSoftcap},
     {"d128_softcap", {128, 128, 2, 2, 2, 128, 2, false, true}, kSoftcap},
     {"d256_softcap", kForward256, kSoftcap},
     {"d64_alibi", kForward64, kAlibi},
@@ -62,8 +61,9 @@ inline constexpr Variant<ForwardShape> kForwardVariants[] = {
     {"d64_small_bias", {64, 64, 1, 2, 2, 64, 1}, kDenseBias, kShortRuns},
     {"d64_bias", {64, 64, 2, 2, 2, 64}, kDenseBias},
     {"d128_bias", {128, 128, 1, 1, 3, 128}, kDenseBias},
-    {"X1_d64_small_dropout", kForwardSmall, kDropout, kShortRuns},
+    {"d64_small_dropout", kForwardSmall, kDropout, kShortRuns},
     {"d64_dropout", kForward64, kDropout},
+    {"X1_d128_dropout", {128, 128, 2, 2, 2, 128, 2, false, true}, kDropout},
     {"d128_dropout", kForward128, kDropout},
     {"d64_score_mod", kForward64, kRuntime},
     {"d128_score_mod", kForward128, kRuntime},
@@ -184,6 +184,7 @@ inline constexpr uint32_t kGatherMla = kPlainGather | kVAliasesK;
 inline constexpr Variant<GatherShape> kGatherMlaVariants[] = {
     {"d512", {512, 512, 2, 1}, kIdentity, kGatherMla},
     {"d576", {576, 512, 2, 1}, kIdentity, kGatherMla},
+    {"d512_own_v", {512, 512, 2, 1}, kIdentity, kPlainGather},
 };
 
 inline constexpr Variant<BackwardShape> kGatherByKeysVariants[] = {
@@ -199,6 +200,7 @@ inline constexpr Variant<GatherShape> kGatherBackwardVariants[] = {
     {"mla_d512", {512, 512, 1, 1}, kIdentity, kGatherMla | kAddsDvToDk},
     {"mla_d576", {576, 512, 1, 1}, kIdentity, kGatherMla | kAddsDvToDk},
     {"mla_apart", {576, 512, 1, 1}, kIdentity, kGatherMla},
+    {"d512_own_v", {512, 512, 1, 1}, kIdentity, kPlainGather},
 };
 
 inline constexpr Variant<GatherShape> kGatherWeightsVariants[] = {

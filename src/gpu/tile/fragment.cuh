@@ -71,10 +71,7 @@ ANYMASK_DEVICE void apply_mask(float* values, uint32_t bits, float otherwise) {
 /// Zeroes each of 32 packed values whose bit is clear.
 ANYMASK_DEVICE void apply_mask(uint32_t* pairs, uint32_t bits) {
 #pragma unroll
-  for (int n = 0; n < 16; ++n) {
-    if ((bits >> 2 * n & 1) == 0) pairs[n] &= 0xffff0000;
-    if ((bits >> 2 * n & 2) == 0) pairs[n] &= 0x0000ffff;
-  }
+  for (int n = 0; n < 16; ++n) pairs[n] &= ptx::spread_signs(bits << (7 - n % 4 * 2), bits << (6 - n % 4 * 2), n / 4);
 }
 
 /// A byte of a word is a lane's share of a 16 x 16 block. This transposes each of a warp's four blocks, by shuffles.

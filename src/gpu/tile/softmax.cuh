@@ -96,9 +96,9 @@ class Softmax {
 
  private:
   /// e4m3 spans only 2^-9 to 448. So a row's largest P is made 2^kTopBits and not 1, by keeping a max that is so much
-  /// too low; and each P is checked, rather than their sum.
+  /// too low; and each P is checked, rather than their sum. With less room above it, steps would often be redone.
   static constexpr bool kIsFloat8 = std::is_same_v<Element, Float8>;
-  static constexpr float kTopBits = 6;
+  static constexpr float kTopBits = 4;
   static constexpr int kLimitBits = std::is_same_v<Element, Float16> ? 15 : 60;
   /// How far a score may lie above the max.
   static constexpr float kMostExcess = kIsFloat8 ? 8.75F : kLimitBits + 0.5F;
