@@ -29,17 +29,21 @@ def compare(name: str, step: list[Tensor], mask: Any, **options: Any) -> None:
     print(f"{name:<46} {own:7.1f} us, {own / plain:4.2f} of causal's {plain:.1f}")
 
 
+def compare_planned(name: str, step: list[Tensor], mask: anymask.Mask) -> None:
+    compare(name, step, mask)
+    compare("  the same, given its plan", step, anymask.plan_paged(mask, *step[:2], *step[3:]))
+
+
 def time_masks() -> None:
-    q, k, _, table, lengths = step = make_step(64, 4096)
-    by_request, by_head = (torch.rand(64, n, 1, table.shape[1], device="cuda") < 0.25 for n in (1, KV_HEADS))
+    step = make_step(64, 4096)
+    by_request, by_head = (torch.rand(64, n, 1, 4096 // PAGE_SIZE, device="cuda") < 0.25 for n in (1, KV_HEADS))
     for name, mask in {
         "a quarter of the pages, by keys": masks.keys(by_request[:, 0, 0].repeat_interleave(PAGE_SIZE, 1)),
         "a quarter for each head, by blocks": masks.blocks(by_head, (1, PAGE_SIZE)),
     }.items():
-        compare(name, step, mask)
-        compare("  the same, given its plan", step, anymask.plan_paged(mask, q, k, table, lengths))
+        compare_planned(name, step, mask)
     parents = torch.tensor([-1, *(random.Random(node).randrange(node) for node in range(1, 1024))], device="cuda")
-    compare(
+    compare_planned(
         "a tree of 1,024 under a window", make_step(1, 4096, 1024), masks.tree(parents) & masks.sliding_window(4096)
     )
     step = make_step(64, 8192 + 256)

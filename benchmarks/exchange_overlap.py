@@ -21,7 +21,7 @@ def main() -> None:
     if int(os.environ["LOCAL_WORLD_SIZE"]) > gpus:  # NCCL allows that only if it takes the ranks for different hosts
         os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo"}
     torch.cuda.set_device(rank % gpus)
-    dist.init_process_group("nccl")
+    dist.init_process_group("nccl", device_id=torch.device("cuda", rank % gpus))
     shard = anymask.distributed.shard(anymask.masks.causal(), LENGTH, device="cuda")
     q, k, v = (
         torch.randn(1, heads, shard.tokens.shape[1], DIM, device="cuda", dtype=torch.bfloat16, requires_grad=True)

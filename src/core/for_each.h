@@ -68,6 +68,12 @@ struct Team {
     return total - value + Team<kWarp>::sum(lane < warp ? of_warp[lane] : 0);
   }
 
+  /// The value of one thread of a warp.
+  ANYMASK_HD static int broadcast(int value, int from) {
+    static_assert(Size == kWarp);
+    return __shfl_sync(low_bits(kWarp), value, from);
+  }
+
   /// Each thread then sees what the others have written, in a warp or a whole-CTA team.
   ANYMASK_HD static void sync() { Size == kWarp ? __syncwarp() : __syncthreads(); }
 #else
@@ -75,6 +81,7 @@ struct Team {
   ANYMASK_HD static constexpr int size() { return 1; }
   ANYMASK_HD static int number() { return 0; }
   ANYMASK_HD static int sum_before(int /*value*/) { return 0; }
+  ANYMASK_HD static int broadcast(int value, int /*from*/) { return value; }
 
   ANYMASK_HD static void sync() {}
 

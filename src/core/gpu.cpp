@@ -104,6 +104,17 @@ std::shared_ptr<void> allocate(size_t bytes, Device device, Stream stream) {
       }};
 }
 
+int* allocate_mapped_word() {
+  // The capture of a CUDA graph would otherwise refuse the allocation.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  void* word = nullptr;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t status = cudaHostAlloc(&word, sizeof(int), cudaHostAllocMapped | cudaHostAllocPortable);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  check(status, "allocating pinned memory");
+  return new (word) int(0);
+}
+
 void zero(void* data, size_t bytes, Stream stream) { check(cudaMemsetAsync(data, 0, bytes, stream), "zeroing memory"); }
 
 void upload(void* to, const void* from, size_t bytes, Stream stream) {
@@ -135,6 +146,7 @@ void check(int, std::string_view) {}
 ContextGuard::ContextGuard(Device) {}
 ContextGuard::~ContextGuard() = default;
 std::shared_ptr<void> allocate(size_t, Device, Stream) { return nullptr; }
+int* allocate_mapped_word() { return nullptr; }
 void zero(void*, size_t, Stream) {}
 void upload(void*, const void*, size_t, Stream) {}
 void download(void*, const void*, size_t, Stream) {}

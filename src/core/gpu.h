@@ -53,6 +53,8 @@ class ContextGuard {
 };
 
 std::shared_ptr<void> allocate(size_t bytes, Device device, Stream stream);
+/// A word of the host's memory that every GPU can write. It starts as 0, and is never freed.
+int* allocate_mapped_word();
 void zero(void* data, size_t bytes, Stream stream);
 /// The host's memory may be reused as soon as this returns.
 void upload(void* to, const void* from, size_t bytes, Stream stream);

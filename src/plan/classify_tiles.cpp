@@ -15,6 +15,7 @@ struct ClassifyTiles {
   static constexpr int kAtOnce = kMaskTileWords / kWarp;
   PlanView plan;
   SharedRuns shared_runs;
+  int* overflowed;
   int teams_per_row;
 
   ANYMASK_HD void operator()(int64_t index) const {
@@ -114,6 +115,8 @@ struct ClassifyTiles {
     }
     const Count claimed = Workers::leads() ? atomic_add<Count>(plan.partial_tiles, count_bits(run.partial)) : 0;
     const MaskRef ref = Workers::max(static_cast<int>(min<Count>(claimed, INT32_MAX - kSupertile)));
+    const bool is_first_past_end = ref <= plan.capacity && plan.capacity - ref < count_bits(run.partial);
+    if (is_first_past_end && Workers::leads() && overflowed != nullptr) *overflowed = 1;
     run.for_each_word(plan.capacity - ref, [&](uint32_t word, int place) { plan.stored(ref)[place] = word; });
     Workers::sync();
     if (found.claimed != nullptr) SharedRuns::publish(found.claimed, hash, ref);
@@ -132,11 +135,11 @@ struct ClassifyTiles {
 
 }  // namespace
 
-void classify_tiles(const Executor& executor, const PlanView& plan, const SharedRuns& shared_runs) {
+void classify_tiles(const Executor& executor, const PlanView& plan, const SharedRuns& shared_runs, int* overflowed) {
   constexpr int64_t kEnoughTeams = 1 << 14;
   const int64_t rows = int64_t{plan.batch} * plan.heads * plan.rows;
   const auto teams = static_cast<int>(min<int64_t>(ceil_div(kEnoughTeams, max<int64_t>(rows, 1)), plan.map.columns));
-  for_each(executor, rows * teams, ClassifyTiles{plan, shared_runs, teams});
+  for_each(executor, rows * teams, ClassifyTiles{plan, shared_runs, overflowed, teams});
 }
 
 }  // namespace anymask::planning

@@ -54,7 +54,7 @@ struct ExpandTile {
   }
 };
 
-/// The teams share out the rows of mask tiles in each supertile. They are few, since most often they end at once.
+/// The teams share out the rows of mask tiles in each supertile. They are few, since they may have nothing to do.
 struct StoreOverflow {
   using Workers = Team<kMaskTileWords>;
   static constexpr int kTeams = 1024;
@@ -84,6 +84,13 @@ struct StoreOverflow {
   }
 };
 
+/// Only the GPU knows whether a plan has overflowed, and a launch to find out would slow every small call by 3%. So the
+/// planner tells the host, which waits for nothing, and calls extend their pools once any plan has needed that.
+int* any_overflowed() {
+  static int* const flag = gpu::allocate_mapped_word();
+  return flag;
+}
+
 PlanView build_in(TokenOrder order, Executor& executor, const LoweredMask& lowered, const Layout& layout,
                   void* storage) {
   Layout::Parts parts = layout.divide(storage, order);
@@ -97,10 +104,11 @@ PlanView build_in(TokenOrder order, Executor& executor, const LoweredMask& lower
            StartPlan{lowered.bands, plan.batch, parts.lengths, plan.valid_by_entry, plan.partial_tiles, plan.map.upper,
                      bitmaps, runs});
   if (!plan.is_planned()) return plan;
+  const bool on_gpu = !executor.device().is_cpu();
   plan.permutation ? tag_tokens(executor, permuted(lowered, plan.permutation), layout, parts)
                    : tag_tokens(executor, lowered, layout, parts);
   if (!plan.map.holds_all) classify_supertiles(executor, plan);
-  classify_tiles(executor, plan, runs);
+  classify_tiles(executor, plan, runs, layout.may_overflow && on_gpu ? any_overflowed() : nullptr);
   order_work(executor, plan);
   return plan;
 }
@@ -128,6 +136,9 @@ void extend_pool(Executor& executor, PlanView& plan, int64_t bytes) {
   const int64_t fitting = bytes / (kMaskTileWords * int{sizeof(uint32_t)});
   const int64_t tiles = min(min<int64_t>(all_tiles, INT32_MAX - kSupertile) - plan.capacity, fitting);
   if (!plan.is_planned() || tiles <= 0) return;
+  const bool is_needed = executor.device().is_cpu() ? *plan.partial_tiles > static_cast<uint64_t>(plan.capacity)
+                                                    : atomic_load(any_overflowed()) != 0;
+  if (!is_needed) return;
   plan.extension = executor.scratch<uint32_t>(tiles * kMaskTileWords) - int64_t{plan.capacity} * kMaskTileWords;
   plan.extended_from = plan.capacity, plan.capacity += static_cast<int>(tiles);
   for_each(executor, StoreOverflow::kTeams, StoreOverflow{plan});

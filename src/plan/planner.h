@@ -22,7 +22,7 @@ void build(Executor& executor, const LoweredMask& lowered, const Layout& layout,
 PlanView plan_for_call(Executor& executor, const LoweredMask& lowered, TokenOrder order = TokenOrder::kGiven);
 
 /// Computes the mask tiles that found the bit pool full, as far as they fit so many bytes of scratch memory. A kernel
-/// would compute them anew for each head, and wait for their tags. Where there are none, the memory is not touched.
+/// would compute them anew for each head, and wait for their tags. The results are the same either way.
 void extend_pool(Executor& executor, PlanView& plan, int64_t bytes);
 
 /// Writes a plan's bits into a boolean [B, H, Lq, Lk].
@@ -30,7 +30,8 @@ void expand(const Executor& executor, const PlanView& plan, const Tensor& visibl
 
 void tag_tokens(Executor& executor, const LoweredMask& lowered, const Layout& layout, const Layout::Parts& parts);
 void classify_supertiles(Executor& executor, const PlanView& plan);
-void classify_tiles(const Executor& executor, const PlanView& plan, const SharedRuns& shared_runs);
+/// It sets `overflowed` if the bit pool is too small.
+void classify_tiles(const Executor& executor, const PlanView& plan, const SharedRuns& shared_runs, int* overflowed);
 void order_work(const Executor& executor, const PlanView& plan);
 
 }  // namespace anymask::planning

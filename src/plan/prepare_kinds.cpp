@@ -73,27 +73,56 @@ struct LocateEntry {
   }
 };
 
-/// Parents come before their children, so one sweep up the nodes and one down them number a tree in preorder.
+/// Numbers a tree in preorder. Parents come before their children, so a sweep up the nodes finds each subtree's size
+/// and its place within its parent's, and a sweep down adds up those places. A warp takes 32 nodes at a time, and only
+/// those whose parent is among them go one by one.
 struct NumberNodes {
-  using Workers = Team<1>;
+  using Workers = Team<kWarp>;
   mask::Tree tree;
   Range* all_subtrees;
 
   ANYMASK_HD void operator()(int64_t batch) const {
-    const int count = tree.size(static_cast<int>(batch));
+    const int count = tree.size(static_cast<int>(batch)), each = Workers::size();
     const mask::Nodes nodes = tree.of(static_cast<int>(batch), count);
     Range* subtrees = all_subtrees + batch * tree.nodes;
-    for (int node = 0; node < count; ++node) subtrees[node] = {0, 1};
-    for (int node = count - 1; node >= 0; --node) {
-      if (const int parent = nodes.parent(node); parent >= 0) subtrees[parent].end += subtrees[node].end;
+    for (int node = Workers::rank(); node < count; node += each) subtrees[node] = {0, 1};
+    for (int first = round_up(count, each) - each, in_roots = 0; first >= 0; first -= each)
+      in_roots += measure(nodes, subtrees, first, in_roots);
+    for (int first = 0; first < count; first += each) place(nodes, subtrees, first);
+  }
+
+  /// Leaves each node's place in `begin` and its size in `end`. Gives the nodes under these roots.
+  ANYMASK_HD static int measure(const mask::Nodes& nodes, Range* subtrees, int first, int in_roots) {
+    const int node = first + Workers::rank(), parent = nodes.keys.contains(node) ? nodes.parent(node) : -1;
+    Workers::sync();
+    int size = nodes.keys.contains(node) ? atomic_load(&subtrees[node].end) : 0, place = 0;
+    for (uint32_t left = with_near_parent(parent, first); left != 0; left ^= 1U << highest_bit(left)) {
+      const int child = highest_bit(left), above = Workers::broadcast(parent, child) - first;
+      const int of_child = Workers::broadcast(size, child), of_above = Workers::broadcast(size, above);
+      if (Workers::rank() == child) place = of_above;
+      if (Workers::rank() == above) size += of_child;
     }
-    // Each range starts as its node alone, and grows as the children are placed.
-    for (int node = 0, after_roots = 0; node < count; ++node) {
-      const int parent = nodes.parent(node), size = subtrees[node].end;
-      const int first = parent >= 0 ? subtrees[parent].end : after_roots;
-      subtrees[node] = {first, first + 1};
-      parent >= 0 ? subtrees[parent].end = first + size : after_roots = first + size;
+    const int as_root = parent < 0 ? size : 0, after_roots = in_roots + Workers::sum_before(as_root);
+    if (parent < first) place = parent < 0 ? after_roots : atomic_add(&subtrees[parent].end, size);
+    if (nodes.keys.contains(node)) subtrees[node] = {place, size};
+    return Workers::sum(as_root);
+  }
+
+  ANYMASK_HD static void place(const mask::Nodes& nodes, Range* subtrees, int first) {
+    const int node = first + Workers::rank(), parent = nodes.keys.contains(node) ? nodes.parent(node) : -1;
+    Workers::sync();
+    const Range own = nodes.keys.contains(node) ? subtrees[node] : Range{};
+    int place = own.begin + (0 <= parent && parent < first ? subtrees[parent].begin : 0);
+    for (uint32_t left = with_near_parent(parent, first); left != 0; left &= left - 1) {
+      const int child = lowest_bit(left),
+                of_above = Workers::broadcast(place, Workers::broadcast(parent, child) - first);
+      if (Workers::rank() == child) place += of_above;
     }
+    if (nodes.keys.contains(node)) subtrees[node] = {place, place + own.end};
+  }
+
+  ANYMASK_HD static uint32_t with_near_parent(int parent, int first) {
+    return Workers::bit_or(uint32_t{parent >= first} << Workers::rank());
   }
 };
 

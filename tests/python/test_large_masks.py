@@ -72,3 +72,16 @@ def test_a_selection_asks_a_function_only_about_the_kept_tokens(device, join):
     i, j = kept[:, :, None], kept[:, None]
     assert torch.equal(mask.to_dense(2, 1, 34, 34)[:, 0], join(j <= i, (i + 2 * j + b) % 3 == 0))
     assert len(calls) <= 2
+
+
+def test_tiles_that_overflow_the_pool(one):
+    """The call has room to store only some of them, and its kernels compute the rest. Every 97th query is checked."""
+    ids = torch.randint(40, (6400,), device=one.device)
+    q, k, v = (x.requires_grad_() for x in one.qkv(1, 2, 6400, dim=32))
+    plan, rows = anymask.plan(masks.documents(ids), q, k), torch.arange(0, 6400, 97, device=one.device)
+    assert plan.stats().unstored > 3000
+
+    def some_rows(few, k, v):
+        return one.attention(q.detach().index_copy(2, rows, few), k, v, plan)[:, :, rows]
+
+    oracle.check(some_rows, q[:, :, rows], k, v, ids[rows, None] == ids, backward=True)

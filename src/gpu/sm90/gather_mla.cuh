@@ -1,6 +1,6 @@
-// The forward pass over a union of lists, for MLA: V is K's first 512 columns. As in decode.cuh, 64 rows of O fill both
-// consumer warpgroups, and the first hands P to the second. It does so late, which gives the tensor cores work during
-// its next softmax:
+// The forward pass over a union of lists, for wide heads. In MLA, V is K's first 512 columns. As in decode.cuh, 64 rows
+// of O fill both consumer warpgroups, and the first hands P to the second. It does so late, which gives the tensor
+// cores work during its next softmax:
 //
 //   warpgroup 0   | O += P V of n - 1, left half | S = Q Kᵀ of n | softmax of n                  |
 //   warpgroup 1                                                  | O += P V of n - 1, right half |

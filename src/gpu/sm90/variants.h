@@ -29,6 +29,7 @@ struct ForwardShape {
 
 inline constexpr ForwardShape kForward64{64, 64, 2, 4, 4, 64}, kForward128{128, 128, 2, 2, 2, 128};
 inline constexpr ForwardShape kForward192{192, 128, 2, 1, 2, 64}, kForward256{256, 256, 1, 1, 2, 128};
+inline constexpr ForwardShape kBySoftmax128{128, 128, 2, 2, 2, 128, 2, false, true};
 
 // Where rows are short, prologues and epilogues outweigh the GEMMs. Three CTAs of one warpgroup then share an SM and
 // fill each other's gaps, at the price of loading every key twice as often.
@@ -40,7 +41,7 @@ inline constexpr Variant<ForwardShape> kForwardVariants[] = {
     {"d192_max", kForward192, kIdentity, kWantsMax},
     {"d64_small", kForwardSmall, kIdentity, kShortRuns},
     {"d128_fine", {128, 128, 2, 2, 2, 128, 2, true}, kIdentity, kFineMask},
-    {"X1_d128_short", {128, 128, 1, 2, 3, 128}, kIdentity, kShortRuns},
+    {"d128_small", {128, 128, 1, 2, 3, 128}, kIdentity, kShortRuns},
     {"d32", {32, 32, 2, 4, 4, 64}, kIdentity},
     {"d48", {48, 48, 2, 4, 4, 64}, kIdentity},
     {"d64", kForward64, kIdentity},
@@ -50,7 +51,7 @@ inline constexpr Variant<ForwardShape> kForwardVariants[] = {
     {"d192", kForward192, kIdentity},
     {"d256", kForward256, kIdentity},
     {"d64_softcap", kForward64, kSoftcap},
-    {"d128_softcap", {128, 128, 2, 2, 2, 128, 2, false, true}, kSoftcap},
+    {"d128_softcap", kBySoftmax128, kSoftcap},
     {"d256_softcap", kForward256, kSoftcap},
     {"d64_alibi", kForward64, kAlibi},
     {"d128_alibi", kForward128, kAlibi},
@@ -63,8 +64,7 @@ inline constexpr Variant<ForwardShape> kForwardVariants[] = {
     {"d128_bias", {128, 128, 1, 1, 3, 128}, kDenseBias},
     {"d64_small_dropout", kForwardSmall, kDropout, kShortRuns},
     {"d64_dropout", kForward64, kDropout},
-    {"X1_d128_dropout", {128, 128, 2, 2, 2, 128, 2, false, true}, kDropout},
-    {"d128_dropout", kForward128, kDropout},
+    {"d128_dropout", kBySoftmax128, kDropout},
     {"d64_score_mod", kForward64, kRuntime},
     {"d128_score_mod", kForward128, kRuntime},
     {"d192_score_mod", kForward192, kRuntime},
@@ -73,8 +73,7 @@ inline constexpr Variant<ForwardShape> kForwardVariants[] = {
 
 inline constexpr Variant<ForwardShape> kFloat8ForwardVariants[] = {
     {"d64_probs", kForward64, kIdentity, kFloat8Probs},
-    {"X1_d128_probs", {128, 128, 2, 2, 4, 128, 2, false, false}, kIdentity, kFloat8Probs},
-    {"d128_probs", {128, 128, 2, 2, 4, 128, 2, false, true}, kIdentity, kFloat8Probs},
+    {"d128_probs", {128, 128, 2, 2, 4, 128}, kIdentity, kFloat8Probs},
     {"d192_probs", {192, 128, 2, 2, 2, 128}, kIdentity, kFloat8Probs},
     {"d256_probs", {256, 256, 1, 2, 3, 128}, kIdentity, kFloat8Probs},
     {"d64", kForward64, kIdentity},
