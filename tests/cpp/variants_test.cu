@@ -156,7 +156,9 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
   AttentionOptions options{.mask = is_prefill ? masks::prefix(600) : masks::causal()};
   options.backend = backend_of(kernel, device);
   options.fp8_probs = (takes.traits & kFloat8Probs) != 0 && !device.is_cpu();
-  if ((takes.traits & (kFineMask | kFineColumns | kShortRuns)) != 0) {
+  if ((takes.traits & kShortRuns) != 0) {
+    options.mask = masks::sliding_window(150);
+  } else if ((takes.traits & (kFineMask | kFineColumns)) != 0) {
     std::vector<int32_t> grid(4 * 10);
     for (size_t n = 0; n < grid.size(); ++n) grid[n] = n % 3 != 1;
     options.mask = masks::blocks(tensors.ints(grid, {4, 10}), 64, 64);
@@ -165,7 +167,7 @@ std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
   }
   runs<RenormaliseProblem>(kernel) ? void(options.scale = 4096) : add_score_options(options, takes, tensors, queries);
   const bool has_wide_queries = is_decode && takes.dtype == kFloat8 && (takes.traits & kFloat8Queries) == 0;
-  const Tensor q = tensors.input(has_wide_queries ? DType::kBFloat16 : *takes.dtype, {kBatch, kHeads, queries, dim});
+  const Tensor q = tensors.input(has_wide_queries ? DType::kFloat16 : *takes.dtype, {kBatch, kHeads, queries, dim});
   const Tensor lengths = tensors.ints({kKeys, kKeys - 75}, {kBatch});
   const DType result_type = q.dtype == kFloat8 ? DType::kBFloat16 : q.dtype;
   AttentionOutputs outputs{tensors.output(result_type, std::array{kBatch, kHeads, queries, value_dim}),
