@@ -30,6 +30,7 @@ def planning(n: int) -> None:
         "causal & padding": lambda: masks.causal() & masks.padding(lengths, lengths),
         "window | sinks": lambda: masks.sliding_window(1024) | (masks.causal() & masks.prefix(4)),
         "three intervals": lambda: masks.intervals(starts, ends),
+        "a window on a video": lambda: masks.neighborhood((n // 4096, 64, 64), (3, 6, 6)),
     }
     for name, mask in expressions.items():
         own = q[:, :, ::2] if "half" in name else q

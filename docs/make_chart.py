@@ -1,14 +1,22 @@
-"""Draws speed.svg from results.json, which `python -m anymask bench --backward --json docs/results.json` writes."""
+"""Draws speed.svg from results.json, which `python -m anymask bench all --backward --json docs/results.json` writes."""
 
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
-ROWS = ["causal-d128-16k", "documents-long", "window-and-sinks", "shared-prompt", "text-and-images", "blocks-128"]
+ROWS = [
+    "causal-d128-16k",
+    "documents-long",
+    "window-and-sinks",
+    "shared-prompt",
+    "text-and-images",
+    "blocks-64",
+    "video",
+]
 LABELS, PANEL, TOP, PITCH, BAR = 130, 330, 62, 36, 13  # pixels
-LARGEST = 950  # TFLOP/s across a panel
-COLOURS = {"anymask": "#1f6feb", "PyTorch's fastest SDPA": "#8c959f"}
+LARGEST = 1150  # TFLOP/s across a panel
+COLOURS = {"anymask": "#1f6feb", "the fastest peer": "#8c959f"}
 
 
 def text(x: float, y: float, words: str, more: str = "") -> str:
@@ -23,12 +31,14 @@ def panel(rows: list[dict[str, Any]], direction: str, work: float, left: int) ->
     shapes = [text(left, TOP - 10, direction.capitalize(), ' font-weight="bold"')]
     for n, row in enumerate(rows):
         times = dict(row[f"{direction}_us"])
-        for place, (us, colour) in enumerate(
-            zip((times.pop("anymask"), min(times.values())), COLOURS.values(), strict=True)
-        ):
+        ours, peer = times.pop("anymask"), min(times, key=times.__getitem__)
+        for place, (us, colour) in enumerate(zip((ours, times[peer]), COLOURS.values(), strict=True)):
             rate, y = 1e3 * work * row["gflop"] / us, TOP + n * PITCH + place * (BAR + 1)
             width = rate / LARGEST * PANEL
-            shapes += [bar(left, y, width, colour), text(left + width + 4, y + BAR - 2, f"{rate:.0f}")]
+            shapes += [
+                bar(left, y, width, colour),
+                text(left + width + 4, y + BAR - 2, f"{rate:.0f} {peer * place}".strip()),
+            ]
     return shapes
 
 
@@ -38,7 +48,7 @@ def main() -> None:
     rows = [next(row for row in results["rows"] if row["name"] == name) for name in ROWS]
     shapes = [
         '<rect width="100%" height="100%" fill="white"/>',
-        text(8, 22, f"TFLOP/s over visible pairs, {results['on']}, 16k tokens"),
+        text(8, 22, f"TFLOP/s over visible pairs, {results['on']}"),
     ]
     for n, (name, colour) in enumerate(COLOURS.items()):
         shapes += [bar(LABELS + PANEL + 90 * n, 11, BAR, colour), text(LABELS + PANEL + 90 * n + BAR + 4, 22, name)]

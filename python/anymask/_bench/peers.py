@@ -6,7 +6,6 @@ What a peer must be told of a mask is made here, outside the timed call.
 import functools
 import importlib
 import importlib.util
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -77,8 +76,7 @@ def _sdpa(backend: SDPBackend, w: Workload, q: Tensor, *_: Tensor) -> Attend | N
     told = w.options.get("dropout_p", 0), is_builtin and bool(w.flash)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(backend), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # a back end that declines says why at length
+        with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(q, k, v, bias, *told, enable_gqa=w.kv_heads != w.heads)
 
     return attend

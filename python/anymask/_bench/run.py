@@ -3,6 +3,7 @@
 import json
 import re
 import statistics
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,6 +92,7 @@ def run(settings: Settings) -> None:
     peers = _choose_peers(settings, device)
     setup = Setup(device, dtype, settings.backend, peers, settings.backward, settings.hot, settings.seed)
     torch._functorch.config.donated_buffer = False  # a compiled peer's backward pass runs many times
+    warnings.simplefilter("ignore")  # the peers' compilers would bury the table
 
     machine = backend.detail + (f", {torch.get_num_threads()} threads" if device == "cpu" else "")
     report: dict[str, Any] = {"backend": backend.name, "on": machine, "dtype": str(dtype), "torch": torch.__version__}
