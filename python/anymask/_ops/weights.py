@@ -35,20 +35,8 @@ def key_weights(
 
     `lse`, the mask and the options are those of the `attention` call. The weights are never held in memory.
     """
-    return _key_weights(
-        q,
-        k,
-        lse,
-        mask,
-        kv_lengths,
-        scale,
-        bias,
-        alibi_slopes,
-        softcap,
-        sinks,
-        backend,
-        (relative_bias, relative_origin),
-    )
+    relative = relative_bias, relative_origin
+    return _key_weights(q, k, lse, mask, kv_lengths, scale, bias, alibi_slopes, softcap, sinks, backend, relative)
 
 
 def index_weights(
@@ -73,20 +61,8 @@ def index_weights(
     predict, and has no gradient. An ignored entry gets 0, and so do all but the first of several equal entries. `lse`,
     the mask and the options are those of the `attention` call.
     """
-    return _index_weights(
-        q,
-        k,
-        lse,
-        mask,
-        kv_lengths,
-        scale,
-        bias,
-        alibi_slopes,
-        softcap,
-        sinks,
-        backend,
-        (relative_bias, relative_origin),
-    )
+    relative = relative_bias, relative_origin
+    return _index_weights(q, k, lse, mask, kv_lengths, scale, bias, alibi_slopes, softcap, sinks, backend, relative)
 
 
 def _define(name: str, shape_of: Callable[..., Sequence[int]]) -> Callable[..., Tensor]:
