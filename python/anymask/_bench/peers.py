@@ -56,7 +56,8 @@ def _differentiable(forward: Callable[..., Any], backward: Callable[..., Any]) -
         def backward(ctx: Any, d_out: Tensor) -> Any:
             return backward(d_out, *ctx.saved_tensors)
 
-    return Function.apply
+    attend: Attend = Function.apply
+    return attend
 
 
 def _sdpa(backend: SDPBackend, w: Workload, q: Tensor, *_: Tensor) -> Attend | None:
