@@ -61,7 +61,7 @@ struct LoweredMask {
 };
 
 /// Checks the mask against the shape. The result's form depends on the tensors' shapes and types only.
-LoweredMask lower_mask(const Mask& mask, const Shape& shape, const EntryLengths& lengths);
+LoweredMask lower_mask(const Mask& mask, const Shape& shape, const EntryLengths& given);
 
 void check_device(const LoweredMask& lowered, Device device);
 
