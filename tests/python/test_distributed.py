@@ -75,6 +75,18 @@ def check_model(device):
     assert (shard.gather(got) - expected).norm() < (1e-5 if device == "cpu" else 1e-2) * expected.norm()
 
 
+def check_relative_bias_model():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    model = transformers.T5EncoderModel(
+        transformers.T5Config(vocab_size=50, attn_implementation="anymask", **sizes)
+    ).eval()
+    tokens, mask = torch.randint(50, (1, LENGTH)), masks.window(300, 40)
+    shard = distributed.shard(mask, LENGTH)
+    got = model(shard.split(tokens), attention_mask=shard)[0]
+    torch.testing.assert_close(shard.gather(got), model(tokens, attention_mask=mask)[0], atol=1e-4, rtol=1e-4)
+
+
 def run_rank(rank, ranks, store, device):
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -107,6 +119,8 @@ def run_rank(rank, ranks, store, device):
     check_dropout(device)
     if has_models:
         check_model(device)
+        if device == "cpu":
+            check_relative_bias_model()
     dist.destroy_process_group()
 
 
