@@ -9,10 +9,11 @@ namespace {
 
 /// A team takes one row of mask tiles through several supertiles, since finding the row and its band costs more than
 /// judging 32 tiles.
+template <int kThreads>
 struct ClassifyTiles {
-  using Workers = Team<kMaskTileWords>;
+  using Workers = Team<kThreads>;
   /// Each warp judges another supertile.
-  static constexpr int kAtOnce = kMaskTileWords / kWarp;
+  static constexpr int kAtOnce = kThreads / kWarp;
   PlanView plan;
   SharedRuns shared_runs;
   int* overflowed;
@@ -63,10 +64,13 @@ struct ClassifyTiles {
   ANYMASK_HD void decide(const SupertileRow& tiles, const Verdict& verdict, bool stores, TileBitmap& bitmap,
                          VisibleBounds& bounds) const {
     ANYMASK_TEAM_SHARED uint32_t words[kSupertile][kMaskTileWords];
-    uint32_t some_visible = 0, some_hidden = 0, in_any_tile[kMaskTileWords / Workers::size()] = {};
+    constexpr int kTilesAtOnce = max(Workers::size() / kMaskTileWords, 1);
+    const int first_thread = Workers::rank() % kMaskTileWords;
+    uint32_t some_visible = 0, some_hidden = 0, in_any_tile[max(kMaskTileWords / Workers::size(), 1)] = {};
     for (uint32_t left = verdict.undecided; left != 0; left &= left - 1) {
+      if (count_bits(left) % kTilesAtOnce != Workers::rank() / kMaskTileWords) continue;
       const int n = lowest_bit(left);
-      for (int thread = Workers::rank(); thread < kMaskTileWords; thread += Workers::size()) {
+      for (int thread = first_thread; thread < kMaskTileWords; thread += Workers::size()) {
         const uint32_t word = words[n][thread] = tiles.word(verdict, n, thread);
         some_visible |= uint32_t{word != 0} << n;
         some_hidden |= uint32_t{word != kAllVisible} << n;
@@ -75,7 +79,7 @@ struct ClassifyTiles {
     }
     some_visible = Workers::bit_or(some_visible);
     if (some_visible == 0) return;
-    for (int thread = Workers::rank(); thread < kMaskTileWords; thread += Workers::size()) {
+    for (int thread = first_thread; thread < kMaskTileWords; thread += Workers::size()) {
       bounds.add_rows(in_any_tile[thread / Workers::size()], tiles.row, thread);
       for (const int n : {lowest_bit(some_visible), highest_bit(some_visible)})
         bounds.add_columns(words[n][thread], tiles.first_column + n, thread);
@@ -139,7 +143,11 @@ void classify_tiles(const Executor& executor, const PlanView& plan, const Shared
   constexpr int64_t kEnoughTeams = 1 << 14;
   const int64_t rows = int64_t{plan.batch} * plan.heads * plan.rows;
   const auto teams = static_cast<int>(min<int64_t>(ceil_div(kEnoughTeams, max<int64_t>(rows, 1)), plan.map.columns));
-  for_each(executor, rows * teams, ClassifyTiles{plan, shared_runs, overflowed, teams});
+  // Where they would leave a GPU mostly idle, larger teams look at several tiles of a row at once.
+  constexpr int64_t kFewTeams = 256;
+  if (rows * teams <= kFewTeams)
+    return for_each(executor, rows * teams, ClassifyTiles<4 * kMaskTileWords>{plan, shared_runs, overflowed, teams});
+  for_each(executor, rows * teams, ClassifyTiles<kMaskTileWords>{plan, shared_runs, overflowed, teams});
 }
 
 }  // namespace anymask::planning
