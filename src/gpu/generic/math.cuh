@@ -159,7 +159,7 @@ struct Math<float, Instruction::kFma> {
 #pragma unroll
         for (int m = 0; m < 4; m += 2) {
           if constexpr (kTransposeA) {
-            load_across(rows + m, tile::moved<Slab>(of_a[0], first, 4 * m), k);
+            load_across(rows + m, of_a[0], first, 4 * m, k);
           } else {
             load_along(rows[m], tile::moved<Slab>(of_a[0], 4 * m, first), k);
             load_along(rows[m + 1], tile::moved<Slab>(of_a[1], 4 * m, first), k);
@@ -167,7 +167,7 @@ struct Math<float, Instruction::kFma> {
         }
 #pragma unroll
         for (int n = 0; n < 8; n += kTransposeB ? 2 : 1) {
-          kTransposeB ? load_across(columns + n, tile::moved<Slab>(of_b, first, 8 * n), k)
+          kTransposeB ? load_across(columns + n, of_b, first, 8 * n, k)
                       : load_along(columns[n], tile::moved<Slab>(of_b, 8 * n, first), k);
         }
 #pragma unroll
@@ -187,11 +187,12 @@ struct Math<float, Instruction::kFma> {
     to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
   }
 
-  /// The same of two neighbours in a transposed operand. The swizzle flips an address by its row.
-  ANYMASK_DEVICE static void load_across(float (*to)[4], uint32_t address, int k) {
+  /// The same of two neighbours in a transposed operand. The swizzle flips an address by its row. That comes first, so
+  /// that a few flipped addresses serve the whole loop.
+  ANYMASK_DEVICE static void load_across(float (*to)[4], uint32_t corner, int first, int column, int k) {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      const float2 two = ptx::at_shared<float2>((address ^ 16 * (k + n)) + (k + n) * Slab::kRowBytes);
+      const float2 two = ptx::at_shared<float2>(tile::moved<Slab>(corner ^ 16 * (k + n), first + k + n, column));
       to[0][n] = two.x, to[1][n] = two.y;
     }
   }
