@@ -2,7 +2,8 @@ add_library(anymask STATIC
   core/check.cpp core/executor.cpp core/gpu.cpp core/tensor.cpp
   mask/algebra.cpp mask/constructors.cpp mask/grid_constructors.cpp mask/node.cpp mask/packed.cpp
   plan/direct_mask.cpp plan/granularity.cpp plan/layout.cpp plan/lists.cpp plan/lowering.cpp plan/patches.cpp
-  attention/backend.cpp attention/gather.cpp attention/stream_k.cpp
+  attention/backend.cpp attention/gather.cpp attention/gather_backward.cpp attention/gather_parts.cpp
+  attention/stream_k.cpp
   gpu/backend.cpp cpu/backend.cpp
   api/attention.cpp api/bias_sums.cpp api/dispatch.cpp api/explain.cpp api/paged.cpp api/plan.cpp api/staging.cpp
   api/validate.cpp api/weights.cpp)

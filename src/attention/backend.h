@@ -85,7 +85,7 @@ struct Kernel {
   std::string name;
   std::variant<Launch<ForwardProblem>, Launch<BackwardProblem>, Launch<decode::Problem>, Launch<KeyWeightsProblem>,
                Launch<RenormaliseProblem>, Launch<gather::ForwardProblem>, Launch<gather::BackwardProblem>,
-               Launch<gather::WeightsProblem>, Launch<gather::RenormaliseProblem>>
+               Launch<gather::PatchesProblem>, Launch<gather::WeightsProblem>, Launch<gather::RenormaliseProblem>>
       launch;
   Signature takes = {{}, kMaxDim, kMaxDim, ScoreModKind::kRuntime, 0};
   int arch = 0, shared_bytes = 0;
@@ -97,12 +97,18 @@ struct Kernel {
   bool fits(const Signature& problem, const Target& target) const;
 };
 
+template <class Problem>
+const Kernel* find_variant(const Target& target, const Signature& signature) {
+  for (const Kernel& kernel : target.kernels) {
+    if (std::holds_alternative<Launch<Problem>>(kernel.launch) && kernel.fits(signature, target)) return &kernel;
+  }
+  return nullptr;
+}
+
 /// The API has checked that some kernel fits.
 template <class Problem>
 const Kernel& choose_variant(const Target& target, const Signature& signature) {
-  for (const Kernel& kernel : target.kernels) {
-    if (std::holds_alternative<Launch<Problem>>(kernel.launch) && kernel.fits(signature, target)) return kernel;
-  }
+  if (const Kernel* kernel = find_variant<Problem>(target, signature)) return *kernel;
   throw std::logic_error("no kernel fits the problem");
 }
 

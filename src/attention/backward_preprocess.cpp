@@ -32,7 +32,7 @@ struct PreprocessRow : BackwardPreprocess {
     if (!Workers::leads()) return;
     ANYMASK_NO_UNROLL
     for (int64_t n = index; n < counter_count; n += row_count) counters[n] = 0;
-    statistics[tile].set(within, own_lse, delta);
+    statistics[tile].set(within, own_lse, delta, attn.score_options.scale);
   }
 
 #ifdef __CUDA_ARCH__

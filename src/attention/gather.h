@@ -1,5 +1,5 @@
 // Attention that follows lists, on any back end: it chooses a kernel, unites the lists for that kernel's Q tile, and
-// runs it. Unions are sized for the worst case, so a large call goes in parts, which bounds their memory.
+// runs it.
 #pragma once
 
 #include "attention/backend.h"

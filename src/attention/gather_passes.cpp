@@ -36,6 +36,7 @@ struct WriteSums {
   static constexpr int kRun = GradientSums::kRun, kChunk = 8;
   GradientSums sums;
   int first_column, dim;
+  float scale;
   View gradient;
 
   ANYMASK_HD void operator()(int64_t row) const {
@@ -43,6 +44,8 @@ struct WriteSums {
     for (int column = Workers::rank() * kRun; column < dim; column += Workers::size() * kRun) {
       float totals[kRun];
       sums.read_totals(totals, row, first_column + column);
+      ANYMASK_UNROLL
+      for (int n = 0; n < kRun; ++n) totals[n] *= scale;
 #ifdef __CUDA_ARCH__
       if (gradient.dtype != DType::kFloat32) {
         struct alignas(16) Chunk {
@@ -185,8 +188,10 @@ void combine_splits(const Executor& executor, const AttentionParams& attn, const
   for_each(executor, rows, CombineRow{results, attn.score_options, attn.shape.heads});
 }
 
-void write_sums(const Executor& executor, const GradientSums& sums, int first_column, const Tensor& gradient) {
-  for_each(executor, sums.rows, WriteSums{sums, first_column, static_cast<int>(gradient.shape[3]), View(gradient)});
+void write_sums(const Executor& executor, const GradientSums& sums, int first_column, const Tensor& gradient,
+                float scale) {
+  for_each(executor, sums.rows,
+           WriteSums{sums, first_column, static_cast<int>(gradient.shape[3]), scale, View(gradient)});
 }
 
 void add_to_entries(const Executor& executor, const Params& call, const mask::Lists& lists, const ListSums& sums,

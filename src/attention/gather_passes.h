@@ -10,7 +10,8 @@ namespace anymask::gather {
 void combine_splits(const Executor& executor, const AttentionParams& attn, const Results& results, int64_t rows);
 
 /// Converts the sums from a column on into a gradient.
-void write_sums(const Executor& executor, const GradientSums& sums, int first_column, const Tensor& gradient);
+void write_sums(const Executor& executor, const GradientSums& sums, int first_column, const Tensor& gradient,
+                float scale = 1);
 
 /// Adds the sums of each entry's keys to `weights`, which has the shape of the lists. Of equal entries, the first gets
 /// them.

@@ -1,6 +1,6 @@
 // What a back end's gather kernels are asked to do. They follow unions of lists (plan/unions.h), with GQA packing: the
 // G heads that share keys and a mask are rows of one Q tile, so that row r is head r % G of token r / G. Every pass is
-// Q-major, but for one backward kernel, which follows inverted lists (plan/inverted_lists.h).
+// Q-major, but for two backward kernels, which follow inverted lists (plan/inverted_lists.h) and transposed grids.
 #pragma once
 
 #include "attention/gradient_sums.h"
@@ -154,6 +154,8 @@ struct ListSums {
 struct Inputs {
   Params call;
   Tensor q, k, v;
+  /// If steps may be squares of a grid, the length of its rows.
+  int grid_width = 0;
 };
 
 struct ForwardProblem : Inputs {
@@ -166,10 +168,17 @@ struct BackwardProblem : Inputs {
   const RowStatistics* statistics;
   GradientSums sums;
   BiasGradients d_biases;
-  /// For a kernel that takes kInvertible. It adds dQ to these sums, and does not write `dq`.
+  /// For a kernel that takes kInvertible. It adds dQ to these sums, unscaled, and does not write `dq`.
   InvertedLists inverted;
   GradientSums dq_sums;
   const int* any_huge;
+};
+
+/// Its unions are those of a transposed grid, and it adds dQ as one that takes kInvertible does. It writes dK and dV,
+/// unless it is given sums for them, as it must be to split its work tiles.
+struct PatchesProblem : BackwardProblem {
+  Tensor dk, dv;
+  int splits;
 };
 
 struct WeightsProblem : Inputs {

@@ -23,6 +23,10 @@ struct BandPart {
   }
 
   ANYMASK_HD Range reach(const Place& at, int token) const { return band(at).seen_by({token, token + 1}); }
+  /// The same from a key's side.
+  ANYMASK_HD Range reached_by(const Place& at, int key) const {
+    return band(at).seen_from<Major::kKey>().seen_by({key, key + 1});
+  }
 };
 
 struct PlannedPart {
@@ -39,6 +43,7 @@ struct PlannedPart {
     return in_band & tokens_of(visited.begin, visited.size());
   }
 
+  ANYMASK_HD Range reached_by(const Place& at, int key) const { return BandPart{plan.bands}.reached_by(at, key); }
   ANYMASK_HD bool shows(const Place& at, int token, int key) const { return plan.shows(head(at), token, key); }
 
   ANYMASK_HD KeyBits bits(const Place& at, int token, int column, Range keys) const {
@@ -62,7 +67,23 @@ struct PagedPart : DirectPart {
   }
 
   ANYMASK_HD KeyBits bits(const Place& at, int token, int column, Range keys) const {
+    if (flags.flags) return flagged(at, token, column, keys);
     return (mask.empty() ? ~KeyBits{0} : mask.bits(query(at, token), column)) & bits_of(keys, column);
+  }
+
+  ANYMASK_HD KeyBits flagged(const Place& at, int token, int column, Range keys) const {
+    const int size = flags.kv_size, row = (at.request.origin + token) / flags.q_size, last = (keys.end - 1) / size;
+    KeyBits visible = 0;
+    // The loads of several blocks overlap.
+    for (int first = keys.begin / size; first <= last; first += 8) {
+      ANYMASK_UNROLL
+      for (int n = 0; n < 8; ++n) {
+        const int block = min(first + n, last), begin = block * size;
+        const KeyBits own = bits_of({begin, begin + min(size, keys.end - begin)}, column);
+        visible |= flags.flags.flag(at.request.batch, at.mask_head, row, block) ? own : 0;
+      }
+    }
+    return visible & bits_of(keys, column);
   }
 };
 

@@ -59,10 +59,10 @@ struct UniteKeys : Sources<Part> {
     const int steps = ceil_div(size, kMaskTile);
     for (int n = size + Workers::rank(); n < steps * kMaskTile; n += Workers::size()) keys[n] = kNoKey;
     for (int step = Workers::rank(); tokens == 1 && step < steps; step += Workers::size())
-      this->unions.words_of(index, 0)[step] = bits_of({0, size}, step);
+      this->unions.word(index, 0, step) = bits_of({0, size}, step);
     for (int token = Workers::rank(); tokens > 1 && token < tokens && ceil_div(size, kWordBits) % 2 == 1;
          token += Workers::size())
-      reinterpret_cast<uint32_t*>(this->unions.words_of(index, token))[2 * steps - 1] = 0;
+      reinterpret_cast<uint32_t*>(&this->unions.word(index, token, 0))[2 * steps - 1] = 0;
     Workers::sync();
     if (!Workers::leads()) return;
     if (tokens == 1 && size > 0) shared.seeing.words[0] = 1;
@@ -83,7 +83,7 @@ struct UniteKeys : Sources<Part> {
       Workers::sync();
       for (int n = Workers::rank(); n < some.size() * words; n += Workers::size()) {
         const int token = first + n / words, word = n % words;
-        uint32_t& to = reinterpret_cast<uint32_t*>(this->unions.words_of(index, token))[first_word + word];
+        uint32_t& to = reinterpret_cast<uint32_t*>(&this->unions.word(index, token, 0))[first_word + word];
         const bool is_begun = word == 0 && ranks.begin % kWordBits != 0;  // by the window before
         to = is_begun ? to | shared.rows[n] : shared.rows[n];
         if (shared.rows[n] != 0 && !shared.seeing.contains(token))

@@ -8,7 +8,7 @@ namespace anymask::gather {
 namespace {
 
 bool is_band(const planning::PlanView& plan) { return !plan.is_planned(); }
-bool is_band(const DirectPart& part) { return part.mask.empty(); }
+bool is_band(const DirectPart& part) { return part.mask.empty() && !part.flags.flags; }
 
 template <class Part>
 bool has_only_bands(const planning::AroundLists<Part>& mask) {
@@ -49,7 +49,8 @@ int64_t union_bytes(const UnionBounds& bounds, int tokens) {
 
 Unions allocate_unions(Executor& executor, const UnionBounds& bounds, int tokens, int count) {
   Unions unions{count, tokens, bounds.steps};
-
+  const bool has_patches = bounds.patches.sides[0] > 0;
+  unions.token_stride = has_patches ? 1 : bounds.steps, unions.step_stride = has_patches ? tokens : 1;
   unions.unions = reinterpret_cast<Union*>(executor.scratch<std::byte>(count * union_bytes(bounds, tokens)));
   if (bounds.lists_tiles) {
     unions.tiles = reinterpret_cast<UnitedTile*>(unions.unions + count);
@@ -57,8 +58,8 @@ Unions allocate_unions(Executor& executor, const UnionBounds& bounds, int tokens
     unions.keys = reinterpret_cast<int*>(unions.unions + count);
     unions.words = reinterpret_cast<KeyBits*>(unions.keys_of(count));
   }
-  if (bounds.patches.sides[0] > 0) {
-    unions.queries = reinterpret_cast<int*>(unions.words_of(count, 0));
+  if (has_patches) {
+    unions.queries = reinterpret_cast<int*>(&unions.word(count, 0, 0));
     unions.states = reinterpret_cast<uint16_t*>(unions.queries_of(count));
   }
   return unions;
@@ -68,7 +69,7 @@ void unite_lists(const Executor& executor, const ListedMask& mask, const Groupin
                  const Unions& unions) {
   if (const auto* planned = std::get_if<planning::PlannedLists>(&mask); planned != nullptr && planned->grid) {
     const auto unite = [&]<class Part>(const Part& within) {
-      for_each(executor, unions.count, UniteGrid<Part>{unions, grouping, first, within});
+      for_each(executor, unions.count, UniteGrid<Part>{unions, grouping, first, heads, within});
     };
     return is_band(planned->within) ? unite(BandPart{planned->within.bands})
                                     : unite(as_part(planned->within, grouping.mask_heads));

@@ -14,6 +14,8 @@ namespace anymask::gather {
 struct DirectPart {
   planning::Bands bands;
   decode::DirectMask mask;
+  /// If they are there, they take its place.
+  mask::Blocks flags = {};
 };
 
 using ListedMask = std::variant<planning::PlannedLists, planning::AroundLists<DirectPart>>;

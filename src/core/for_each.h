@@ -74,6 +74,12 @@ struct Team {
     return __shfl_sync(low_bits(kWarp), value, from);
   }
 
+  /// A bit for each thread of a warp.
+  ANYMASK_HD static uint32_t ballot(bool vote) {
+    static_assert(Size == kWarp);
+    return __ballot_sync(low_bits(kWarp), vote);
+  }
+
   /// Each thread then sees what the others have written, in a warp or a whole-CTA team.
   ANYMASK_HD static void sync() { Size == kWarp ? __syncwarp() : __syncthreads(); }
 #else
@@ -82,7 +88,7 @@ struct Team {
   ANYMASK_HD static int number() { return 0; }
   ANYMASK_HD static int sum_before(int /*value*/) { return 0; }
   ANYMASK_HD static int broadcast(int value, int /*from*/) { return value; }
-
+  ANYMASK_HD static uint32_t ballot(bool vote) { return vote ? 1 : 0; }
   ANYMASK_HD static void sync() {}
 
   template <class T, class Join>

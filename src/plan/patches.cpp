@@ -61,11 +61,7 @@ double cost_in_tiles(const mask::Grid& grid) {
 
 int64_t Patches::most_keys() const {
   int64_t keys = 1;
-  for (int axis = 0; axis < mask::Grid::kAxes; ++axis) {
-    const mask::GridWindow& own = grid.axes[axis];
-    const int64_t between_leaders = own.group % sides[axis] == 0 ? 0 : round_up(sides[axis] - 1, own.group);
-    keys *= min<int64_t>(between_leaders + own.left + own.right + 1, own.line_length(0));
-  }
+  for (int axis = 0; axis < mask::Grid::kAxes; ++axis) keys *= grid.axes[axis].most_around(sides[axis]);
   return keys + grid.before + grid.after;
 }
 

@@ -7,6 +7,8 @@
 //   . k q q q q k . . .      a patch of 2 x 4, and its keys at radius 1
 //   . k q q q q k . . .
 //   . k k k k k k . . .
+//
+// The backward pass may follow the transposed grid instead: a patch of keys, and the box of queries that see it.
 #pragma once
 
 #include "mask/grid.h"

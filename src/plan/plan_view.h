@@ -104,6 +104,13 @@ struct PlanView {
     return {band.seen_from<Major::kKey>().seen(), band.seen()};
   }
 
+  /// As far as the host can tell.
+  bool every_query_sees_a_key() const {
+    const mask::Limits& limits = bands.limits;
+    if (is_planned() || bands.kv_lengths || limits.keys_by_entry || limits.queries_by_entry) return false;
+    return bands.of(0).columns > 0 && bands.of(0).seen_from<Major::kKey>().seen().size() == bands.q_len;
+  }
+
   ANYMASK_HD MaskRef mask_ref(const HeadMask& head, int row, int column) const {
     if (is_planned()) {
       const MaskRef place = supertile_of(head.mask_head, row, column);
@@ -150,8 +157,8 @@ struct PlanView {
   template <Major kMajor>
   ANYMASK_HD uint32_t evaluate(const HeadMask& head, int row, int column, MaskRef ref, int thread) const {
     if (is_band_ref(ref)) return Band::of_ref(ref).seen_from<kMajor>().word(thread);
-    return head.band.within(row, column).seen_from<kMajor>().word(thread) &
-           program.word<kMajor, Tables::kOwned>(head.mask_head, row, column, thread);
+    const uint32_t shown = program.word<kMajor, Tables::kOwned>(head.mask_head, row, column, thread);
+    return shown & head.band.within(row, column).seen_from<kMajor>().word(thread);
   }
 
   ANYMASK_HD uint32_t word(const HeadMask& head, int row, int column, MaskRef ref, int thread) const {

@@ -46,6 +46,9 @@ struct alignas(16) Union {
   /// No token sees a key outside these, which may hold NaN.
   Range valid;
 
+  /// In a call's first union, the counter by which a kernel shares out its work tiles. It is 0 between kernels.
+  uint32_t claims = 0;
+
   /// Which keys of a mask tile a token sees, given whether it lists that.
   ANYMASK_HD KeyBits cut_bits(int column, int token, bool is_listed) const {
     const auto of = [&](const planning::Band& band) {
@@ -73,11 +76,13 @@ struct Unions {
   Union* unions;
   /// [union, step]. It is null for lists of keys.
   UnitedTile* tiles;
-  /// [union, step, 64], ascending, with kNoKey to fill the last step; and [union, token, step].
+  /// [union, step, 64], ascending, with kNoKey to fill the last step.
   int* keys;
+  /// [union, token, step]; or for patches, which are written a step at a time, [union, step, token].
   KeyBits* words;
-  /// Only for patches of a grid: [union, token], the rows of q that their tokens are; and [union, step], kPartial or
-  /// kFull.
+  int token_stride, step_stride;
+  /// Only for patches of a grid: [union, token], the rows of q that their tokens are; and [union, step], with a byte
+  /// for the TileState of each 64 rows.
   int* queries;
   uint16_t* states;
 
@@ -85,8 +90,8 @@ struct Unions {
   ANYMASK_HD uint16_t* states_of(int index) const { return states + int64_t{index} * capacity; }
   ANYMASK_HD UnitedTile& tile(int index, int step) const { return tiles[int64_t{index} * capacity + step]; }
   ANYMASK_HD int* keys_of(int index) const { return keys + int64_t{index} * capacity * kMaskTile; }
-  ANYMASK_HD KeyBits* words_of(int index, int token) const {
-    return words + (int64_t{index} * tokens + token) * capacity;
+  ANYMASK_HD KeyBits& word(int index, int token, int step) const {
+    return words[int64_t{index} * tokens * capacity + int64_t{token} * token_stride + int64_t{step} * step_stride];
   }
 
   /// The nth key of a step, or kNoKey.
@@ -100,7 +105,7 @@ struct Unions {
   /// Which keys of a step a token sees.
   ANYMASK_HD KeyBits bits(int index, int step, int token) const {
     if (step == kNoStep) return 0;
-    if (tiles == nullptr) return words_of(index, token)[step];
+    if (tiles == nullptr) return word(index, token, step);
     const UnitedTile& united = tile(index, step);
     const bool is_listed = united.listed.contains(token);
     return ANYMASK_RARELY(united.is_cut) ? unions[index].cut_bits(united.column, token, is_listed)

@@ -104,5 +104,24 @@ TEST(InvertedLists, HoldEachVisiblePairOnceAlsoInParts) {
   }
 }
 
+TEST(TransposedWindows, HoldExactlyTheQueriesThatSeeAPatchAndKeepTheirBound) {
+  std::mt19937 random(0);
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+  for (int trial = 0; trial < 3000; ++trial) {
+    const int length = up_to(70), size = up_to(length), side = up_to(12);
+    const auto edge = static_cast<mask::GridWindow::Edge>(up_to(3) - 1);
+    const int left = edge == mask::GridWindow::Edge::kCausal ? size - 1 : size / 2;
+    const mask::GridWindow window{1, length, left, size - 1 - left, edge, up_to(2) == 1 ? 1 : up_to(size)};
+    mask::GridWindow transposed = window;
+    transposed.is_transposed = true;
+    for (int first = 0; first < length; first += side) {
+      const Range keys{first, min(first + side, length)}, queries = transposed.around(keys, length);
+      ASSERT_LE(queries.size(), transposed.most_around(side)) << "trial " << trial;
+      for (int query = 0; query < length; ++query)
+        ASSERT_EQ(queries.contains(query), !(window.around(query, length) & keys).empty()) << "trial " << trial;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace anymask::gather

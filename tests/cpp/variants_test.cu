@@ -143,8 +143,25 @@ std::vector<std::vector<float>> run_gather_case(const Kernel& kernel, Device dev
   return tensors.results();
 }
 
+/// A window with global tokens on both sides.
+std::vector<std::vector<float>> run_patches_case(const Kernel& kernel, Device device) {
+  constexpr int64_t kTokens = 7 + 5 * 9 * 26 + 20;
+  const Signature& takes = kernel.takes;
+  Tensors tensors(device);
+  const auto input = [&](int64_t heads) { return tensors.input(*takes.dtype, {1, heads, kTokens, takes.dim}); };
+  const auto like = [&](const Tensor& x) { return tensors.output(x.dtype, x.sizes()); };
+  const Tensor q = input(kHeads), k = input(kKvHeads), v = input(kKvHeads), d_out = input(kHeads);
+  AttentionOptions options{.mask = masks::with_global_tokens(masks::neighborhood({5, 9, 26}, {1, 1, 1}), 7, 20)};
+  options.backend = backend_of(kernel, device);
+  const AttentionOutputs outputs{like(q), tensors.output(DType::kFloat32, q.sizes().first(3))};
+  attention({q, k, v}, outputs, options);
+  attention_backward({q, k, v}, outputs, {d_out}, {like(q), like(k), like(v)}, options);
+  return tensors.results();
+}
+
 /// Runs a call that needs all that `kernel` takes, so that no earlier row of its table fits.
 std::vector<std::vector<float>> run_case(const Kernel& kernel, Device device) {
+  if (runs<gather::PatchesProblem>(kernel)) return run_patches_case(kernel, device);
   if (gathers(kernel)) return run_gather_case(kernel, device);
   const Signature& takes = kernel.takes;
   const bool is_decode = runs<decode::Problem>(kernel), is_fast = (takes.traits & kFastDecode) != 0;

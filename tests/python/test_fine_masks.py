@@ -37,6 +37,16 @@ def test_a_row_that_first_sees_a_key_in_a_late_step(t):
     t.check(q * 4, k, v, mask, dense(t, mask, 640))
 
 
+@pytest.mark.parametrize("dim", [32, 64, 128])
+def test_a_long_run_of_partial_tiles_whose_scores_keep_growing(gpu, dim):
+    """Keys are visited from last to first, so P outgrows its range within the run, and hidden scores do more so."""
+    q, k, v = gpu.qkv(1, 2, 200, 1500, dim)
+    visible = torch.rand(200, 1500, device=gpu.device) < 0.5
+    visible[:, 700:960], visible[:, 333] = True, False
+    q[..., 0], k[..., 0], k[:, :, 333, 0] = 16, (1500 - torch.arange(1500, device=gpu.device)) // 400 * 32, 1000
+    gpu.check(q, k, v, masks.dense(visible), visible, scale=0.125)
+
+
 def test_short_rows_are_batch_invariant_on_request(t):
     q, k, v = t.qkv(2, 2, 100, 900)
     together = t.attention(q, k, v, kv_lengths=t.ints([300, 900]), batch_invariant=True)

@@ -75,6 +75,28 @@ def test_attention_in_patches(one, shape, seed):
     pytest.fail("no window was followed in patches")
 
 
+@pytest.mark.parametrize("dim, value_dim, heads", [(128, 128, 14), (64, 128, 2), (48, 48, 14)])
+def test_strided_windows_whose_keys_are_squares(one, dim, value_dim, heads):
+    """With 14 heads there are more patches than a GPU has SMs."""
+    arguments = (2, 16, 72), (1, 8, 24), (1, 8, 8)
+    mask, visible = (
+        masks.with_global_tokens(masks.natten(*arguments), 0, 11),
+        on_grid(map(natten_axis, *arguments), 0, 11),
+    )
+    heads = 1 if one.backend == "cpu" else heads
+    q, k, v = one.qkv(1, heads, len(visible), dim=dim, value_dim=value_dim)
+    assert follows_patches(one, q, k, v, mask)
+    one.check(q, k, v, mask, visible.to(one.device))
+
+
+def test_patches_take_a_huge_lse(gpu):
+    mask, visible = video(gpu.device, 20)
+    q, k, v = gpu.qkv(1, 4, len(visible), kv_heads=2)
+    q[..., 0], k[..., 0] = 0, 128
+    q[:, :, ::3, 0] = 128
+    gpu.check(q, k, v, mask, visible, scale=0.5)
+
+
 def video(device, before=0, after=0):
     shape, radius = (7, 9, 26), (2, 1, 1)
     visible = on_grid(map(near_axis, shape, radius), before, after).to(device)

@@ -26,6 +26,21 @@ def test_a_huge_lse_moves_to_a_kernel_of_another_size(gpu, dim, value_dim, deter
     gpu.check(q, k, v, deterministic=deterministic, scale=0.5)
 
 
+@pytest.mark.parametrize("dim, kv_len", [(32, 49), (80, 77), (128, 128)])
+@pytest.mark.parametrize("kind", ["none", "causal", "padding", "documents"])
+def test_one_cta_has_all_the_keys(gpu, dim, kv_len, kind):
+    """It writes dQ with no accumulator, so the queries that see nothing must still get zeros."""
+    q, k, v = gpu.qkv(3, 4, 2100, kv_len, dim, 2)
+    ids, kv_ids = (torch.arange(n, device=gpu.device) // size for n, size in ((2100, 300), (kv_len, 20)))
+    mask = {
+        "none": masks.prefix(kv_len),
+        "causal": masks.causal(),
+        "padding": masks.padding(gpu.ints([kv_len, 0, 30]), gpu.ints([2100, 500, 70])),
+        "documents": masks.documents(ids, kv_ids),
+    }[kind]
+    gpu.check(q, k, v, mask, mask.to_dense(3, 1, 2100, kv_len, device=gpu.device), deterministic=dim == 80)
+
+
 @pytest.mark.parametrize("dim", [64, 320])
 def test_key_weights(one, dim):
     q, k, v = one.qkv(2, 4, 150, 200, dim, 2)

@@ -57,14 +57,16 @@ __global__ void convert_dq(const __grid_constant__ AttentionParams attn,
 
 /// A schedule without its memory, and how many KV tiles have splits that add up their dK and dV.
 std::pair<BackwardSchedule, int64_t> share_out(const Executor& executor, const BackwardProblem& problem,
-                                               BackwardTiling tiling, int ctas, bool fuses_dq) {
+                                               BackwardTiling tiling, int ctas, DqPath dq_path) {
+  const bool fuses_dq = dq_path == DqPath::kFused, is_direct = dq_path == DqPath::kDirect;
   const auto [kv_mask_tiles, dim] = tiling;
   const AttentionParams& attn = problem.attn;
   const planning::Shape& shape = attn.shape;
   const planning::PlanView& plan = attn.plan;
   const planning::TileIndex& tile_index = plan.tile_index<Major::kKey>();
   BackwardSchedule schedule{
-      {}, kv_mask_tiles, 1, 1, false, 0, 0, dim, plan.heads > shape.kv_heads, problem.deterministic};
+      {},     kv_mask_tiles, 1, 1, false, 0, 0, dim, plan.heads > shape.kv_heads, problem.deterministic && !is_direct,
+      dq_path};
 
   schedule.dq = View(problem.dq), schedule.stored_dim = static_cast<int>(problem.dq.shape[3]);
   schedule.dq_eight_rows = schedule.dq.offset(0, 0, plan.permutation.token(8));
@@ -73,7 +75,7 @@ std::pair<BackwardSchedule, int64_t> share_out(const Executor& executor, const B
   const int batch_heads = shape.batch * shape.kv_heads, per_tile = kMaskTilesPerTile / kv_mask_tiles;
   const int64_t kv_tiles = int64_t{batch_heads} * tile_index.tiles * per_tile;
   const int64_t most_splits = std::clamp<int64_t>(attn.group() * int64_t{plan.rows} / kShortestSplit, 1, kMaxSplits);
-  const auto splits = static_cast<int>(std::min(ceil_div(int64_t{2} * ctas, kv_tiles), most_splits));
+  const auto splits = static_cast<int>(std::min(ceil_div(int64_t{is_direct ? 4 : 2} * ctas, kv_tiles), most_splits));
   const int for_cache = fuses_dq ? splits_for_cache(executor.device(), attn, dim) : 1;
   schedule.head_splits = std::min(std::max(splits, for_cache), attn.group());
   schedule.row_splits = std::max(splits / schedule.head_splits, 1);
@@ -98,19 +100,22 @@ std::pair<BackwardSchedule, int64_t> share_out(const Executor& executor, const B
 }  // namespace
 
 BackwardSchedules schedule_backward(Executor& executor, const Target& target, const BackwardProblem& problem,
-                                    BackwardTiling own, BackwardTiling general, int ctas, bool fuses_dq) {
+                                    BackwardTiling own, BackwardTiling general, int ctas, DqPath dq_path) {
   const AttentionParams& attn = problem.attn;
-  const auto [own_schedule, own_split] = share_out(executor, problem, own, ctas, fuses_dq);
-  const auto [general_schedule, general_split] = share_out(executor, problem, general, ctas, fuses_dq);
+  const bool fuses_dq = dq_path == DqPath::kFused;
+  const auto [own_schedule, own_split] = share_out(executor, problem, own, ctas, dq_path);
+  const auto [general_schedule, general_split] = share_out(executor, problem, general, ctas, dq_path);
   const int64_t rows = attn.q_tile_count(), heads = int64_t{attn.shape.batch} * attn.shape.heads;
-  const int64_t floats = rows * kMaskTile * std::max(own.dim, general.dim);
-  const int64_t dq_semaphores = problem.deterministic ? rows : 0,
+  const int64_t floats = dq_path == DqPath::kDirect ? 0 : rows * kMaskTile * std::max(own.dim, general.dim);
+  const int64_t dq_semaphores = own_schedule.deterministic ? rows : 0,
                 dkv_semaphores = std::max(own_split, general_split) * kMaxKeyWarps;
   const int64_t counters = 2 + dq_semaphores + dkv_semaphores + (fuses_dq ? 3 + heads + ctas : 0);
-  float* const dq_accumulator = executor.scratch<float>(floats + counters);
+  constexpr uintptr_t kLine = 128;  // of L2
+  const auto memory = bits_as<uintptr_t>(executor.scratch<float>(floats + counters + int{kLine / sizeof(float)}));
+  auto* const dq_accumulator = bits_as<float*>(round_up(memory, kLine));
   int* const first_counter = reinterpret_cast<int*>(dq_accumulator + floats);
   preprocess_backward(executor, attn, problem.preprocess, {first_counter, static_cast<size_t>(counters)});
-  if (!fuses_dq) executor.zero(dq_accumulator, floats * sizeof(float));
+  if (dq_path == DqPath::kPostprocessed) executor.zero(dq_accumulator, floats * sizeof(float));
   float* const dkv_accumulator = executor.scratch<float>(
       2 * kMaskTile *
       std::max(own_split * own.kv_mask_tiles * own.dim, general_split * general.kv_mask_tiles * general.dim));

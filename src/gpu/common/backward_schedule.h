@@ -23,6 +23,10 @@ struct FusedDqCounters {
   int* ended_work;
 };
 
+/// How dQ gets to its tensor: from the accumulator, by `postprocess_dq` or by the kernel itself; or with no
+/// accumulator, since one CTA has all the keys.
+enum class DqPath { kPostprocessed, kFused, kDirect };
+
 struct BackwardSchedule {
   RasterOrder order;
   /// Mask tiles of keys that a CTA owns: 1 or 2.
@@ -38,7 +42,9 @@ struct BackwardSchedule {
   int dim;
   /// Each query head has its own mask, so that the plan's order of keys says nothing of a whole group.
   bool masks_differ_in_group;
+  /// Whether CTAs must add to dQ in order.
   bool deterministic;
+  DqPath dq_path;
 
   View dq;
   int stored_dim;
@@ -76,9 +82,10 @@ struct BackwardSchedules {
   BackwardSchedule own, general;
 };
 
-/// It also makes the rows' statistics; and zeroes the dQ accumulator, unless the kernel `fuses_dq`.
+/// It also makes the rows' statistics; and zeroes the dQ accumulator, unless the kernel does.
 BackwardSchedules schedule_backward(Executor& executor, const Target& target, const BackwardProblem& problem,
-                                    BackwardTiling own, BackwardTiling general, int ctas, bool fuses_dq = false);
+                                    BackwardTiling own, BackwardTiling general, int ctas,
+                                    DqPath dq_path = DqPath::kPostprocessed);
 
 /// Each warp's add must cover consecutive addresses. sm90 adds four floats at once, so its accumulator's last axes are
 /// [lane, 4]; other GPUs add one, so theirs are [4, lane].

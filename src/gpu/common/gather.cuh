@@ -201,8 +201,8 @@ struct BackwardArgs : Args {
   GradientSums sums;
   BiasGradients d_biases;
 
-  BackwardArgs(const BackwardProblem& problem, int rows)
-      : Args(problem, rows),
+  BackwardArgs(const BackwardProblem& problem, int rows, int splits = 1)
+      : Args(problem, rows, splits),
         d_out(problem.d_out),
         dq(problem.dq),
         statistics(problem.statistics),

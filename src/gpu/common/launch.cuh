@@ -13,9 +13,17 @@ constexpr int ctas_that_fit(int gpu_bytes, int bytes) {
   return (gpu_bytes + kReserved) / (bytes + kReserved);
 }
 
-/// A kernel whose warps all do the same. `Kernel` has the types Params and Shared, kThreads, and the function run.
 template <class Kernel>
-__global__ __launch_bounds__(Kernel::kThreads) void run_cta(const __grid_constant__ typename Kernel::Params params) {
+consteval int ctas_per_sm() {
+  if constexpr (requires { Kernel::kCtasPerSm; }) return Kernel::kCtasPerSm;
+  return 0;
+}
+
+/// A kernel whose warps all do the same. `Kernel` has the types Params and Shared, kThreads, and the function run;
+/// and kCtasPerSm, if its registers must be limited.
+template <class Kernel>
+__global__ __launch_bounds__(Kernel::kThreads, ctas_per_sm<Kernel>()) void run_cta(const __grid_constant__
+                                                                                   typename Kernel::Params params) {
   extern __shared__ __align__(1024) std::byte memory[];
   Kernel{params, *reinterpret_cast<typename Kernel::Shared*>(memory)}.run();
 }

@@ -32,6 +32,11 @@ class QueryStatistic {
   float2 pairs_[kCount / 4];
 };
 
+/// Stands for a statistic that the GEMM has subtracted.
+struct Subtracted {
+  ANYMASK_DEVICE float operator[](int /*n*/) const { return 0; }
+};
+
 /// Initialises the QK accumulator to -LSE / scale. After the GEMM, P = exp(scale * acc), with no subtraction and no
 /// registers held for LSE.
 template <int kCount>
@@ -41,13 +46,18 @@ ANYMASK_DEVICE void preset_scores(float (&scores)[kCount], const QueryStatistic<
   for (int n = 0; n < kCount; ++n) scores[n] = lse[n] * factor;
 }
 
-/// S becomes P, both in place and rounded into `p`. `lse` is left out if S was preset.
-template <class Element, int kCount, class... Lse>
-ANYMASK_DEVICE void recompute_p(uint32_t (&p)[kCount / 2], float (&scores)[kCount], float scale, const Lse&... lse) {
+/// S becomes P, both in place and rounded into `p`. With a `kPace`, exponents depend on the P that far back, as in
+/// tile::Softmax, and `zero` is a 0 that the compiler cannot know.
+template <class Element, int kPace = 0, int kCount, class Lse = Subtracted>
+ANYMASK_DEVICE void recompute_p(uint32_t (&p)[kCount / 2], float (&scores)[kCount], float scale, const Lse& lse = {},
+                                uint32_t zero = 0) {
+  float factor = scale * kLog2E;
 #pragma unroll
-  for (int n = 0; n < kCount; ++n) scores[n] = ptx::exp2(((scores[n] * (scale * kLog2E)) - ... - lse[n]));
-#pragma unroll
-  for (int n = 0; n < kCount; n += 2) p[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
+  for (int n = 0; n < kCount; n += 2) {
+    if (kPace > 0 && n >= kPace && n % 8 == 0) factor = ptx::after(p[(n - kPace) / 2], scale * kLog2E, zero);
+    scores[n] = ptx::exp2(scores[n] * factor - lse[n]), scores[n + 1] = ptx::exp2(scores[n + 1] * factor - lse[n + 1]);
+    p[n / 2] = ptx::pack<Element>(scores[n], scores[n + 1]);
+  }
 }
 
 /// The same for S = tanh(...), which becomes P times the derivative of that. A hidden pair's comes out as 0.
@@ -67,9 +77,9 @@ ANYMASK_DEVICE void recompute_capped_p(uint32_t (&p)[kCount / 2], float (&scores
 }
 
 /// dP becomes dS, both in place and rounded into `ds`. `p(n)` gives P for accumulators n and n + 1.
-template <class Element, int kCount, class PairOfP>
-ANYMASK_DEVICE void compute_ds(uint32_t (&ds)[kCount / 2], PairOfP p, float (&dp)[kCount],
-                               const QueryStatistic<kCount>& delta, float gain = 1) {
+template <class Element, int kCount, class PairOfP, class Delta>
+ANYMASK_DEVICE void compute_ds(uint32_t (&ds)[kCount / 2], PairOfP p, float (&dp)[kCount], const Delta& delta,
+                               float gain = 1) {
 #pragma unroll
   for (int n = 0; n < kCount; n += 2) {
     const float2 weight = p(n);
@@ -78,12 +88,27 @@ ANYMASK_DEVICE void compute_ds(uint32_t (&ds)[kCount / 2], PairOfP p, float (&dp
   }
 }
 
+/// The same from a rounded P, once delta is subtracted. `ds` may be `p`. bfloat16 has the range to multiply pairs as
+/// they are, in a third of the instructions.
+template <class Element, int kCount>
+ANYMASK_DEVICE void compute_ds(uint32_t* ds, const uint32_t* p, float (&dp)[kCount]) {
+#pragma unroll
+  for (int n = 0; n < kCount; n += 2) {
+    if constexpr (std::is_same_v<Element, BFloat16>) {
+      ds[n / 2] = ptx::multiply_pairs(p[n / 2], ptx::pack<Element>(dp[n], dp[n + 1]));
+    } else {
+      const float2 weight = ptx::unpack<Element>(p[n / 2]);
+      ds[n / 2] = ptx::pack<Element>(weight.x * dp[n], weight.y * dp[n + 1]);
+    }
+  }
+}
+
 /// P and dS from q·k, with a score modifier and dropout. It takes a few pairs at a time, since registers are short.
 template <class Element, class Mod, int kCount>
 ANYMASK_DEVICE void compute_ds_with_score_mod(uint32_t (&p)[kCount / 2], uint32_t (&ds)[kCount / 2],
                                               const float (&qk)[kCount], const float (&dp)[kCount],
                                               const TileFragment<Major::kKey>& fragment, uint32_t visible,
-                                              uint32_t kept, const RowStatistics& rows, int first,
+                                              uint32_t kept, const FloatStatistics& rows, int first,
                                               const BiasGradients& d_biases, bool adds_to_biases = true) {
   constexpr int kAtOnce = 8;
   const int own_first = first_query(first);

@@ -53,6 +53,7 @@ ANYMASK_DEVICE void sync_cta() { asm volatile("barrier.sync 0;" ::: "memory"); }
 ANYMASK_DEVICE void fence_registers(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 ANYMASK_DEVICE void fence_registers(int& value) { asm volatile("" : "+r"(value)); }
+ANYMASK_DEVICE void fence_registers(uint32_t& value) { asm volatile("" : "+r"(value)); }
 
 /// Loops over registers count with an index. nvcc does not always unroll a range-for whole, and they then go to memory.
 template <int kCount>
@@ -88,6 +89,11 @@ ANYMASK_DEVICE float2 unpack(uint32_t pair) {
   } else {
     return __half22float2(bits_as<__half2>(pair));
   }
+}
+
+/// Multiplies two pairs of bfloat16.
+ANYMASK_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return bits_as<uint32_t>(__hmul2(bits_as<__nv_bfloat162>(a), bits_as<__nv_bfloat162>(b)));
 }
 
 /// Turns the type's lowest finite value into minus infinity, in each half. Their bits differ by 1.
@@ -184,6 +190,13 @@ ANYMASK_DEVICE void store_if(uint4* to, uint32_t wanted, uint4 value) {
 
 ANYMASK_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
+ANYMASK_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+/// Lets L2 drop a line of 128 bytes without writing it back. It needs sm_80.
+ANYMASK_DEVICE void discard_line(void* global) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");
+}
+
 ANYMASK_DEVICE void prefetch_if(const void* global, uint32_t wanted) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L1 [%0];}" ::"l"(global), "r"(wanted));
 }
@@ -260,6 +273,11 @@ ANYMASK_DEVICE void force_evaluation(const float* values, uint32_t zero) {
 #pragma unroll
     for (int n = 0; n < kCount; ++n) asm volatile("st.volatile.shared.f32 [%0], %1;" ::"r"(zero), "f"(values[n]));
   }
+}
+
+/// `value`, with a false dependency on `first`. `zero` is a 0 that the compiler cannot know.
+ANYMASK_DEVICE float after(uint32_t first, float value, uint32_t zero) {
+  return bits_as<float>(bits_as<uint32_t>(value) | (first & zero));
 }
 
 /// Keeps what follows from being moved above what comes before.

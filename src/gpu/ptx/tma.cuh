@@ -37,9 +37,10 @@ ANYMASK_DEVICE void tma_load(void* shared, const TensorMap<kRank>& map, Corner<k
 
 enum class Reuse { kLikely, kNone };
 
+/// It is made where it is used, and not kept in two registers.
 ANYMASK_DEVICE uint64_t evict_first_policy() {
   uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
 
@@ -61,6 +62,14 @@ ANYMASK_DEVICE void tma_store_evict_first(const TensorMap<5>& map, Corner<5> cor
           "r"(shared_address(shared)),
       "l"(&map.native), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "l"(evict_first_policy())
       : "memory");
+}
+
+/// Starts a box on its way to L2.
+ANYMASK_DEVICE void tma_prefetch(const TensorMap<5>& map, Corner<5> corner) {
+  const int32_t* at = corner.innermost_first;
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map.native), "r"(at[0]),
+               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
 }
 
 /// Contiguous bytes, in multiples of 16, need no map.

@@ -1,13 +1,16 @@
-// The backward kernel. A CTA owns one or two mask tiles of keys, 16 keys for each warp, and streams 64 queries at a
-// time past them. As on sm90, S is transposed, so that P and dS stay in registers for the dV and dK GEMMs:
+// The backward kernel. A CTA owns one or two mask tiles of keys, and streams 64 queries at a time past them. As on
+// sm90, S is transposed, so that P and dS can stay in registers for the dV and dK GEMMs:
 //
-//   | wait | dPᵀ = V dOᵀ | Sᵀ = K Qᵀ | Pᵀ, dSᵀ | dV += Pᵀ dO | exchange dS | dQ = dS K, add it | dK += dSᵀ Q |
+//   | wait | dPᵀ = V dOᵀ | Sᵀ = K Qᵀ | Pᵀ, dSᵀ | dV += Pᵀ dO | dK += dSᵀ Q | exchange dS | dQ = dS K, add it |
 //
-// With two stages, the next Q and dO are loaded from the start of the iteration; with one, dO is loaded from the
-// exchange on, and Q at the end. Of two warps that share a warp scheduler, the second starts its loads later and does
-// dK before dQ, so that one has GEMMs to issue while the other loads or adds.
+// Every warp loads its own operands, so the bound is shared memory's bandwidth, and a warp's share of each GEMM should
+// be nearly square. It therefore has 16 keys of each mask tile, and takes 32 queries at a time if there are two.
 //
-// At head dim 256, dK and dV take two warps for each 16 keys. Each has half of the queries, and they exchange P too.
+// Above head dim 64, dK and dV take two warps for the same keys. Each has half of the queries for S, and half of the
+// columns for dK and dV, so they exchange P too. The two share a warp scheduler, and the second does dQ first, so that
+// one has GEMMs to issue while the other adds.
+//
+// With two stages, the next Q and dO are loaded from the start of the iteration; with one, beside dQ.
 //
 // A compact variant keeps just three buffers: V is loaded again in each iteration, to where Q will be, and dS goes
 // where dO was. It has no room to exchange P, so there both warps compute S for all the queries.
@@ -38,11 +41,11 @@ class BackwardKernel {
   static constexpr BackwardShape kShape = Variant::kShape;
   static constexpr int kDim = kShape.dim, kKvMaskTiles = kShape.kv_mask_tiles, kShares = kShape.column_shares;
   static constexpr bool kCompact = kShape.compact;
-  static constexpr int kKeys = kKvMaskTiles * kMaskTile, kColumns = kDim / kShares, kWarps = 4 * kKvMaskTiles * kShares;
+  static constexpr int kKeys = kKvMaskTiles * kMaskTile, kColumns = kDim / kShares, kWarps = 4 * kShares;
   static_assert(kShape.value_dim == kDim && (!kCompact || kKvMaskTiles == 1));
   using Keys = tile::SharedTile<Element, kKeys, kDim>;
   static constexpr bool kSharesScores = kShares > 1 && !kCompact;
-  static constexpr int kQueries = kSharesScores ? kMaskTile / kShares : kMaskTile;
+  static constexpr int kQueries = kSharesScores || kKvMaskTiles > 1 ? kMaskTile / 2 : kMaskTile;
   /// dSᵀ, and then Pᵀ if scores are shared.
   using Exchange = tile::SharedTile<Element, kKeys, (kSharesScores ? 2 : 1) * kMaskTile>;
 
@@ -68,14 +71,19 @@ class BackwardKernel {
   static_assert(sizeof(Shared) <= Variant::kSharedBytes);
 
   static void launch(Executor& executor, const BackwardProblem& problem, const Target& target) {
-    constexpr gpu::BackwardTiling kTiling{kKvMaskTiles, kDim};
+    // At head dim 64, a score modifier leaves registers for only one mask tile.
+    using General =
+        std::conditional_t<kDim == 64, gpu::Built<Element, Variant::kArch, kBackward64, kRuntime, 0, gpu::kSmallGpu>,
+                           typename Variant::WithRuntimeScoreMod>;
     const auto schedules =
-        gpu::schedule_backward(executor, target, problem, kTiling, kTiling, target.sm_count * 256 / kThreads);
-    const gpu::BackwardSchedule& schedule = schedules.own;
-    const int stages = kCompact ? 1 : stages_for<Shared>(target, kThreads);
-    gpu::launch_backward<Variant>([&]<class Own>(Own, gpu::RunsIf condition) {
+        gpu::schedule_backward(executor, target, problem, {kKvMaskTiles, kDim}, {kDim == 64 ? 1 : kKvMaskTiles, kDim},
+                               target.sm_count * 256 / kThreads);
+    gpu::launch_backward<Variant, General>([&]<class Own>(Own, gpu::RunsIf condition) {
+      using OwnShared = typename BackwardKernel<Own>::Shared;
+      const gpu::BackwardSchedule& schedule = condition == gpu::RunsIf::kNoneHuge ? schedules.own : schedules.general;
+      const int stages = kCompact ? 1 : stages_for<OwnShared>(target, kThreads);
       gpu::launch<run_cta<BackwardKernel<Own>>>(
-          executor, schedule.work_count, kThreads, bytes_with<Shared>(stages),
+          executor, schedule.work_count, kThreads, bytes_with<OwnShared>(stages),
           Params{problem.q, problem.k, problem.v, problem.d_out, problem.dk, problem.dv, problem.attn, schedule,
                  problem.preprocess.statistics, problem.d_biases, stages, condition});
     });
@@ -107,15 +115,21 @@ class BackwardKernel {
         if (params_.stages == 1) __syncthreads();
         load_stage(tiles.next_index());
       }
-      while (!tiles.done()) iterate(tiles), long_sum.count(dk_[0], dv_[0]);
+      while (!tiles.done()) iterate(tiles), long_sum.count(all(dk_), all(dv_));
     }
-    long_sum.finish(dk_[0], dv_[0]);
+    long_sum.finish(all(dk_), all(dv_));
     epilogue(gpu::KvWorkTile::of(attn_, params_.schedule, work_index));
   }
 
  private:
   using Tiles = TileIterator<Major::kKey, kKvMaskTiles>;
-  using LongSum = tile::LongSum<Element, kColumns>;
+  using LongSum = tile::LongSum<Element, kKvMaskTiles * kColumns>;
+  using Gradient = tile::Accumulator<kColumns>[kKvMaskTiles];
+  using Packed = tile::Packed<kQueries>[kKvMaskTiles];
+
+  ANYMASK_DEVICE static auto& all(Gradient& own) {
+    return reinterpret_cast<tile::Accumulator<kKvMaskTiles * kColumns>&>(own);
+  }
 
   /// CTAs wait for those with earlier work tiles, which must therefore be the ones that started earlier.
   ANYMASK_DEVICE int claim() const {
@@ -127,108 +141,156 @@ class BackwardKernel {
     return work_index;
   }
 
-  ANYMASK_DEVICE void iterate(Tiles& tiles) {
-    const auto q_tile = tiles.next(head_);
-    const bool staged = params_.stages > 1;
-    const int dq_tile = attn_.q_tile_index(head_.batch, head_.head, q_tile.index);
-    const int own_half = warp_row() / kMaskTile,
-              ref = q_tile.refs[0] + (q_tile.refs[kKvMaskTiles - 1] - q_tile.refs[0]) * own_half;
-    const gpu::TileFragment<Major::kKey> fragment{attn_, head_, q_tile.index, column_ + own_half,
-                                                  ptx::thread_in_warpgroup()};
-    const RowStatistics& rows = params_.statistics[dq_tile];
-    const bool partial = ref != kFullRef;
-    const int first_query = kSharesScores ? first_column() / kColumns * kQueries : 0, first = first_query / 2;
-    const uint32_t visible = partial ? fragment.visible(ref) >> first : kAllVisible;
-    QueryStage& now = stage(stage_);
-    stage_ ^= staged;
+  /// What a thread knows of an iteration's 64 queries.
+  struct Queries {
+    int row, dq_tile;
+    QueryStage& stage;
+    bool partial;
+    uint32_t visible[kKvMaskTiles];
+  };
 
-    tile::Accumulator<kQueries> scores[1] = {}, dp[1] = {};
+  ANYMASK_DEVICE void iterate(Tiles& tiles) {
+    const auto [row, refs] = tiles.next(head_);
+    const bool staged = params_.stages > 1;
+    Queries now{row, attn_.q_tile_index(head_.batch, head_.head, row), stage(stage_),
+                refs[0] != kFullRef || refs[kKvMaskTiles - 1] != kFullRef};
+#pragma unroll
+    for (int m = 0; m < kKvMaskTiles; ++m)
+      now.visible[m] = now.partial ? fragment(row, m).visible(refs[m]) : kAllVisible;
+    stage_ ^= staged;
     if constexpr (kCompact) {
       __syncthreads();
       load_keys(params_.v, values());
-      load_queries(params_.d_out, now.d_out, q_tile.index);
+      load_queries(params_.d_out, now.stage.d_out, row);
     }
     wait_for_tiles();
-    const bool copies = staged && !tiles.done();
-    if (copies && !is_second()) load_stage(tiles.next_index());
-    if constexpr (Mod::kIsIdentity)
-      gpu::preset_scores(scores[0], {rows.lse_log2 + gpu::first_query(first)}, attn_.score_options.scale);
-    tile::warp_gemm<kDim>(dp, tile::operand_a(values(), warp_row()), tile::operand_b(now.d_out, first_query));
-    if constexpr (kCompact) {
-      __syncthreads();
-      load_queries(params_.q, now.q, q_tile.index);
-      wait_for_tiles();
-    }
-    if (copies && is_second()) load_stage(tiles.next_index());
-    tile::warp_gemm<kDim>(scores, tile::operand_a(shared_.k, warp_row()), tile::operand_b(now.q, first_query));
-
-    tile::Packed<kQueries> p[1], ds[1];
-    const bool owns_scores = kSharesScores || first_column() == 0;
-    if constexpr (!Mod::kIsIdentity) {
-      const uint32_t kept = attn_.dropout ? fragment.kept() >> first : kAllVisible;
-      gpu::compute_ds_with_score_mod<Element, Mod>(p[0], ds[0], scores[0], dp[0], fragment, visible, kept, rows, first,
-                                                   params_.d_biases, owns_scores);
-    } else {
-      if (partial) tile::apply_mask<kQueries / 2>(scores[0], visible, -kInfinity);
-      gpu::recompute_p<Element>(p[0], scores[0], attn_.score_options.scale);
-      const auto pair = [&](int n) { return float2{scores[0][n], scores[0][n + 1]}; };
-      gpu::compute_ds<Element>(ds[0], pair, dp[0], {rows.delta + gpu::first_query(first)});
-    }
-
-    const auto d_outs = tile::operand_b<true>(now.d_out, first_column()),
-               queries = tile::operand_b<true>(now.q, first_column());
-    if constexpr (kSharesScores) {
-      tile::write_rows<kQueries>(exchange(), warp_row(), kMaskTile + first_query, p[0]);
-    } else {
-      tile::warp_gemm<kMaskTile>(dv_, p, d_outs);
-    }
-    if constexpr (kCompact) __syncthreads();
-    if (owns_scores) tile::write_rows<kQueries>(exchange(), warp_row(), first_query, ds[0]);
-    __syncthreads();
+    if (staged && !tiles.done()) load_stage(tiles.next_index());
     const bool refills = !kCompact && !staged && !tiles.done();
-    if (refills && !kSharesScores) load_queries(params_.d_out, now.d_out, tiles.next_index());
-    if constexpr (!kSharesScores) {
-      if (is_second()) tile::warp_gemm<kMaskTile>(dk_, ds, queries);
-    }
-    add_dq(q_tile.index, dq_tile);
+
     if constexpr (kSharesScores) {
-      tile::warp_gemm<kMaskTile>(dv_, tile::operand_a(exchange(), warp_row(), kMaskTile), d_outs);
-      tile::warp_gemm<kMaskTile>(dk_, tile::operand_a(exchange(), warp_row()), queries);
+      const int first = first_column() / kColumns * kQueries;
+      Packed p, ds;
+      compute_p_and_ds(p, ds, now, first);
+      write_exchange(p, kMaskTile + first), write_exchange(ds, first);
+      __syncthreads();
+#pragma unroll 1
+      for (int turn = 0; turn < 2; ++turn) {
+        if (turn != (staged && is_second() ? 1 : 0)) {
+          add_dq(now);
+          continue;
+        }
+        add_product<kMaskTile>(dv_, tile::operand_a(exchange(), warp_row(), kMaskTile), now.stage.d_out, 0);
+        add_product<kMaskTile>(dk_, tile::operand_a(exchange(), warp_row()), now.stage.q, 0);
+        if (refills) __syncthreads(), load_stage(tiles.next_index());
+      }
     } else {
-      if (!is_second()) tile::warp_gemm<kMaskTile>(dk_, ds, queries);
+#pragma unroll 1
+      for (int first = 0; first < kMaskTile; first += kQueries) {
+        Packed p, ds;
+        compute_p_and_ds(p, ds, now, first);
+        add_product<kQueries>(dv_, p, now.stage.d_out, first);
+        if constexpr (kCompact) __syncthreads();
+        if (first_column() == 0) write_exchange(ds, first);
+        add_product<kQueries>(dk_, ds, now.stage.q, first);
+      }
+      __syncthreads();
+      if (refills) load_stage(tiles.next_index());
+      add_dq(now);
     }
-    if (!refills) return;
+    if (!params_.schedule.deterministic) return;
     __syncthreads();
-    kSharesScores ? load_stage(tiles.next_index()) : load_queries(params_.q, now.q, tiles.next_index());
+    if (warp() == 0) semaphore(now).pass_on(column_ / kKvMaskTiles);
   }
 
-  /// Each warp takes 16 queries, and a share of the columns.
-  ANYMASK_DEVICE void add_dq(int row, int dq_tile) const {
-    constexpr int kOwnColumns = kDim / (kWarps / 4), kAtOnce = kDim == 128 ? 64 : 32;
-    const bool ordered = params_.schedule.deterministic;
-    const gpu::OrderedSemaphore semaphore(params_.schedule.dq_semaphores[ordered ? dq_tile : 0]);
-    if (ordered) semaphore.wait_for(gpu::dq_position<kKvMaskTiles>(attn_.plan, head_, row, column_));
+  /// For the queries from `first_query` on.
+  ANYMASK_DEVICE void compute_p_and_ds(Packed& p, Packed& ds, const Queries& now, int first_query) const {
+    const RowStatistics& rows = params_.statistics[now.dq_tile];
+    const int first = first_query / 2, query = gpu::first_query(first);
+    const float scale = attn_.score_options.scale;
+    tile::Accumulator<kQueries> scores[kKvMaskTiles] = {}, dp[kKvMaskTiles] = {};
+    if constexpr (Mod::kIsIdentity) {
+      const gpu::QueryStatistic<kQueries / 2> lse(rows.lse_log2 + query);
+#pragma unroll
+      for (int m = 0; m < kKvMaskTiles; ++m) gpu::preset_scores(scores[m], lse, scale);
+    }
+    tile::warp_gemm<kDim>(dp, tile::operand_a(values(), warp_row()), tile::operand_b(now.stage.d_out, first_query));
+    if constexpr (kCompact) {
+      __syncthreads();
+      load_queries(params_.q, now.stage.q, now.row);
+      wait_for_tiles();
+    }
+    tile::warp_gemm<kDim>(scores, tile::operand_a(shared_.k, warp_row()), tile::operand_b(now.stage.q, first_query));
+
+    if constexpr (Mod::kIsIdentity) {
+      const gpu::QueryStatistic<kQueries / 2> delta(rows.delta + query);
+#pragma unroll
+      for (int m = 0; m < kKvMaskTiles; ++m) {
+        if (now.partial) tile::apply_mask<kQueries / 2>(scores[m], now.visible[m] >> first, -kInfinity);
+      }
+#pragma unroll
+      for (int m = 0; m < kKvMaskTiles; ++m) {
+        gpu::recompute_p<Element>(p[m], scores[m], scale);
+        gpu::compute_ds<Element>(ds[m], [&](int n) { return float2{scores[m][n], scores[m][n + 1]}; }, dp[m], delta);
+      }
+    } else {
+#pragma unroll
+      for (int m = 0; m < kKvMaskTiles; ++m) {
+        const uint32_t kept = attn_.dropout ? fragment(now.row, m).kept() >> first : kAllVisible;
+        gpu::compute_ds_with_score_mod<Element, Mod>(p[m], ds[m], scores[m], dp[m], fragment(now.row, m),
+                                                     now.visible[m] >> first, kept, rows, first, params_.d_biases,
+                                                     kSharesScores || first_column() == 0);
+      }
+    }
+  }
+
+  /// dV += Pᵀ dO, or dK += dSᵀ Q, over so many queries from `first` on.
+  template <int kDepth, class Left, class Tile>
+  ANYMASK_DEVICE static void add_product(Gradient& sums, const Left& left, const Tile& right, int first) {
+    tile::warp_gemm<kDepth>(sums, left, tile::operand_b<true>(right, first_column(), first));
+  }
+
+  ANYMASK_DEVICE void write_exchange(const Packed& pairs, int column) const {
+#pragma unroll
+    for (int m = 0; m < kKvMaskTiles; ++m)
+      tile::write_rows<kQueries>(exchange(), m * kMaskTile + warp_row(), column, pairs[m]);
+  }
+
+  /// Each warp takes two sets of 16 queries, and a share of the columns.
+  ANYMASK_DEVICE void add_dq(const Queries& now) const {
+    constexpr int kOwnColumns = kDim / (kWarps / 2), kAtOnce = 32;
+    if (params_.schedule.deterministic)
+      semaphore(now).wait_for(gpu::dq_position<kKvMaskTiles>(attn_.plan, head_, now.row, column_));
 #pragma unroll 1
     for (int part = 0; part < kOwnColumns; part += kAtOnce) {
-      const int column = warp() / 4 * kOwnColumns + part;
-      tile::Accumulator<kAtOnce> dq[1] = {};
-      tile::warp_gemm<kKeys>(dq, tile::operand_a<true>(exchange(), warp() % 4 * kWarpRows),
-                             tile::operand_b<true>(shared_.k, column));
-      gpu::add_dq_by_floats<kDim>(params_.schedule, dq_tile, warp() % 4, column, dq[0]);
+      const int column = warp() / 2 * kOwnColumns + part;
+      tile::Accumulator<kAtOnce> dq[2] = {};
+      tile::warp_gemm<kKeys, 2 * kWarpRows>(dq, tile::operand_a<true>(exchange(), warp() % 2 * kWarpRows),
+                                            tile::operand_b<true>(shared_.k, column));
+#pragma unroll
+      for (int m = 0; m < 2; ++m)
+        gpu::add_dq_by_floats<kDim>(params_.schedule, now.dq_tile, warp() % 2 + 2 * m, column, dq[m]);
     }
-    if (!ordered) return;
-    __syncthreads();
-    if (warp() == 0) semaphore.pass_on(column_ / kKvMaskTiles);
+  }
+
+  ANYMASK_DEVICE gpu::OrderedSemaphore semaphore(const Queries& now) const {
+    return gpu::OrderedSemaphore(params_.schedule.dq_semaphores[now.dq_tile]);
+  }
+
+  ANYMASK_DEVICE gpu::TileFragment<Major::kKey> fragment(int row, int m) const {
+    return {attn_, head_, row, column_ + m, ptx::thread_in_warpgroup()};
   }
 
   /// dK is staged where K was, and dV where V was.
   ANYMASK_DEVICE void epilogue(const gpu::KvWorkTile& work) {
     __syncthreads();
-    if (!gpu::combine_splits<kWarps>(params_.schedule, work, warp(), dk_[0], dv_[0])) return;
+    if (!gpu::combine_splits<kWarps>(params_.schedule, work, warp(), all(dk_), all(dv_))) return;
     const float scale = attn_.score_options.scale;
-    const int token = work.column * kMaskTile + warp_row();
-    params_.dk.store(shared_.k, warp_row(), first_column(), work.batch, work.kv_head, token, dk_[0], {scale, scale});
-    params_.dv.store(values(), warp_row(), first_column(), work.batch, work.kv_head, token, dv_[0], {1, 1});
+#pragma unroll
+    for (int m = 0; m < kKvMaskTiles; ++m) {
+      const int row = m * kMaskTile + warp_row(), token = work.column * kMaskTile + row;
+      params_.dk.store(shared_.k, row, first_column(), work.batch, work.kv_head, token, dk_[m], {scale, scale});
+      params_.dv.store(values(), row, first_column(), work.batch, work.kv_head, token, dv_[m], {1, 1});
+    }
   }
 
   ANYMASK_DEVICE planning::ValidRanges valid() const { return attn_.plan.valid_ranges(head_.band, head_.batch); }
@@ -244,7 +306,7 @@ class BackwardKernel {
 
   ANYMASK_DEVICE void load_stage(int row) const {
     const auto* rows = params_.statistics + attn_.q_tile_index(head_.batch, head_.head, row);
-    if (ptx::thread_index() < sizeof(*rows) / 32)
+    if (ptx::thread_index() < sizeof(FloatStatistics) / 32)
       ptx::prefetch(reinterpret_cast<const std::byte*>(rows) + 32 * ptx::thread_index());
     load_queries(params_.q, stage(stage_).q, row);
     load_queries(params_.d_out, stage(stage_).d_out, row);
@@ -252,8 +314,8 @@ class BackwardKernel {
 
   ANYMASK_DEVICE static int warp() { return ptx::thread_index() / 32; }
   ANYMASK_DEVICE static bool is_second() { return kWarps > 4 && warp() >= 4; }
-  ANYMASK_DEVICE static int warp_row() { return warp() % (4 * kKvMaskTiles) * kWarpRows; }
-  ANYMASK_DEVICE static int first_column() { return kShares == 1 ? 0 : warp() / (4 * kKvMaskTiles) * kColumns; }
+  ANYMASK_DEVICE static int warp_row() { return warp() % 4 * kWarpRows; }
+  ANYMASK_DEVICE static int first_column() { return kShares == 1 ? 0 : warp() / 4 * kColumns; }
   ANYMASK_DEVICE QueryStage& stage(int n) const { return (&shared_.first_stage)[n]; }
 
   ANYMASK_DEVICE Keys& values() const {
@@ -278,7 +340,7 @@ class BackwardKernel {
   HeadMask head_;
   Range valid_queries_;
   int kv_head_, column_, stage_ = 0;
-  tile::Accumulator<kColumns> dk_[1] = {}, dv_[1] = {};
+  Gradient dk_ = {}, dv_ = {};
 };
 
 }  // namespace anymask::sm80

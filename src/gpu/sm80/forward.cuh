@@ -28,7 +28,7 @@ class ForwardKernel {
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim;
 
  public:
-  static constexpr int kMaskTiles = kShape.q_mask_tiles, kThreads = 128;
+  static constexpr int kMaskTiles = kShape.q_mask_tiles, kThreads = 128, kCtasPerSm = kShape.ctas_per_sm;
   using Params = ForwardParams;
 
   struct Shared {

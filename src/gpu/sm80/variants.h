@@ -11,12 +11,14 @@ struct ForwardShape {
   int dim, value_dim;
   /// Mask tiles of queries in a CTA. Each of its four warps has 16 rows of each.
   int q_mask_tiles;
+  /// How many must fit an SM's registers.
+  int ctas_per_sm = 1;
 
   constexpr int skips_together() const { return q_mask_tiles; }
 };
 
 inline constexpr Variant<ForwardShape> kForwardVariants[] = {
-    {"d64", {64, 64, 2}, kIdentity},
+    {"d64", {64, 64, 2, 3}, kIdentity},
     {"d64_score_mod", {64, 64, 2}, kRuntime},
     {"d128", {128, 128, 2}, kIdentity},
     {"d128_score_mod", {128, 128, 2}, kRuntime},
@@ -26,17 +28,20 @@ inline constexpr Variant<ForwardShape> kForwardVariants[] = {
 
 struct BackwardShape {
   int dim, value_dim;
-  /// Mask tiles of keys in a CTA, each with four warps for each share of the columns of dK and dV.
+  /// Mask tiles of keys in a CTA, which has four warps for each share of the columns of dK and dV.
   int kv_mask_tiles, column_shares;
   /// V is loaded again in each iteration, into Q's buffer.
   bool compact = false;
 };
 
+inline constexpr BackwardShape kBackward64{64, 64, 1, 1};
+
 inline constexpr Variant<BackwardShape> kBackwardVariants[] = {
-    {"d64", {64, 64, 1, 1}, kIdentity},
-    {"d64_score_mod", {64, 64, 1, 1}, kRuntime},
-    {"d128", {128, 128, 2, 1}, kIdentity, 0, kLargeGpu},
-    {"d128_score_mod", {128, 128, 2, 1}, kRuntime, 0, kLargeGpu},
+    {"d64", {64, 64, 2, 1}, kIdentity, 0, kLargeGpu},
+    {"d64_compact", kBackward64, kIdentity},
+    {"d64_score_mod", kBackward64, kRuntime},
+    {"d128", {128, 128, 2, 2}, kIdentity, 0, kLargeGpu},
+    {"d128_score_mod", {128, 128, 2, 2}, kRuntime, 0, kLargeGpu},
     {"d128_compact", {128, 128, 1, 1, true}, kIdentity},
     {"d128_compact_score_mod", {128, 128, 1, 1, true}, kRuntime},
     {"d256", {256, 256, 1, 2}, kIdentity, 0, kLargeGpu},

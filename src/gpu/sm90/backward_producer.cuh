@@ -74,7 +74,6 @@ class BackwardScheduler {
   /// The last work tile's next part.
   ANYMASK_DEVICE void queue_again(bool has_iterations) {
     shared_.queued_kv.acquire(kv_count_);
-
     BackwardWork& next = shared_.kv_queue[shared_.queued_kv.stage(kv_count_)];
     if (ptx::lane() == 0) next = last_work(), next.has_iterations = has_iterations, ++next.parts_before;
     __syncwarp();
@@ -156,7 +155,9 @@ class BackwardLoader {
     const bool has_invalid_rows = q.has_invalid_rows(valid, attn_.shape.q_len), more = !iteration.last;
     const auto load = [&](ptx::Mbarrier& barrier) {
       q.load(shared_.q[stage], barrier), d_out.load(shared_.d_out[stage], barrier);
-      ptx::bulk_load(&shared_.statistics[stage], params_.statistics + iteration.dq_tile, kStatisticsBytes, barrier);
+      const RowStatistics& rows = params_.statistics[iteration.dq_tile];
+      const void* own = Config::kHasAddends ? static_cast<const void*>(rows.addends) : &rows;
+      ptx::bulk_load(&shared_.statistics[stage], own, kStatisticsBytes, barrier);
       if constexpr (kBiasBytes > 0) {
         const int columns[2] = {iteration.column, iteration.column + 1};
         params_.bias.load(*shared_.bias[stage], iteration.head, row, columns, barrier);

@@ -1,4 +1,4 @@
-// The backward kernel's parameters and shared memory. backward.cuh tells how they are used.
+// The backward kernel's parameters and shared memory. backward_consumer.cuh tells how they are used.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 namespace anymask::sm90 {
 
 struct BackwardParams {
-  TmaTensor q, k, v, d_out, dk, dv;
+  TmaTensor q, k, v, d_out, dq, dk, dv;
   BiasSource bias;
   AttentionParams attn;
   gpu::BackwardSchedule schedule;
@@ -53,12 +53,17 @@ struct alignas(16) BackwardIteration {
   HeadMask head;
 };
 
-/// The front of RowStatistics, which is all that a kernel reads unless it is for kRuntime. Its size is a power of two,
-/// which keeps a stage's address in a uniform register.
+/// Where queries are gathered, a partial mask tile's ref says only whether any row of the call has a huge LSE.
+inline constexpr MaskRef kPartialRef = 0, kHugeRef = 1;
+
+ANYMASK_DEVICE void sync_consumers() { ptx::NamedBarrier<1, 2 * kWarpgroupThreads>::sync(); }
+
+/// The front of FloatStatistics, which is all of it that a kernel needs unless it is for kRuntime. Its size is a power
+/// of two, which keeps a stage's address in a uniform register.
 struct alignas(16) OrdinaryStatistics {
   float lse_log2[kMaskTile], delta[kMaskTile];
 };
-static_assert(sizeof(OrdinaryStatistics) == offsetof(RowStatistics, max));
+static_assert(sizeof(OrdinaryStatistics) == offsetof(FloatStatistics, max));
 
 /// A tile of the dQ accumulator, from one quarter of its rows on.
 struct Unconverted {
@@ -70,7 +75,7 @@ struct BackwardConfig : Variant {
   using Element = typename Variant::Element;
   using Params = BackwardParams;
   static constexpr BackwardShape kShape = Variant::kShape;
-  /// Whether the queries are gathered, and all three gradients are added to sums (gather_by_keys.cuh).
+  /// Whether the queries are gathered (gathered_queries.cuh).
   static constexpr bool kGathers = false;
   static constexpr CtaShape kCta{.producer_registers = 40};
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim, kKvMaskTiles = kShape.kv_mask_tiles;
@@ -90,9 +95,17 @@ struct BackwardConfig : Variant {
                        kValueTileColumns = round_up(kValueDim, kSlabColumns);
   /// dQ goes through shared memory and a TMA reduction, if there is room. Otherwise the consumers add it by atomics.
   static constexpr bool kStagesDq = kDim <= 128;
+  /// Whether the GEMMs subtract LSE and delta (addends.cuh). A softcap or dropout comes between the two, a third
+  /// stage at head dim 128 leaves no room, and with shared keys the bound lies elsewhere.
+  static constexpr bool kHasAddends = !Variant::Mod::kIsRuntime && Variant::Mod::kKind != ScoreModKind::kSoftcap &&
+                                      Variant::Mod::kKind != ScoreModKind::kDropout &&
+                                      (Variant::kTraits & kFineColumns) == 0 && !kSharesKeys;
+  using Statistics =
+      std::conditional_t<kHasAddends, Addends[kMaskTile],
+                         std::conditional_t<Variant::Mod::kIsRuntime, FloatStatistics, OrdinaryStatistics>>;
 
   /// The scheduler runs far enough ahead of the loads to hide the start of a work tile.
-  static constexpr int kQueuedIterations = 8, kQueuedKv = 2;
+  static constexpr int kQueuedIterations = kHasAddends && kDim >= 128 ? 5 : 8, kQueuedKv = 2;
 
   using LongSum = tile::LongSum<Element, kKvMaskTiles*(kDim + kValueDim) / 4>;
   using Queries = tile::SharedTile<Element, kMaskTile, kTileColumns>;
@@ -110,7 +123,7 @@ struct BackwardConfig : Variant {
     /// A slab each for dSᵀ of even and of odd iterations; with shared keys, the same for Pᵀ. In the epilogue, dV.
     tile::SharedTile<Element, kKeys, (kSharesKeys ? 4 : 2) * kMaskTile> exchange;
     float4 dq[kStagesDq ? kMaskTile * kSumColumns / 4 : 1];
-    std::conditional_t<Variant::Mod::kIsRuntime, RowStatistics, OrdinaryStatistics> statistics[kQueryStages];
+    Statistics statistics[kQueryStages];
     BackwardIteration iterations[kQueryStages];
     BackwardWork kv_work[kKeyStages];
     BackwardIteration iteration_queue[kQueuedIterations];
@@ -128,6 +141,9 @@ struct BackwardConfig : Variant {
     /// The CTA has queued its last iteration; and its postprocessing warp has stopped, at `left_over`.
     ptx::Mbarrier ended, postprocessor_stopped;
     Unconverted left_over;
+
+    /// Under DqPath::kDirect.
+    ANYMASK_DEVICE Queries& whole_dq() { return reinterpret_cast<Queries&>(dq); }
   };
 };
 

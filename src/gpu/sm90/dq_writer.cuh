@@ -10,7 +10,7 @@ template <class Config>
 class DqWriter {
  public:
   ANYMASK_DEVICE DqWriter(const BackwardParams& params, typename Config::Shared& shared)
-      : attn_(params.attn), schedule_(params.schedule), shared_(shared) {}
+      : dq_(params.dq), attn_(params.attn), schedule_(params.schedule), shared_(shared) {}
 
   /// One warp adds in whatever order the CTAs come. It reads an iteration's descriptor while the add before is under
   /// way.
@@ -51,6 +51,22 @@ class DqWriter {
         let_consumers_add(n);
       }
       semaphore.pass_on(iteration.column / Config::kKvMaskTiles);
+    }
+  }
+
+  /// One warp stores each dQ, which is whole.
+  ANYMASK_DEVICE void run_direct() {
+    if constexpr (Config::kStagesDq) {
+      for (uint32_t n = 0;; ++n) {
+        const BackwardIteration iteration = take_iteration(n);
+        wait_for_stores();
+        if (iteration.dq_tile == BackwardIteration::kEnd) return;
+        let_consumers_add(n);
+        start_stores([&] {
+          dq_.store_rows<Config::kTileColumns>(shared_.whole_dq(), 0, 0, iteration.head.batch, iteration.head.head,
+                                               iteration.row * kMaskTile, 0);
+        });
+      }
     }
   }
 
@@ -98,6 +114,7 @@ class DqWriter {
     ptx::fence_proxy_async_global();
   }
 
+  const TmaTensor& dq_;
   const AttentionParams& attn_;
   const gpu::BackwardSchedule& schedule_;
   typename Config::Shared& shared_;

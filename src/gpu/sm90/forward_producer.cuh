@@ -244,6 +244,7 @@ ANYMASK_DEVICE void load_values(const typename Config::Params& params, typename 
     if (ptx::elect_one()) params.counter.open();
     shared.counter_open.arrive_once();
   }
+  if constexpr (Config::kFloat8Probs) ptx::griddep_wait();  // for the transposed V
   for (uint32_t n = 1 + loader;; n += kValueLoaders) {
     shared.iterations.wait(n - 1);
     const ForwardIteration& iteration = shared.iteration(n - 1);

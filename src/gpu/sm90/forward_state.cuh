@@ -1,4 +1,4 @@
-// The forward kernel's parameters and shared memory. forward.cuh tells how they are used.
+// The forward kernel's parameters and shared memory. forward_consumer.cuh tells how they are used.
 #pragma once
 
 #include <cstdint>
@@ -44,7 +44,7 @@ struct ForwardParams {
 /// An iteration's descriptor: up to two mask tiles of keys, which need not be neighbours, for one Q tile.
 struct ForwardIteration {
   /// kFirst and kLast are within a work tile, and kEnd ends the kernel. kPartial is for the first mask tile, and twice
-  /// it for the second. The last two are for tile/long_sum.cuh.
+  /// it for the second. kEndsPart and kEndsLongSum are for tile/long_sum.cuh.
   enum Flag {
     kFirst = 1,
     kLast = 2,
@@ -52,11 +52,14 @@ struct ForwardIteration {
     kEndsTile = 8,
     kOddScale = 16,
     kPartial = 32,
+    kAnyPartial = 3 * kPartial,
     kEndsPart = 128,
-    kEndsLongSum = 256
+    kEndsLongSum = 256,
+    /// Some mask tile is partial, and no bits must be computed.
+    kStored = 512
   };
   /// Where the flags hold a bit for each mask tile that a warpgroup skips, in this iteration and in the one before.
-  static constexpr int kSkips = 9, kSkipped = 11;
+  static constexpr int kSkips = 10, kSkipped = 12;
 
   struct alignas(16) ForWarpgroup {
     /// Those of the mask tiles that are not skipped come first.
@@ -85,6 +88,7 @@ struct ForwardIteration {
     }
     if (first != kFullRef) flags |= kPartial;
     if (Config::kKvMaskTiles > 1 && last != kFullRef) flags |= kPartial << 1;
+    if ((flags & kAnyPartial) != 0 && min(first, last) > kUnstoredRef) flags |= kStored;
     return {{first, last}, flags, scale};
   }
 };
@@ -106,9 +110,7 @@ struct ForwardConfig {
   using Mod = typename Variant::Mod;
   static constexpr bool kFindsMax = (Variant::kTraits & kWantsMax) != 0;
   static constexpr int kWarpgroups = kShape.q_mask_tiles, kQTile = kWarpgroups * kMaskTile;
-  static constexpr CtaShape kCta = kWarpgroups == 2
-                                       ? CtaShape{.producer_registers = 40}
-                                       : CtaShape{.producer_registers = 32, .consumer_warpgroups = 1, .ctas_per_sm = 3};
+  static constexpr CtaShape kCta{kShape.ctas_per_sm == 1 ? 40 : 32, kWarpgroups, kShape.ctas_per_sm};
   static constexpr int kDim = round_up(kShape.dim, tile::kMmaK<QkElement>), kValueDim = kShape.value_dim,
                        kKvMaskTiles = kShape.kv_mask_tiles;
   static constexpr int kQueryStages = kShape.query_stages, kKeyStages = kShape.key_stages;

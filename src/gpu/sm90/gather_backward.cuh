@@ -47,6 +47,7 @@ struct GatherBackwardConfig {
     tile::SharedTile<Element, kMaskTile, kDim + (kSharesRows ? 0 : kValueDim)> kv[kStages];
     RowBits<kRows> bits[kStages];
     int keys[kStages][kMaskTile];
+    WorkQueue queue;
     tile::Pipeline<1> queries, exchange;
     tile::Pipeline<kStages> kv_tiles;
   };
@@ -60,7 +61,7 @@ class GatherBackwardConsumer {
 
   ANYMASK_DEVICE void run() {
     uint32_t q_count = 0;
-    for_each_work_tile(args_, [&](int index, const gather::WorkTile& begun) {
+    WorkTiles<false>(args_, shared_.queue).for_each([&](int index, const gather::WorkTile& begun) {
       const gather::RowValues rows(args_.call, args_.statistics, begun, begun.rows.begin + warp_row());
       const uint32_t end = count_ + begun.iterations();
       first_key_ = args_.sums.row(begun.batch, begun.kv_head, 0);
@@ -296,6 +297,7 @@ struct GatherBackwardKernel {
   }
 
   ANYMASK_DEVICE static void init(const Params& /*params*/, Shared& shared) {
+    shared.queue.init(kWarpgroupWarps + kCta.consumer_warps());
     shared.queries.init(kCta.consumer_warps(), kWarpgroupWarps);
     shared.kv_tiles.init(kCta.consumer_warps(), kWarpgroupWarps);
     shared.exchange.init(kCta.consumer_warps(), kCta.consumer_warps());
@@ -308,24 +310,23 @@ struct GatherBackwardKernel {
     const gather::BackwardArgs& args = params.args;
     with_steps<Config::kRows, 1>(args.call, [&]<class Cursor> {
       uint32_t count = 0, q_count = 0;
-      for_each_work_tile(args, [&](int index, const gather::WorkTile& work) {
+      WorkTiles tiles(args, shared.queue);
+      tiles.for_each([&](int /*index*/, const gather::WorkTile& work) {
         Cursor cursor(args.call, work, warp);
 #pragma unroll 1
         for (int n = 0; n < work.iterations(); ++n, ++count) {
           const GatheredSteps<1> step = cursor.next();
-          const GatheredSource<Cursor> source(args, work, step.key);
+          const GatheredSource<Cursor> source(args, work, step.key, maps);
           const uint32_t stage = shared.kv_tiles.stage(count);
           const uint32_t first = Config::first_load(count), last = Config::last_load(count);
           auto* keys = reinterpret_cast<Keys*>(&shared.kv[stage]);
-          const auto load_keys = [&] {
-            source.load(*keys, args.kv.k, maps.exist, maps.k, warp, shared.kv_tiles.full(last));
-          };
+          const auto load_keys = [&] { source.load(*keys, args.kv.k, maps, maps.k, warp, shared.kv_tiles.full(last)); };
           shared.kv_tiles.acquire(first);
           shared.bits[stage].template write<Cursor>(step.bits[0]);
           shared.keys[stage][step.key_row(warp)] = step.key;
           if constexpr (!Config::kValuesFirst) load_keys();
           if constexpr (!Config::kSharesRows || Config::kValuesFirst)
-            source.load(*reinterpret_cast<Values*>(keys + !Config::kValuesFirst), args.kv.v, maps.exist, maps.v, warp,
+            source.load(*reinterpret_cast<Values*>(keys + !Config::kValuesFirst), args.kv.v, maps, maps.v, warp,
                         shared.kv_tiles.full(first));
           __syncwarp();
           shared.kv_tiles.publish(first);
@@ -338,7 +339,7 @@ struct GatherBackwardKernel {
           }
           if constexpr (Config::kValuesFirst) shared.kv_tiles.acquire(last), load_keys(), shared.kv_tiles.publish(last);
         }
-        prefetch_next_work_tile(args, index, args.q, args.d_out);
+        prefetch_work_tile(args, tiles.next(), args.q, args.d_out);
       });
     });
   }

@@ -1,5 +1,6 @@
-// The KV-major backward pass over inverted lists (plan/inverted_lists.h). Its consumers are those of backward.cuh: they
-// own 128 keys, and see 64 rows of Q and dO at a time. Here the producers gather those rows, with GQA packing:
+// The KV-major backward pass over inverted lists (plan/inverted_lists.h). Its consumers are those of
+// backward_consumer.cuh: they own 128 keys, and see 64 rows of Q and dO at a time. Here the producers gather those
+// rows, with GQA packing:
 //
 //   warp 3        claims a list, and loads its K and V
 //   warps 0, 1    load Q and dO
@@ -8,8 +9,7 @@
 // Many work tiles have the same keys, so dK and dV are added to sums in memory, as dQ is.
 #pragma once
 
-#include "gpu/common/gather.cuh"
-#include "gpu/sm90/backward.cuh"
+#include "gpu/sm90/gathered_queries.cuh"
 
 namespace anymask::sm90 {
 
@@ -36,30 +36,17 @@ struct GatherByKeysConfig : BackwardConfig<Variant> {
   };
 
   struct alignas(16) Iteration {
-    /// A partial mask tile's ref says only whether any row of the call has a huge LSE.
-    static constexpr MaskRef kPartialRef = 0, kHugeRef = 1;
     int refs[2], skips, last;
     gather::KeyBits bits[2][kMaskTile];
-    /// With kHugeRef these are the rows' statistics, and their ordinary LSE is 0.
-    float max[kMaskTile], lse_log2[kMaskTile];
+    HugeRows huge;
 
     /// A consumer thread's word of a mask tile, whose rows are keys.
-    ANYMASK_DEVICE uint32_t visible(int half) const {
+    ANYMASK_DEVICE uint32_t visible(int warp) const {
       return tile::transposed_word(ptx::thread_in_warpgroup(), [&](int thread, int byte) {
-        const auto* top = reinterpret_cast<const uint16_t*>(bits[half] + fragment_row(thread, 0)) + byte;
+        const auto* top =
+            reinterpret_cast<const uint16_t*>(bits[warp / kWarpgroupWarps] + fragment_row(thread, 0)) + byte;
         return fragment_byte(top[0] | top[8 * sizeof(gather::KeyBits) / 2] << 16, thread);
       });
-    }
-
-    /// Takes them away from q·k.
-    ANYMASK_DEVICE void offset_huge_rows(tile::Accumulator<kMaskTile>& scores, float scale) const {
-#pragma unroll
-      for (int n = 0; n < 32; ++n) {
-        const int query = fragment_column(ptx::lane(), n);
-        const float log2_p = RowStatistics::log2_p(__fmul_rn(scores[n], scale), max[query], lse_log2[query]);
-        scores[n] = log2_p / (scale * kLog2E);
-        if (n % 4 == 3) __syncwarp();  // or all the loads would be hoisted, and spill
-      }
     }
   };
 
@@ -67,7 +54,7 @@ struct GatherByKeysConfig : BackwardConfig<Variant> {
     tile::SharedTile<typename Dense::Element, Dense::kKeys, Dense::kDim> k[Dense::kKeyStages], v[Dense::kValueStages];
     typename Dense::Queries q[Dense::kQueryStages], d_out[Dense::kQueryStages];
     tile::SharedTile<typename Dense::Element, Dense::kKeys, 2 * kMaskTile> exchange;
-    OrdinaryStatistics statistics[Dense::kQueryStages];
+    typename Dense::Statistics statistics[Dense::kQueryStages];
     Iteration iterations[Dense::kQueryStages];
     /// Rows of the sums of dQ. An iteration's dQ is added during the next, so they outlast its stage.
     int dq_rows[8][kMaskTile];
@@ -106,12 +93,8 @@ class GatherByKeysProducer {
   template <class Tiles>
   ANYMASK_DEVICE void load_rows(Tiles& tiles, const gpu::AsyncTensor& tensor) {
     for_each_iteration([&](const Work& work, const Row(&rows)[2], bool /*is_last*/) {
-      const bool all_exist = __all_sync(ptx::kAllLanes, rows[0].exists && rows[1].exists);
       shared_.queries.acquire(count_);
-#pragma unroll
-      for (int n = 0; n < 2; ++n)
-        tensor.gather_tuned<32>(tiles[shared_.queries.stage(count_)], 32 * n,
-                                tensor.at(work.batch, rows[n].head, rows[n].token.query), rows[n].exists, all_exist);
+      gather_queries(tiles[shared_.queries.stage(count_)], tensor, {rows[0].of(work), rows[1].of(work)});
     });
   }
 
@@ -129,8 +112,8 @@ class GatherByKeysProducer {
       found = __reduce_or_sync(ptx::kAllLanes, found);
       const uint32_t half = ptx::lane() % 2;
       iteration.refs[half] = (found & kSomeVisible << half) == 0  ? kEmptyRef
-                             : any_huge                           ? Iteration::kHugeRef
-                             : (found & kSomeHidden << half) != 0 ? Iteration::kPartialRef
+                             : any_huge                           ? kHugeRef
+                             : (found & kSomeHidden << half) != 0 ? kPartialRef
                                                                   : kFullRef;
       iteration.skips = ~found / kSomeVisible % 4, iteration.last = is_last;
     });
@@ -149,6 +132,10 @@ class GatherByKeysProducer {
     bool exists;
     gather::ListingToken token;
     int head;
+
+    ANYMASK_DEVICE GatheredQuery of(const Work& work) const {
+      return {work.batch, head, static_cast<int>(token.query), exists};
+    }
   };
 
   ANYMASK_DEVICE Work claim() const {
@@ -208,15 +195,11 @@ class GatherByKeysProducer {
   }
 
   ANYMASK_DEVICE void load_statistics(const Work& work, const Row& row, int index, bool any_huge) const {
-    const uint32_t stage = shared_.queries.stage(count_), query = row.token.query, place = query % kMaskTile;
-    const RowStatistics& rows = args_.statistics[call_.attn.q_tile_index(work.batch, row.head, query / kMaskTile)];
-    ptx::cp_async_float(shared_.statistics[stage].lse_log2[index], rows.lse_log2 + place, row.exists && !any_huge);
-    ptx::cp_async_float(shared_.statistics[stage].delta[index], rows.delta + place, row.exists);
+    const uint32_t stage = shared_.queries.stage(count_);
+    row.of(work).load_statistics(args_, index, shared_.statistics[stage],
+                                 any_huge ? &shared_.iterations[stage].huge : nullptr);
     shared_.dq_rows[count_ % std::size(shared_.dq_rows)][index] =
-        row.exists ? params_.dq_sums.row(work.batch, row.head, query) : gather::kNoKey;
-    if (!ANYMASK_RARELY(any_huge)) return;
-    ptx::cp_async_float(shared_.iterations[stage].lse_log2[index], rows.lse_log2 + place, row.exists);
-    ptx::cp_async_float(shared_.iterations[stage].max[index], rows.max + place, row.exists);
+        row.exists ? params_.dq_sums.row(work.batch, row.head, row.token.query) : gather::kNoKey;
   }
 
   /// A row that does not exist has zeros for Q and dO, and so adds nothing whatever it sees.
@@ -251,6 +234,26 @@ struct GatherByKeysKernel {
   static constexpr CtaShape kCta = Config::kCta;
   static constexpr int kQueryWarps = 3;
 
+  struct Outputs : GatheredOutputs {
+    const Params& params;
+    Shared& shared;
+
+    ANYMASK_DEVICE void put_dq(const auto& dq, uint32_t n, int /*quarter*/, int column) const {
+      const int* rows = shared.dq_rows[n % std::size(shared.dq_rows)] + fragment_row(ptx::thread_in_warpgroup(), 0);
+      add_by_slabs(params.dq_sums, 0, {rows[0], rows[8]}, column, params.dq_sums.width, dq);
+    }
+
+    ANYMASK_DEVICE void put_dk_and_dv(const typename Config::Work& work, bool /*is_whole*/, uint32_t kv_count, int row,
+                                      int /*share*/, auto& dk, const auto& dv) const {
+      const int top = work.list.column * kMaskTile + row + ptx::lane() / 4, batch = work.batch, kv_head = work.kv_head;
+      const auto if_valid = [&](int key) { return work.list.valid.contains(key) ? key : gather::kNoKey; };
+      const int keys[2] = {if_valid(top), if_valid(top + 8)};
+      __syncwarp();
+      shared.keys.release(kv_count);
+      add_dk_and_dv(params.args, batch, kv_head, keys, dk, dv);
+    }
+  };
+
   static void launch(Executor& executor, const gather::BackwardProblem& problem, const Target& target) {
     launch_ctas<GatherByKeysKernel>(executor, target.sm_count,
                                     {{problem, kMaskTile}, problem.inverted, problem.dq_sums, problem.any_huge});
@@ -274,8 +277,7 @@ struct GatherByKeysKernel {
   }
 
   ANYMASK_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
-    typename Config::LongSum::Totals unused;
-    BackwardConsumer<Config>(params, shared, warp, unused).run();
+    BackwardConsumer<Config, Outputs>(params, shared, warp, {{}, params, shared}).run();
   }
 };
 

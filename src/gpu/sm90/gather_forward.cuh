@@ -1,8 +1,8 @@
-// The forward pass over a union of lists, up to head dim 256. Its consumers are those of forward.cuh, which see only an
-// iteration's descriptor. That has the mask bits of each row, and comes with the keys.
+// The forward pass over a union of lists, up to head dim 256. Its consumers are those of forward_consumer.cuh, which
+// see only an iteration's descriptor. That has the mask bits of each row, and comes with the keys.
 #pragma once
 
-#include "gpu/sm90/forward.cuh"
+#include "gpu/sm90/forward_skipping.cuh"
 #include "gpu/sm90/gather_source.cuh"
 
 namespace anymask::sm90 {
@@ -35,6 +35,7 @@ struct GatherForwardConfig : ForwardConfig<Variant> {
     Iteration ring[Dense::kKeyStages + 1];
     /// Each producer warp's work tile and the one before, for which it has no registers.
     gather::WorkTile work[kWarpgroupWarps][2];
+    WorkQueue queue;
     tile::Pipeline<Dense::kQueryStages> queries;
     tile::Pipeline<Dense::kKeyStages> keys, values;
 
@@ -51,20 +52,21 @@ class GatherForwardProducer {
       : maps_(params.maps), args_(params.args), shared_(shared), warp_(warp) {}
 
   ANYMASK_DEVICE void run() {
-    for_each_work_tile(args_, [&](int index, const gather::WorkTile& work) {
+    WorkTiles tiles(args_, shared_.queue);
+    tiles.for_each([&](int /*index*/, const gather::WorkTile& work) {
       const int iterations = ceil_div(work.iterations(), kSteps);
       Cursor cursor(args_.call, work, warp_);
       const gather::WorkTile& kept = shared_.work[warp_][q_count_ % 2] = work;  // every lane writes the same
 #pragma unroll 1
       for (int n = 0; n < iterations; ++n, ++count_) {
         const Steps steps = cursor.next();
-        const Source source(args_, work, steps.key);
+        const Source source(args_, work, steps.key, maps_);
         load_keys(steps, source,
                   (n == 0 ? ForwardIteration::kFirst : 0) | (n == iterations - 1 ? ForwardIteration::kLast : 0));
         load_values();
         last_source_ = source;
         if (ANYMASK_RARELY(n == 0)) load_queries(shared_.q, shared_.queries, q_count_++, args_, kept, warp_);
-        if (ANYMASK_RARELY(n == iterations / 2)) prefetch_next_work_tile(args_, index, args_.q);
+        if (is_near_end(n, iterations)) prefetch_work_tile(args_, tiles.next(), args_.q);
       }
     });
     shared_.keys.acquire(count_);
@@ -82,11 +84,12 @@ class GatherForwardProducer {
 
   ANYMASK_DEVICE void load_keys(const Steps& steps, const Source& source, int flags) {
     shared_.keys.acquire(count_);
-    source.load(shared_.k[shared_.keys.stage(count_)], args_.kv.k, maps_.exist, maps_.k, warp_,
-                shared_.keys.full(count_));
+    source.load(shared_.k[shared_.keys.stage(count_)], args_.kv.k, maps_, maps_.k, warp_, shared_.keys.full(count_));
     typename Config::Iteration& iteration = shared_.iteration(count_);
+    if (Cursor::kAreTiles || !steps.are_full()) {
 #pragma unroll
-    for (int n = 0; n < kSteps; ++n) iteration.bits[n].template write<Cursor>(steps.bits[n]);
+      for (int n = 0; n < kSteps; ++n) iteration.bits[n].template write<Cursor>(steps.bits[n]);
+    }
     if (warp_ == 0) {
       // Even lanes speak for the first consumer warpgroup, and odd ones for the second. Only a ref's state counts.
       const auto ref = [&](int n) {
@@ -113,7 +116,7 @@ class GatherForwardProducer {
   ANYMASK_DEVICE void load_values() {
     shared_.values.acquire(count_);
     if (count_ > 0)
-      last_source_.load(shared_.v[shared_.values.stage(count_)], args_.kv.v, maps_.exist, maps_.v, warp_,
+      last_source_.load(shared_.v[shared_.values.stage(count_)], args_.kv.v, maps_, maps_.v, warp_,
                         shared_.values.full(count_));
     shared_.values.publish(count_);
   }
@@ -140,6 +143,7 @@ struct GatherForwardKernel {
   }
 
   ANYMASK_DEVICE static void init(const Params& /*params*/, Shared& shared) {
+    shared.queue.init(kWarpgroupWarps);
     shared.queries.init(kCta.consumer_warps(), kWarpgroupWarps);
     shared.keys.init(kCta.consumer_warps(), kWarpgroupWarps);
     shared.values.init(kCta.consumer_warps(), kWarpgroupWarps);

@@ -41,6 +41,7 @@ struct GatherMlaKernel {
     tile::SharedTile<Element, kMaskTile, kSlabColumns> rotary[kStages];
     RowBits<kMaskTile> bits[kStages];
     Handover<> handovers[kWarpgroupWarps];
+    WorkQueue queue;
     tile::Pipeline<1> queries;
     tile::Pipeline<kStages> lefts, rights[2];
   };
@@ -51,6 +52,7 @@ struct GatherMlaKernel {
   }
 
   ANYMASK_DEVICE static void init(const Params& /*params*/, Shared& shared) {
+    shared.queue.init(kWarpgroupWarps + kCta.consumer_warps());
     shared.queries.init(kWarpgroupWarps, kWarpgroupWarps);
     for (auto* keys : {&shared.lefts, shared.rights, shared.rights + 1}) keys->init(kWarpgroupWarps, kWarpgroupWarps);
     for (Handover<>& handover : shared.handovers) handover.init();
@@ -59,7 +61,8 @@ struct GatherMlaKernel {
   ANYMASK_DEVICE static void produce(const Params& args, Shared& shared, int warp) {
     with_steps<kMaskTile, 1>(args.call, [&]<class Cursor> {
       uint32_t count = 0, q_count = 0;
-      for_each_work_tile(args, [&](int index, const gather::WorkTile& work) {
+      WorkTiles tiles(args, shared.queue);
+      tiles.for_each([&](int /*index*/, const gather::WorkTile& work) {
         Cursor cursor(args.call, work, warp);
 #pragma unroll 1
         for (int n = 0; n < work.iterations(); ++n, ++count) {
@@ -67,6 +70,8 @@ struct GatherMlaKernel {
           const GatheredSource<Cursor> source(args, work, step.key);
           const auto load = [&](const gpu::AsyncTensor& tensor, uint32_t own) {
             const uint32_t stage = shared.lefts.stage(own);
+            // A cache's keys come from memory, for which half an iteration is too short.
+            if (args.call.pages.table) source.prefetch(tensor, 2 * kHalf);
             shared.lefts.acquire(own);
             source.load(shared.left[stage], tensor, warp, shared.lefts.full(own));
             if constexpr (kRotary > 0)
@@ -86,8 +91,7 @@ struct GatherMlaKernel {
           load(args.kv.k, of_keys(count));
           if (ANYMASK_RARELY(n == 0)) load_queries(&shared.q, shared.queries, q_count++, args, work, warp);
           if constexpr (kOwnValues) load(args.kv.v, of_values(count));
-          if (ANYMASK_RARELY(n == max(work.iterations() - kPrefetchedEarly, 0)))
-            prefetch_next_work_tile(args, index, args.q);
+          if (is_near_end(n, work.iterations())) prefetch_work_tile(args, tiles.next(), args.q);
         }
       });
     });
@@ -99,9 +103,6 @@ struct GatherMlaKernel {
   }
 
  private:
-  /// Iterations before the end of a work tile at which the next one's Q starts for L2.
-  static constexpr int kPrefetchedEarly = 4;
-
   template <bool kLeads>
   ANYMASK_DEVICE static void consume_as(const Params& args, Shared& shared, int warp) {
     const int warp_row = warp * kWarpRows;
@@ -118,7 +119,7 @@ struct GatherMlaKernel {
       }
       tile::clear(out);
     };
-    for_each_work_tile(args, [&](int index, const gather::WorkTile& begun) {
+    WorkTiles<false>(args, shared.queue).for_each([&](int index, const gather::WorkTile& begun) {
       const uint32_t end = count + begun.iterations();
       if constexpr (kLeads) {
         Lead lead{args, shared, warp_row, handover, q_count};

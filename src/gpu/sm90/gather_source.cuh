@@ -1,33 +1,28 @@
 // What the producers of the gather kernels have in common. All four warps do the same: each loads a quarter of every
-// tile, and finds the mask bits of 32 rows. Work tiles are dealt to the CTAs in turn, so each side of a pipeline knows
-// the next one, and can look it up early.
+// tile, and finds the mask bits of 32 rows.
 #pragma once
 
 #include "gpu/sm90/gather_steps.cuh"
+#include "gpu/sm90/work_queue.cuh"
 
 namespace anymask::sm90 {
 
-/// Calls `visit(index, work)` for each of the CTA's work tiles that has rows.
-template <class Visit>
-ANYMASK_DEVICE void for_each_work_tile(const gather::Args& args, Visit visit) {
-#pragma unroll 1
-  for (int index = blockIdx.x; index < args.schedule.count(); index += gridDim.x) {
-    const gather::WorkTile work = args.schedule.at(args.call, index);
-    ptx::prefetch(args.call.unions.unions + args.schedule.union_at(index + gridDim.x));
-    if (!work.rows.empty()) visit(index, work);
-    __syncwarp();
-  }
-}
-
-/// Tensor maps of K and V, for unions of mask tiles in a cache that has no pages. A box is one warp's rows.
+/// Tensor maps of K and V in a cache that has no pages. A box is one warp's rows: neighbours, for unions of mask tiles;
+/// or some rows of a square, for a grid.
 struct KvMaps {
+  static constexpr int kSquare = mask::TokenPermutation::kSide;
   bool exist;
+  /// Those of the grid.
+  Divisor width;
+  int rows;
   TmaTensor k, v;
 
   KvMaps(const gather::Inputs& inputs, int tile_rows)
-      : exist(inputs.call.unions.tiles != nullptr && !inputs.call.pages.table) {
-    if (exist)
-      k = TmaTensor(inputs.k, tile_rows / kWarpgroupWarps), v = TmaTensor(inputs.v, tile_rows / kWarpgroupWarps);
+      : exist(inputs.call.unions.tiles != nullptr ? !inputs.call.pages.table : inputs.grid_width >= kSquare) {
+    if (!exist) return;
+    const auto map = [&](const Tensor& x) { return TmaTensor(x, tile_rows / kWarpgroupWarps, inputs.grid_width); };
+    width = max(inputs.grid_width, 1), rows = static_cast<int>(inputs.k.shape[2]) / width;
+    k = map(inputs.k), v = map(inputs.v);
   }
 };
 
@@ -42,31 +37,59 @@ class GatheredSource {
   ANYMASK_DEVICE GatheredSource(const gather::Args& args, const gather::WorkTile& work, int key)
       : kv_head_(work.kv_head),
         slot_(args.call.slot(work, key)),
-        all_exist_(__all_sync(ptx::kAllLanes, slot_.exists())) {}
+        keys_(__all_sync(ptx::kAllLanes, slot_.exists()) ? Keys::kAll : Keys::kSome) {}
+
+  /// It also looks for a square.
+  ANYMASK_DEVICE GatheredSource(const gather::Args& args, const gather::WorkTile& work, int key, const KvMaps& maps)
+      : GatheredSource(args, work, key) {
+    if (Cursor::kAreTiles || !maps.exist || keys_ == Keys::kSome) return;
+    const int first = ptx::uniform(key), own = ptx::lane() % kRows;
+    const bool fits =
+        first % maps.width + KvMaps::kSquare <= maps.width && first / maps.width + kRows / KvMaps::kSquare <= maps.rows;
+    if (__all_sync(ptx::kAllLanes, fits && key == first + own / KvMaps::kSquare * maps.width + own % KvMaps::kSquare))
+      keys_ = Keys::kOfSquare;
+  }
 
   /// Starts loading a tile with the tensor's columns from `kFirstColumn` on.
   template <int kFirstColumn = 0, class Tile>
   ANYMASK_DEVICE void load(Tile& tile, const gpu::AsyncTensor& tensor, int warp, ptx::Mbarrier& full) const {
     const gpu::AsyncTensor columns = tensor.from_byte(2 * kFirstColumn);
     columns.template gather_tuned<kRows>(tile, warp * kRows, columns.at(slot_.page, kv_head_, slot_.row),
-                                         slot_.exists(), all_exist_);
+                                         slot_.exists(), keys_ != Keys::kSome);
     full.track_cp_async();
   }
 
-  /// The same by TMA, where all of the warp's keys are there.
+  /// Starts 512 bytes of each of the warp's 16 keys on their way to L2.
+  ANYMASK_DEVICE void prefetch(const gpu::AsyncTensor& tensor, int first_byte) const {
+    static_assert(kRows == 16);
+    if (!slot_.exists()) return;
+    const std::byte* row = tensor.at(slot_.page, kv_head_, slot_.row);
+#pragma unroll
+    for (int line = 0; line < 2; ++line)
+      ptx::prefetch_to_l2(row + min(first_byte + (ptx::lane() / kRows * 2 + line) * 128, tensor.row_bytes - 1));
+  }
+
+  /// Loads by TMA instead, where the warp's keys are a box of the map.
   template <class Tile>
-  ANYMASK_DEVICE void load(Tile& tile, const gpu::AsyncTensor& tensor, bool has_map, const TmaTensor& map, int warp,
-                           ptx::Mbarrier& full) const {
-    if (!Cursor::kAreTiles || ANYMASK_RARELY(!has_map || !all_exist_)) return load(tile, tensor, warp, full);
+  ANYMASK_DEVICE void load(Tile& tile, const gpu::AsyncTensor& tensor, const KvMaps& maps, const TmaTensor& map,
+                           int warp, ptx::Mbarrier& full) const {
+    const bool is_box = Cursor::kAreTiles ? maps.exist && keys_ != Keys::kSome : keys_ == Keys::kOfSquare;
+    if (!is_box) return load(tile, tensor, warp, full);
+    const int first = Cursor::kAreTiles ? slot_.row & -kRows : ptx::uniform(slot_.row);
     if (!ptx::elect_one()) return;
+    TmaTensor::Box box = map.row_box(slot_.page, kv_head_, first);
+    if constexpr (!Cursor::kAreTiles) box.y = first / maps.width, box.x = first % maps.width;
     full.expect_tx(sizeof(Tile) / kWarpgroupWarps);
-    map.load(tile, warp * kRows, map.row_box(slot_.page, kv_head_, slot_.row & -kRows), full);
+    map.load(tile, warp * kRows, box, full);
   }
 
  private:
+  /// Which of the warp's keys exist; and whether all are rows of a square.
+  enum class Keys { kSome, kAll, kOfSquare };
+
   int kv_head_;
   decode::Slot slot_;
-  bool all_exist_;
+  Keys keys_;
 };
 
 /// A warp's quarter of a work tile's rows of Q or dO. Those that are not live become zeros.
@@ -103,19 +126,21 @@ ANYMASK_DEVICE void load_queries(Tile* tiles, tile::Pipeline<kStages>& stages, u
   stages.publish(count);
 }
 
-/// Starts the CTA's work tile after this one on its way to L2: the first steps of its union, and its rows of some
-/// tensors.
+/// Whether it is time, in a work tile's nth iteration, to claim the next one and prefetch it.
+ANYMASK_DEVICE bool is_near_end(int n, int iterations) { return ANYMASK_RARELY(n == max(iterations - 4, 0)); }
+
+/// Starts a work tile on its way to L2, if it exists: the first steps of its union, and its rows of some tensors.
 template <class... Tensors>
-ANYMASK_DEVICE void prefetch_next_work_tile(const gather::Args& args, int index, const Tensors&... tensors) {
-  if (index + gridDim.x >= args.schedule.count()) return;
-  const gather::WorkTile next = args.schedule.at(args.call, index + gridDim.x);
+ANYMASK_DEVICE void prefetch_work_tile(const gather::Args& args, int index, const Tensors&... tensors) {
+  if (index >= args.schedule.count()) return;
+  const gather::WorkTile next = args.schedule.at(args.call, index);
   const gather::Unions& unions = args.call.unions;
   const int thread = ptx::thread_in_warpgroup(), row = next.rows.begin + thread, last = max(next.steps.end - 1, 0);
   if (unions.tiles != nullptr) {
     ptx::prefetch(&unions.tile(next.index, max(last - thread % 32, 0)));
   } else {
     ptx::prefetch(unions.keys_of(next.index) + max(last - thread / 32, 0) * kMaskTile + thread % 32 * 2);
-    ptx::prefetch(unions.words_of(next.index, args.call.token(next, row)) + last);
+    ptx::prefetch(&unions.word(next.index, args.call.token(next, row), last));
   }
   // A warp issues these one lane at a time, so all warps share the rows.
   const int own = next.rows.begin + ptx::lane() * kWarpgroupWarps + thread / 32;
@@ -128,18 +153,23 @@ template <int kRows>
 struct RowBits {
   uint4 rows[kRows];
 
-  /// A producer thread's. In a union of mask tiles, most rows see all or nothing.
-  template <class Cursor>
-  ANYMASK_DEVICE void write(gather::KeyBits bits) {
+  /// With `kMostlyWhole`, as in a union of mask tiles, most rows see all or nothing.
+  template <bool kMostlyWhole = false>
+  ANYMASK_DEVICE void write_row(int row, gather::KeyBits bits) {
     const auto of_thread = [&](int thread) {
       const auto squeeze = [&](uint32_t half) { return half = half >> 2 * thread & 0x03030303, half | half >> 4; };
       return __byte_perm(squeeze(bits), squeeze(bits >> kWordBits), 0x6420);
     };
     const uint32_t same = static_cast<uint32_t>(bits) & kFirstRowBits;
     uint4 words{same, same, same, same};
-    if (!Cursor::kAreTiles || ANYMASK_RARELY(bits + 1 > 1))
-      words = {of_thread(0), of_thread(1), of_thread(2), of_thread(3)};
-    if (ptx::thread_in_warpgroup() < kRows) rows[ptx::thread_in_warpgroup()] = words;
+    if (!kMostlyWhole || ANYMASK_RARELY(bits + 1 > 1)) words = {of_thread(0), of_thread(1), of_thread(2), of_thread(3)};
+    if (row < kRows) rows[row] = words;
+  }
+
+  /// Where each thread of the producer warpgroup has one row.
+  template <class Cursor>
+  ANYMASK_DEVICE void write(gather::KeyBits bits) {
+    write_row<Cursor::kAreTiles>(ptx::thread_in_warpgroup(), bits);
   }
 
   /// A consumer thread's word.

@@ -20,6 +20,7 @@ struct GatheredSteps {
   int key;
 
   ANYMASK_DEVICE static int key_row(int warp) { return warp * kWarpKeys + ptx::lane() % kWarpKeys; }
+  ANYMASK_DEVICE bool are_full() const { return states[0] == kFull * 0x0101 && states[kSteps - 1] == states[0]; }
   ANYMASK_DEVICE TileState state(int n, int warpgroup) const { return TileState(states[n] >> 8 * warpgroup & 3); }
 };
 
@@ -33,11 +34,12 @@ class StepsOfKeys {
   ANYMASK_DEVICE StepsOfKeys(const gather::Params& call, const gather::WorkTile& work, int warp)
       : keys_(call.unions.keys_of(work.index) + Steps::key_row(warp) % kMaskTile),
         words_(
-            call.unions.words_of(work.index, call.token(work, work.rows.begin + ptx::thread_in_warpgroup() % kRows))),
+            &call.unions.word(work.index, call.token(work, work.rows.begin + ptx::thread_in_warpgroup() % kRows), 0)),
+        step_stride_(call.unions.step_stride),
         left_(work.steps),
         own_(warp * kSteps / kWarpgroupWarps),
         states_(call.unions.states != nullptr ? call.unions.states_of(work.index) : nullptr),
-        each_warpgroup_(work.rows.size() > kMaskTile ? 0x0101 : 1) {
+        has_states_(work.rows.size() > kMaskTile ? 0x0303 : 0x03) {
     read();
   }
 
@@ -45,7 +47,7 @@ class StepsOfKeys {
     Steps now = next_;
 #pragma unroll
     for (int n = 0; n < kSteps; ++n)
-      now.steps[n] = step(n), now.states[n] = exists(n) ? next_.states[n] * each_warpgroup_ : kEmpty;
+      now.steps[n] = step(n), now.states[n] = exists(n) ? next_.states[n] & has_states_ : kEmpty;
     left_.end -= kSteps;
     read();
     return now;
@@ -58,19 +60,20 @@ class StepsOfKeys {
   ANYMASK_DEVICE void read() {
 #pragma unroll
     for (int n = 0; n < kSteps; ++n) {
-      next_.bits[n] = ptx::load_if(words_ + step(n), exists(n), gather::KeyBits{0});
-      next_.states[n] = ptx::load_if(states_ + step(n), exists(n) && states_ != nullptr, uint16_t{kPartial});
+      next_.bits[n] = ptx::load_if(words_ + step(n) * step_stride_, exists(n), gather::KeyBits{0});
+      next_.states[n] = ptx::load_if(states_ + step(n), exists(n) && states_ != nullptr, uint16_t{kPartial * 0x0101});
     }
     next_.key = ptx::load_if(keys_ + step(own_) * kMaskTile, exists(own_), gather::kNoKey);
   }
 
   const int* keys_;
   const gather::KeyBits* words_;
+  const int& step_stride_;
   Range left_;
   /// Which of an iteration's steps has this warp's keys.
   int own_;
   const uint16_t* states_;
-  uint32_t each_warpgroup_;
+  uint32_t has_states_;
   Steps next_;
 };
 

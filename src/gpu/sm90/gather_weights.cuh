@@ -32,6 +32,7 @@ struct GatherWeightsKernel {
     tile::SharedTile<typename Variant::Element, kRows, kDim> q[kQueryStages];
     tile::SharedTile<typename Variant::Element, kSteps * kMaskTile, kDim> k[kStages];
     Step steps[kStages][kSteps];
+    WorkQueue queue;
     tile::Pipeline<kQueryStages> queries;
     tile::Pipeline<kStages> keys;
   };
@@ -43,6 +44,7 @@ struct GatherWeightsKernel {
   }
 
   ANYMASK_DEVICE static void init(const Params& /*params*/, Shared& shared) {
+    shared.queue.init(kWarpgroupWarps + kCta.consumer_warps());
     shared.queries.init(kCta.consumer_warps(), kWarpgroupWarps);
     shared.keys.init(kAlternates ? kWarpgroupWarps : kCta.consumer_warps(), kWarpgroupWarps);
   }
@@ -51,16 +53,17 @@ struct GatherWeightsKernel {
     const gather::Args& args = params.args;
     with_steps<kRows, kSteps>(args.call, [&]<class Cursor> {
       uint32_t count = 0, q_count = 0;
-      for_each_work_tile(args, [&](int index, const gather::WorkTile& work) {
+      WorkTiles tiles(args, shared.queue);
+      tiles.for_each([&](int /*index*/, const gather::WorkTile& work) {
         const int iterations = ceil_div(work.steps.size(), kSteps);
         Cursor cursor(args.call, work, warp);
 #pragma unroll 1
         for (int n = 0; n < iterations; ++n, ++count) {
           const GatheredSteps<kSteps> steps = cursor.next();
-          const GatheredSource<Cursor> source(args, work, steps.key);
+          const GatheredSource<Cursor> source(args, work, steps.key, params.maps);
           const uint32_t stage = shared.keys.stage(count);
           shared.keys.acquire(count);
-          source.load(shared.k[stage], args.kv.k, params.maps.exist, params.maps.k, warp, shared.keys.full(count));
+          source.load(shared.k[stage], args.kv.k, params.maps, params.maps.k, warp, shared.keys.full(count));
 #pragma unroll
           for (int half = 0; half < kSteps; ++half) {
             Step& step = shared.steps[stage][half];
@@ -70,7 +73,7 @@ struct GatherWeightsKernel {
           __syncwarp();
           shared.keys.publish(count);
           if (ANYMASK_RARELY(n == 0)) load_queries(shared.q, shared.queries, q_count++, args, work, warp);
-          if (ANYMASK_RARELY(n == iterations / 2)) prefetch_next_work_tile(args, index, args.q);
+          if (is_near_end(n, iterations)) prefetch_work_tile(args, tiles.next(), args.q);
         }
       });
     });
@@ -81,7 +84,7 @@ struct GatherWeightsKernel {
     const int warpgroup = warp / kWarpgroupWarps, warp_row = warp * kWarpRows % kRows;
     const int own_rows = kAlternates ? 0 : warpgroup;
     uint32_t count = 0, q_count = 0;
-    for_each_work_tile(args, [&](int /*index*/, const gather::WorkTile& work) {
+    WorkTiles<false>(args, shared.queue).for_each([&](int /*index*/, const gather::WorkTile& work) {
       const int iterations = ceil_div(work.steps.size(), kSteps);
       if (iterations == 0) return;
       const gather::RowValues rows(args.call, args.statistics, work, work.rows.begin + warp_row);

@@ -63,6 +63,41 @@ struct Diagonals {
 
 using TileScores = tile::Accumulator<kMaskTile>;
 
+/// Two for each of a thread's rows.
+ANYMASK_DEVICE float4 four_sums(const TileScores& terms) {
+  float sums[4] = {terms[0], terms[1], terms[2], terms[3]};
+#pragma unroll
+  for (int n = 4; n < 32; ++n) sums[n % 4] += terms[n];
+  return {sums[0], sums[1], sums[2], sums[3]};
+}
+
+/// Far from the diagonal, all pairs add to one element of a relative bias's gradient. A thread sums those in a register
+/// for as long as that element stays the same.
+struct FarSum {
+  /// (batch * heads + head) * 2, plus 1 for the table's first column; or -1.
+  int place = -1;
+  float sum = 0;
+
+  /// The whole warp calls these.
+  ANYMASK_DEVICE void add(const BiasGradients& to, const AttentionParams& attn, int at, float term) {
+    if (ANYMASK_RARELY(at != place)) flush(to, attn), *this = {at, 0};
+    sum += term;
+  }
+
+  ANYMASK_DEVICE void flush(const BiasGradients& to, const AttentionParams& attn) const {
+    if (place < 0) return;
+    const int heads = attn.shape.heads, column = place % 2 == 1 ? 0 : to.relative.last;
+    ptx::red_add_if(own_copy(to, place / 2 / heads, place / 2 % heads) + column * to.relative.strides[3],
+                    ptx::lane() == 0, Team<kWarp>::sum(sum));
+  }
+
+  /// The row of the gradient that this CTA adds to.
+  ANYMASK_DEVICE static float* own_copy(const BiasGradients& to, int batch, int head) {
+    return to.relative.as<float>() + to.relative.offset(batch, head) +
+           (blockIdx.x & (to.relative_copies - 1)) * to.copy_elements;
+  }
+};
+
 /// `stage` is that of a dense bias, in which the warp's rows start at `row` and the mask tile's keys at `column`.
 template <ScoreModKind kKind, class Element, Major kMajor>
 struct OwnScoreMod {
@@ -122,12 +157,10 @@ struct OwnScoreMod<ScoreModKind::kKeyBias, Element, kMajor> {
   }
 
   ANYMASK_DEVICE static void add_gradient(const BiasGradients& to, const gpu::TileFragment<kMajor>& fragment, uint32_t,
-                                          const TileScores& ds) {
-    float sums[4] = {ds[0], ds[1], ds[2], ds[3]};
-#pragma unroll
-    for (int n = 4; n < 32; ++n) sums[n % 4] += ds[n];
+                                          const TileScores& ds, FarSum&) {
+    const float4 sums = four_sums(ds);
     // Two of the four lanes that share the rows add one each.
-    const float top = tile::row_sum(sums[0] + sums[1]), bottom = tile::row_sum(sums[2] + sums[3]);
+    const float top = tile::row_sum(sums.x + sums.y), bottom = tile::row_sum(sums.z + sums.w);
     const int half = fragment.thread % 4, key = fragment.pair(0).key + 8 * half;
     ptx::red_add_if(to.dense.as<float>() + to.dense.offset(fragment.head.batch, fragment.head.head, 0, key),
                     half < 2 && key < fragment.attn.shape.kv_len, half == 0 ? top : bottom);
@@ -140,7 +173,7 @@ struct OwnScoreMod<ScoreModKind::kRelativeBias, Element, kMajor> {
   /// That of the thread's first pair.
   const float* entry;
   float first;
-  bool is_far;
+  bool is_far, is_behind;
 
   /// Whether all of a warp's pairs lie beyond one end of the table.
   ANYMASK_DEVICE static bool lies_far(const RelativeBias& bias, int distance) {
@@ -153,7 +186,7 @@ struct OwnScoreMod<ScoreModKind::kRelativeBias, Element, kMajor> {
     const int distance = fragment.pair(0).distance;
     const int column = bias.origin - clamp(distance, bias.origin - bias.last - kMaskTile, bias.origin + kMaskTile);
     entry = source.table.of(fragment.head) + BiasTable::kPadding + column;
-    first = __ldg(entry), is_far = lies_far(bias, distance);
+    first = __ldg(entry), is_far = lies_far(bias, distance), is_behind = distance >= bias.origin;
   }
 
   ANYMASK_DEVICE void apply(TileScores& scores, const ScoreOptions& options) const {
@@ -166,23 +199,19 @@ struct OwnScoreMod<ScoreModKind::kRelativeBias, Element, kMajor> {
     }
   }
 
-  ANYMASK_DEVICE static void add_gradient(const BiasGradients& to, const gpu::TileFragment<kMajor>& fragment, uint32_t,
-                                          const TileScores& ds) {
+  ANYMASK_DEVICE void add_gradient(const BiasGradients& to, const gpu::TileFragment<kMajor>& fragment, uint32_t,
+                                   const TileScores& ds, FarSum& far) const {
+    const HeadMask& head = fragment.head;
+    if (is_far) {
+      const float4 sums = four_sums(ds);
+      const int place = 2 * fragment.attn.batch_head(head.batch, head.head) + (is_behind ? 1 : 0);
+      return far.add(to, fragment.attn, place, sums.x + sums.y + (sums.z + sums.w));
+    }
     float sums[Own::kCount];
 #pragma unroll
     for (int n = 0; n < 32; ++n) sums[Own::of(n)] = half_of(n) == 0 || n < 4 ? ds[n] : sums[Own::of(n)] + ds[n];
-    const RelativeBias& bias = to.relative;
     const int distance = fragment.pair(0).distance;
-    float* row = bias.as<float>() + bias.offset(fragment.head.batch, fragment.head.head) +
-                 (blockIdx.x & (to.relative_copies - 1)) * to.copy_elements;
-    const auto add = [&](int at, bool wanted, float sum) {
-      ptx::red_add_if(row + bias.column(at) * bias.strides[3], wanted, sum);
-    };
-    if (lies_far(bias, distance)) {
-#pragma unroll
-      for (int n = 2; n < Own::kCount; ++n) sums[n % 2] += sums[n];
-      return add(distance, ptx::lane() == 0, Team<kWarp>::sum(sums[0] + sums[1]));
-    }
+    float* row = FarSum::own_copy(to, head.batch, head.head);
     // A lane has the same diagonals as the one that is two rows and two columns on, and takes over its sums.
     const int lane = ptx::lane();
     const bool has_next = lane % 4 < 3 && lane < 24, has_third = lane % 4 < 2 && lane < 16,
@@ -191,7 +220,8 @@ struct OwnScoreMod<ScoreModKind::kRelativeBias, Element, kMajor> {
     for (int n = 0; n < Own::kCount; ++n) {
       const float next = __shfl_down_sync(ptx::kAllLanes, sums[n], 9), two = sums[n] + (has_next ? next : 0);
       const float third = __shfl_down_sync(ptx::kAllLanes, two, 18), all = two + (has_third ? third : 0);
-      add(distance + Own::distance(n), leads && all != 0, all);
+      ptx::red_add_if(row + to.relative.column(distance + Own::distance(n)) * to.relative.strides[3], leads && all != 0,
+                      all);
     }
   }
 };
@@ -221,7 +251,7 @@ struct OwnScoreMod<ScoreModKind::kDenseBias, Element, kMajor> {
 
   /// The eight lanes of a column have neighbouring keys, so each add fills whole sectors of L2.
   ANYMASK_DEVICE static void add_gradient(const BiasGradients& to, const gpu::TileFragment<kMajor>& fragment,
-                                          uint32_t visible, const TileScores& ds) {
+                                          uint32_t visible, const TileScores& ds, FarSum&) {
     float* column = to.dense.as<float>() + offset_in(to.dense, fragment.pair(0));
     const int64_t stride = to.dense.strides[2];
 #pragma unroll

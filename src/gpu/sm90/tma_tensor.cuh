@@ -18,16 +18,22 @@ struct TmaTensor {
   mask::TokenPermutation permutation;
 
   TmaTensor() = default;
-  TmaTensor(const Tensor& tensor, int box_rows, mask::TokenPermutation permutation = {})
-      : batch_step(tensor.strides[0] != 0), head_step(tensor.strides[1] != 0), permutation(permutation) {
+  TmaTensor(const Tensor& tensor, int box_rows, mask::TokenPermutation order)
+      : TmaTensor(tensor, box_rows, order ? order.width() : 0) {
+    permutation = order;
+  }
+
+  /// With a `width`, the tokens are rows of that length, and a box is 8 tokens of each of some.
+  TmaTensor(const Tensor& tensor, int box_rows, int width = 0)
+      : batch_step(tensor.strides[0] != 0), head_step(tensor.strides[1] != 0) {
     Tensor grid = tensor.unsqueeze(2);
     if (batch_step == 0) grid.shape[0] = 1;
     if (head_step == 0) grid.shape[1] = 1;
-    if (permutation) {
-      grid.shape[2] = tensor.shape[2] / permutation.width(), grid.strides[2] = tensor.strides[2] * permutation.width();
-      grid.shape[3] = permutation.width();
+    if (width > 0) {
+      grid.shape[2] = tensor.shape[2] / width, grid.strides[2] = tensor.strides[2] * width;
+      grid.shape[3] = width;
     }
-    const int across = permutation ? mask::TokenPermutation::kSide : box_rows, columns = 128 / size_of(tensor.dtype);
+    const int across = width > 0 ? mask::TokenPermutation::kSide : box_rows, columns = 128 / size_of(tensor.dtype);
     map = ptx::make_tensor_map<5>(grid, {1, 1, box_rows / across, across, columns}, ptx::Swizzle::k128);
   }
 
@@ -48,17 +54,25 @@ struct TmaTensor {
     return {batch * batch_step, head * head_step, 0, token};
   }
 
-  /// Loads a box into each slab of the tile, from `row` on.
-  template <class Tile>
+  /// Loads a box into each slab of the tile, or of some of its columns, from `row` on.
+  template <Range kColumns = Range{0, INT32_MAX}, class Tile>
   ANYMASK_DEVICE void load(Tile& tile, int row, const Box& box, ptx::Mbarrier& barrier,
                            ptx::Reuse reuse = ptx::Reuse::kLikely) const {
 #pragma unroll
-    for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
+    for (int column = kColumns.begin; column < min(kColumns.end, Tile::kColumns); column += Tile::kSlabColumns) {
       void* slab = tile.bytes + Tile::plain_offset(row, column);
       const ptx::Corner<5> corner{box.batch, box.head, box.y, box.x, column};
       reuse == ptx::Reuse::kNone ? ptx::tma_load_evict_first(slab, map, corner, barrier)
                                  : ptx::tma_load(slab, map, corner, barrier);
     }
+  }
+
+  /// Starts the same on its way to L2.
+  template <Range kColumns>
+  ANYMASK_DEVICE void prefetch(const Box& box) const {
+#pragma unroll
+    for (int column = kColumns.begin; column < kColumns.end; column += kSlabColumns)
+      ptx::tma_prefetch(map, {box.batch, box.head, box.y, box.x, column});
   }
 
   /// Loads one box into the slab at `column` of the tile, from column `from_column` of the tensor.

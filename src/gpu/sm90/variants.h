@@ -22,8 +22,16 @@ struct ForwardShape {
   bool skip_per_warpgroup = false;
   /// Whether the special function unit is the bound, as it is anyway up to head dim 64.
   bool is_bound_by_softmax = false;
+  int ctas_per_sm = 1;
 
-  constexpr bool ping_pong() const { return (is_bound_by_softmax || value_dim <= 64) && q_mask_tiles == 2; }
+  /// The same with `count` CTAs on each SM, which have so many warpgroups.
+  constexpr ForwardShape shared_by(int count, int warpgroups) const {
+    ForwardShape own = *this;
+    own.ctas_per_sm = count, own.q_mask_tiles = warpgroups;
+    return own;
+  }
+
+  constexpr bool ping_pong() const { return (is_bound_by_softmax || value_dim <= 64) && ctas_per_sm == 1; }
   constexpr int skips_together() const { return skip_per_warpgroup ? 1 : q_mask_tiles; }
 };
 
@@ -33,7 +41,10 @@ inline constexpr ForwardShape kBySoftmax128{128, 128, 2, 2, 2, 128, 2, false, tr
 
 // Where rows are short, prologues and epilogues outweigh the GEMMs. Three CTAs of one warpgroup then share an SM and
 // fill each other's gaps, at the price of loading every key twice as often.
-inline constexpr ForwardShape kForwardSmall{64, 64, 1, 2, 3, 64, 1};
+inline constexpr ForwardShape kForwardSmall = ForwardShape{64, 64, 1, 2, 3, 64}.shared_by(3, 1);
+
+// At head dim 32 there are registers for four warpgroups, which keep the special function unit busier than two.
+inline constexpr ForwardShape kForward32 = ForwardShape{32, 32, 1, 2, 3, 64}.shared_by(2, 2);
 
 inline constexpr Variant<ForwardShape> kForwardVariants[] = {
     {"d64_max", kForward64, kIdentity, kWantsMax},
@@ -42,7 +53,7 @@ inline constexpr Variant<ForwardShape> kForwardVariants[] = {
     {"d64_small", kForwardSmall, kIdentity, kShortRuns},
     {"d128_fine", {128, 128, 2, 2, 2, 128, 2, true}, kIdentity, kFineMask},
     {"d128_small", {128, 128, 1, 2, 3, 128}, kIdentity, kShortRuns},
-    {"d32", {32, 32, 2, 4, 4, 64}, kIdentity},
+    {"d32", kForward32, kIdentity},
     {"d48", {48, 48, 2, 4, 4, 64}, kIdentity},
     {"d64", kForward64, kIdentity},
     {"d80", {80, 80, 2, 2, 2, 128}, kIdentity},
@@ -59,7 +70,7 @@ inline constexpr Variant<ForwardShape> kForwardVariants[] = {
     {"d128_key_bias", kForward128, kKeyBias},
     {"d64_relative_bias", kForward64, kRelativeBias},
     {"d128_relative_bias", kForward128, kRelativeBias},
-    {"d64_small_bias", {64, 64, 1, 2, 2, 64, 1}, kDenseBias, kShortRuns},
+    {"d64_small_bias", ForwardShape{64, 64, 1, 2, 2, 64}.shared_by(3, 1), kDenseBias, kShortRuns},
     {"d64_bias", {64, 64, 2, 2, 2, 64}, kDenseBias},
     {"d128_bias", {128, 128, 1, 1, 3, 128}, kDenseBias},
     {"d64_small_dropout", kForwardSmall, kDropout, kShortRuns},
@@ -189,6 +200,11 @@ inline constexpr Variant<GatherShape> kGatherMlaVariants[] = {
 inline constexpr Variant<BackwardShape> kGatherByKeysVariants[] = {
     {"d64", {64, 64, 2, 2, 2, 6}, kIdentity, kInvertible},
     {"d128", {128, 128, 2, 1, 1, 3}, kIdentity, kInvertible},
+};
+
+inline constexpr Variant<BackwardShape> kGatherByPatchesVariants[] = {
+    {"d64", {64, 64, 2, 1, 1, 4}, kIdentity},
+    {"d128", {128, 128, 2, 1, 1, 2}, kIdentity},
 };
 
 inline constexpr Variant<GatherShape> kGatherBackwardVariants[] = {

@@ -68,10 +68,11 @@ class Softmax {
 
   ANYMASK_DEVICE float2 offsets(float scale_log2) const { return {max_[0] * scale_log2, max_[1] * scale_log2}; }
 
+  /// Given words of mask bits, it also hides pairs, between the exponentials. S stays unmasked.
   template <int kEarly, int kCount, class Wait>
   ANYMASK_DEVICE float2 try_step(const float (&scores)[kCount], uint32_t* p, float scale_log2, float2 offsets,
-                                 Wait wait) const {
-    return exponentiate<kEarly, kCount>(scores, true, p, scale_log2, {offsets.x, offsets.y}, wait);
+                                 Wait wait, const uint32_t* visible = nullptr) const {
+    return exponentiate<kEarly, kCount>(scores, true, p, scale_log2, {offsets.x, offsets.y}, wait, visible);
   }
 
   /// Whether the P that was tried stayed in range, and `also` holds. That goes into the limit, so one vote checks both.
@@ -111,11 +112,6 @@ class Softmax {
 
   ANYMASK_DEVICE bool finds_max_first() const { return kMaxFirstTiles > 0 && max_first_tiles_ > 0; }
 
-  /// `value`, with a false dependency on `first`.
-  ANYMASK_DEVICE float after(float first, float value) const {
-    return bits_as<float>(bits_as<uint32_t>(value) | (bits_as<uint32_t>(first) & zero_));
-  }
-
   /// Whether a row has visible scores but no usable max yet. A row that sees nothing here is given an offset of 0.
   ANYMASK_DEVICE static bool lacks_max(uint32_t visible, float (&offset)[2]) {
     uint32_t lacking = 0;
@@ -130,30 +126,33 @@ class Softmax {
 
   template <int kEarly, int kFront, int kCount, class Wait>
   ANYMASK_DEVICE float2 exponentiate(const float (&scores)[kCount], bool whole, uint32_t* p, float scale_log2,
-                                     const float (&offset)[2], Wait wait) const {
+                                     const float (&offset)[2], Wait wait, const uint32_t* visible = nullptr) const {
     float exact[kCount], sums[kCount / 2];
-    exp2_range<0, kEarly>(exact, sums, scores, scale_log2, offset);
+    exp2_range<0, kEarly>(exact, sums, scores, scale_log2, offset, visible);
     if constexpr (kEarly > 0) wait(early_results<kEarly>(exact, sums));
     if (whole) {
-      exp2_range<kEarly, kCount>(exact, sums, scores, scale_log2, offset);
+      exp2_range<kEarly, kCount>(exact, sums, scores, scale_log2, offset, visible);
       return pack<kCount>(p, exact, sums);
     }
-    exp2_range<kEarly, kFront>(exact, sums, scores, scale_log2, offset);
+    exp2_range<kEarly, kFront>(exact, sums, scores, scale_log2, offset, visible);
     return pack<kFront>(p, exact, sums);
   }
 
   /// Pairs of scores alternate between the two rows. `sums` has each pair's row sum so far.
   template <int kBegin, int kEnd>
   ANYMASK_DEVICE void exp2_range(float* exact, float* sums, const float* scores, float scale_log2,
-                                 const float (&offset)[2]) const {
+                                 const float (&offset)[2], const uint32_t* visible) const {
     float own[2] = {offset[0], offset[1]};
 #pragma unroll
     for (int n = kBegin; n != kEnd; n += 2) {
       const int pair = n / 2, half = half_of(n);
       if (kPace > 0 && n >= max(kBegin + 4, kPace) && n % 8 < 4)
-        own[half] = after(sums[pair - kPace / 2], offset[half]);
-      exact[n] = ptx::exp2(fmaf(scores[n], scale_log2, -own[half]));
-      exact[n + 1] = ptx::exp2(fmaf(scores[n + 1], scale_log2, -own[half]));
+        own[half] = ptx::after(bits_as<uint32_t>(sums[pair - kPace / 2]), offset[half], zero_);
+#pragma unroll
+      for (int m = n; m < n + 2; ++m) {
+        const bool is_hidden = visible != nullptr && (visible[m / kWordBits] >> m % kWordBits & 1) == 0;
+        exact[m] = ptx::exp2(is_hidden ? -kInfinity : fmaf(scores[m], scale_log2, -own[half]));
+      }
       sums[pair] = exact[n] + exact[n + 1];
       if (pair >= 2) sums[pair] += sums[pair - 2];
     }

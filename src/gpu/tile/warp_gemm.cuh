@@ -38,9 +38,9 @@ ANYMASK_DEVICE auto operand_b(const Tile& tile, int first = 0, int first_k = 0) 
   return WarpOperand<Tile, Operand::kB, kTransposed>(tile, first, first_k);
 }
 
-/// d += A B, for `kMTiles` sets of 16 rows that lie 64 apart and share each load of B. A is a WarpOperand, or a Packed
+/// d += A B, for `kMTiles` sets of 16 rows that lie `kApart` and share each load of B. A is a WarpOperand, or a Packed
 /// array for each set.
-template <int kDepth, int kMTiles, int kCount, class A, class B>
+template <int kDepth, int kApart = kWarpgroupRows, int kMTiles, int kCount, class A, class B>
 ANYMASK_DEVICE void warp_gemm(float (&d)[kMTiles][kCount], const A& a, const B& b) {
 #pragma unroll
   for (int k = 0; k < kDepth; k += kMmaK<typename B::Element>) {
@@ -51,7 +51,7 @@ ANYMASK_DEVICE void warp_gemm(float (&d)[kMTiles][kCount], const A& a, const B& 
 #pragma unroll
         for (int n = 0; n < 4; ++n) rows[m][n] = a[m][k / 4 + n];
       } else {
-        a.load(rows[m], m * kWarpgroupRows, k);
+        a.load(rows[m], m * kApart, k);
       }
     }
 #pragma unroll

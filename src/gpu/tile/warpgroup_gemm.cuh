@@ -21,9 +21,10 @@ ANYMASK_DEVICE MnMajor<Tile> mn_major(const Tile& tile, int first_column = 0, in
 }
 
 /// Issues d = A B, or d += A B, as one wgmma group. A has 64 rows and `kDepth` columns, and is a shared operand or a
-/// Packed array, which must stay unchanged until the GEMM is done. B has as many columns as d.
-template <int kDepth, int kCount, class A, class B>
-ANYMASK_DEVICE void issue_gemm(float (&d)[kCount], const A& a, const B& b, bool accumulate) {
+/// Packed array, which must stay unchanged until the GEMM is done. B has as many columns as d. Any `more` are
+/// called to add wgmmas to the group.
+template <int kDepth, int kCount, class A, class B, class... More>
+ANYMASK_DEVICE void issue_gemm(float (&d)[kCount], const A& a, const B& b, bool accumulate, More... more) {
   using Element = typename B::Element;
   constexpr int kN = 2 * kCount < 128 ? 2 * kCount : 2 * kCount % 128 == 0 ? 128 : 64;
   ptx::wgmma_fence(d);
@@ -39,6 +40,7 @@ ANYMASK_DEVICE void issue_gemm(float (&d)[kCount], const A& a, const B& b, bool 
       }
     }
   }
+  (more(), ...);
   ptx::wgmma_commit();
 }
 
