@@ -1,5 +1,5 @@
 // A paged call runs on the decode kernels if they can work its mask out as they go, with long prefill on the forward
-// kernel beside them. Any other mask is planned, and runs on the gather kernels, which load only the visible keys;
+// kernel beside them. Any other mask runs on the gather kernels, which load only the visible keys;
 // but a large tree hides no pages, and runs on the forward kernel too.
 #include <algorithm>
 
@@ -46,15 +46,20 @@ class PagedCall {
 
   void set_mask(const Mask& mask) {
     const planning::LoweredMask lowered = lower(mask);
-    if (!decode::DirectMask::takes(lowered)) {
+    const std::optional<mask::Blocks> flags = has_few_tokens() ? decode::only_flags(lowered) : std::nullopt;
+    if (!flags && !decode::DirectMask::takes(lowered)) {
       api::PlannedCall planned{params_.attn};
       planned.plan(executor_, lowered);
       return follow(planned, planning::make_layout(lowered));
     }
     planning::check_device(lowered, executor_.device());
     params_.requests.bands = lowered.lists ? lowered.lists->within.bands : lowered.bands;
-    if (!lowered.terms.empty()) params_.direct_mask = decode::DirectMask(lowered);
     mask_heads_ = lowered.heads;
+    if (flags) {
+      lists_ = planning::without_lists(gather::DirectPart{lowered.bands, {}, *flags}, params_.attn.shape.kv_len);
+    } else if (!lowered.terms.empty()) {
+      params_.direct_mask = decode::DirectMask(lowered);
+    }
     if (lowered.lists) {
       lists_ = lowered.lists->map(
           [](const planning::LoweredMask& part) { return gather::DirectPart{part.bands, decode::DirectMask(part)}; });
@@ -112,6 +117,12 @@ class PagedCall {
   }
 
  private:
+  /// Whether it is quicker for each token to read a mask's flags than to plan them once for all.
+  bool has_few_tokens() const {
+    constexpr int64_t kFew = 8;
+    return params_.attn.shape.q_len <= kFew * (params_.requests.q_offsets ? params_.requests.batch : 1);
+  }
+
   static void take_band(decode::Requests& requests, const planning::PlanView& plan) {
     requests.bands.window = plan.bands.window, requests.bands.limits = plan.bands.limits;
   }

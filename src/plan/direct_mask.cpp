@@ -1,6 +1,7 @@
 #include "plan/direct_mask.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "plan/lists.h"
 
@@ -21,6 +22,18 @@ bool DirectMask::takes(const planning::LoweredMask& lowered) {  // NOLINT(misc-n
   return lowered.terms.size() <= kMaxTerms && std::ranges::all_of(lowered.spaces, measures_depth) &&
          std::ranges::all_of(lowered.terms,
                              [&](const planning::LoweredTerm& leaf) { return std::visit(is_direct, leaf.kind); });
+}
+
+std::optional<mask::Blocks> only_flags(const planning::LoweredMask& lowered) {
+  if (lowered.lists || !lowered.spaces.empty() || lowered.terms.size() != 1 || lowered.terms[0].instruction.negated)
+    return {};
+  const mask::Kind& kind = lowered.terms[0].kind;
+  if (const auto* blocks = std::get_if<mask::Blocks>(&kind)) return *blocks;
+  const auto* keys = std::get_if<mask::ValidKeys>(&kind);
+  if (keys == nullptr) return {};
+  View flags = keys->valid;
+  flags.strides[3] = std::exchange(flags.strides[1], 0), flags.strides[2] = 0;
+  return mask::Blocks{flags, {lowered.batch, 1, 1, lowered.bands.kv_len}, 1, 1};
 }
 
 DirectMask::DirectMask(const planning::LoweredMask& lowered) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/portability.h"
 #include "mask/kinds.h"
@@ -76,6 +77,9 @@ struct DirectTerm {
     return {within(span.first), within(span.first + span.count)};
   }
 };
+
+/// A mask that is a band and one `keys` or `blocks`, as those flags. The pass that unites keys reads them itself.
+std::optional<mask::Blocks> only_flags(const planning::LoweredMask& lowered);
 
 /// What is left of a mask when the band has taken its share.
 class DirectMask {

@@ -83,6 +83,17 @@ def test_hidden_pages_and_evicted_keys_are_not_read(t):
     paged.check(None, lambda b, p, j: (j <= p) & valid[b, : len(j)].cpu(), result=result)
 
 
+@pytest.mark.parametrize("mask_heads, size", [(1, (1, 16)), (2, (2, 5)), (4, (3, 200))])
+def test_blocks_chosen_for_a_few_tokens(one, mask_heads, size):
+    paged = Paged(one, 3, [900, 333, 61])
+    room = paged.table.shape[1] * paged.page_size
+    grid = torch.rand(3, mask_heads, -(-3 // size[0]), -(-room // size[1]), device=one.device) < 0.4
+    mask = masks.causal() & masks.blocks(grid, size)
+    plan = anymask.plan_paged(mask, paged.q, paged.k_cache, paged.table, paged.lengths)
+    assert torch.equal(paged.attend(mask), paged.attend(plan))
+    assert not torch.equal(paged.attend(mask), paged.attend(masks.causal()))
+
+
 def test_a_table_in_csr_form(one):
     paged = Paged(one, [1, 0, 40, 2], [32, 0, 41, 700])
     for mask in masks.causal(), masks.causal() & ~masks.chunked(7) & masks.window(90, 0) | masks.prefix(3):
