@@ -119,8 +119,22 @@ class DqPostprocessor {
     gpu::DqConverter<typename Config::Element, gpu::DqOrder::kByFours> converter(attn_, schedule_, Config::kSumColumns,
                                                                                  dq_tile, rest.quarter);
 #pragma unroll 1
-    for (; rest.quarter < 4 && !must_stop(); ++rest.quarter) converter.template convert_quarter<kAtOnce>();
+    for (; rest.quarter < 4 && !must_stop(); ++rest.quarter) {
+      converter.template convert_quarter<kAtOnce>();
+      __syncwarp();
+      discard(rest);
+    }
     return rest.quarter == 4;
+  }
+
+  /// A converted quarter is dead, and need never reach memory.
+  ANYMASK_DEVICE void discard(Unconverted done) const {
+    constexpr int kLine = 128 / sizeof(float4);
+    float4* first = gpu::dq_accumulator(schedule_, Config::kSumColumns, done.dq_tile) + done.quarter * (kFours / 4);
+#pragma unroll
+    for (int four = 0; four < kFours / 4; four += 32 * kLine) {
+      if (four + ptx::lane() * kLine < kFours / 4) ptx::discard_line(first + four + ptx::lane() * kLine);
+    }
   }
 
   const AttentionParams& attn_;
