@@ -82,6 +82,7 @@ struct Counted {
 template <class Pass>
 __global__ __launch_bounds__(kPassThreads) void run_dependent_pass(const __grid_constant__ Counted<Pass> all) {
   ptx::griddep_wait();
+  if constexpr (std::is_same_v<Pass, TransposeValues>) ptx::griddep_launch_dependents();
   run_share(all.count, all.pass);
 }
 

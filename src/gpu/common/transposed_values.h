@@ -22,7 +22,8 @@ ANYMASK_HD int64_t transposed_slab(const AttentionParams& attn, int batch, int k
   return (int64_t{batch} * attn.shape.kv_heads + kv_head) * (attn.plan.columns + 1) + column;
 }
 
-/// Pads the head dim to `dim` with zeros. Keys outside the valid range become zeros too.
+/// Pads the head dim to `dim` with zeros. Keys outside the valid range become zeros too. The next kernel may start
+/// early, and read all else before it waits.
 const std::byte* transpose_values(Executor& executor, const AttentionParams& attn, const Tensor& v, int dim);
 
 }  // namespace anymask::gpu
