@@ -185,12 +185,16 @@ ANYMASK_DEVICE void add_to_sums(const GradientSums& sums, int64_t first_row, con
         add(even, first), add(odd, second);
       }
     } else if (rows[half] != kNoKey) {
+      const auto add = [&](GradientSums::Order order) {
+        int own = GradientSums::place(order, fragment_column(lane, 0));
+        ptx::fence_registers(own);  // or each address is worked out afresh, in 64 bits
+        float* first = place(rows[half]) + own;
 #pragma unroll
-      for (int n = 0; n < kCount / 2; ++n) {
-        // An sm90 kernel may be adding to the same sums.
-        const bool by_fours = sums.order == GradientSums::Order::kByFours;
-        atomicAdd(place(rows[half]) + (by_fours ? n / 4 * 16 + 4 * (lane % 4) + n % 4 : 4 * n + lane % 4), term(n));
-      }
+        for (int n = 0; n < kCount / 2; ++n)
+          atomicAdd(first + n / 4 * GradientSums::kRun + GradientSums::place(order, n % 4 / 2 * 8 + n % 2), term(n));
+      };
+      // An sm90 kernel may be adding to the same sums.
+      sums.order == GradientSums::Order::kByFours ? add(GradientSums::Order::kByFours) : add(kOrder);
     }
   }
 }

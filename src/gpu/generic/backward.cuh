@@ -1,5 +1,5 @@
-// The plain backward kernel (slabs.cuh). dQ stays in registers. P and dS go through shared memory, to be read
-// transposed, and each warp then adds the terms of dK and dV of 16 keys to their sums.
+// The plain backward kernel (slabs.cuh). dQ stays in registers. dS and then P go through shared memory, to be
+// read transposed, and each warp then adds the terms of dK and dV of 16 keys to their sums.
 #pragma once
 
 #include "gpu/generic/slabs.cuh"
@@ -19,11 +19,10 @@ struct BackwardKernel {
   using Params = BackwardParams;
   using Math = MathOf<Variant>;
   using Slab = typename Math::Slab;
-  using Shared = SharedSlabs<Math, 2>;
+  using Shared = SharedSlabs<Math, 1>;
   /// A CTA's slabs of each gradient.
   static constexpr int kThreads = generic::kThreads,
                        kSlabs = Variant::kShape.instruction == Instruction::kMmaSync ? 3 : 2;
-  static_assert(Shared::bytes(1) <= Variant::kSharedBytes);
 
   static void launch(Executor& executor, const gather::BackwardProblem& problem, const Target& target) {
     const Streaming streaming(problem, Shared::stages_for(target));
@@ -42,7 +41,7 @@ struct BackwardKernel {
                           share_of(value_slabs, share, kSlabs)};
     SlabStream<Math> stream(args, params.streaming, work, order, shared.stages(), &args.d_out);
     const gather::RowValues rows(args.call, args.statistics, work, first_row);
-    Slab &p = shared.slabs[0], &ds = shared.slabs[1];
+    Slab& weights = shared.slabs[0];
 
     Sums dq[kSlabs] = {};
     auto& all_dq = reinterpret_cast<tile::Accumulator<kSlabs * kMaskTile>&>(dq);
@@ -59,20 +58,23 @@ struct BackwardKernel {
       const int keys[2] = {key(0), key(2)};
       stream.multiply(scores, key_slabs), stream.multiply(dp, value_slabs);
       compute_p_and_ds(pairs, dp, rows, share == 0);
-      write(p, scores), write(ds, dp);
+      uint32_t p[8 * sizeof(Element)], ds[8 * sizeof(Element)];
+      tile::round_to<Element, 32>(p, scores), tile::round_to<Element, 32>(ds, dp);
+      write_pairs(weights, ds);
 
 #pragma unroll 1
       for (int n = 0; n < order.for_keys.size() + order.for_values.size(); ++n) {
+        const int of_values = n - order.for_keys.size();
+        if (of_values == 0) __syncthreads(), write_pairs(weights, p);
         const auto& stage = stream.next();
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
-          if (slab == n && n < order.for_keys.size()) Math::template multiply<false, true>(dq[slab], ds, stage.keys);
+          if (slab == n && of_values < 0) Math::template multiply<false, true>(dq[slab], weights, stage.keys);
         }
-        const int of_values = n - order.for_keys.size();
         const int column = of_values < 0 ? (order.for_keys.begin + n) * kMaskTile
                                          : args.sums.value_column + (order.for_values.begin + of_values) * kMaskTile;
         Sums terms = {};
-        Math::template multiply<true, true>(terms, of_values < 0 ? ds : p, stage.rows);
+        Math::template multiply<true, true>(terms, weights, stage.rows);
         args.add<gather::GradientSums::Order::kByLanes>(args.sums.row(work.batch, work.kv_head, 0), keys, column,
                                                         terms);
       }
@@ -101,12 +103,6 @@ struct BackwardKernel {
     }
 #pragma unroll
     for (int n = 0; n < 32; ++n) dp[n] *= pairs.derivatives[n] * attn.score_options.scale;
-  }
-
-  ANYMASK_DEVICE static void write(Slab& to, const Sums& values) {
-    uint32_t words[8 * sizeof(Element)];
-    tile::round_to<Element, 32>(words, values);
-    write_pairs(to, words);
   }
 
   const Params& params;

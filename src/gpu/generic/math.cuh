@@ -35,6 +35,36 @@ ANYMASK_DEVICE void write_pairs(Slab& to, const uint32_t* values) {
   }
 }
 
+/// A slab with no swizzle, in which every address is one register plus a constant. Its rows are padded instead, which
+/// spreads a column over the banks. It loads in runs of 128 bytes, as a SharedTile does.
+template <class ElementType>
+struct alignas(32) PaddedSlab {
+  using Element = ElementType;
+  static constexpr int kRowBytes = 128, kSlabBytes = kRowBytes, kSlabs = kMaskTile * sizeof(Element) / kRowBytes;
+  static constexpr int kPitch = kSlabs * kRowBytes + 16;
+  std::byte bytes[kMaskTile * kPitch];
+
+  ANYMASK_DEVICE static uint32_t offset(uint32_t row, uint32_t column) {
+    return row * kPitch + column * sizeof(Element);
+  }
+
+  template <class T>
+  ANYMASK_DEVICE const T* at(int row, int column) const {
+    return reinterpret_cast<const T*>(bytes + offset(row, column));
+  }
+};
+
+/// Where a warp puts a block of its products, to read them back as fragments.
+struct alignas(32) Exchange {
+  static constexpr int kColumns = 32, kPitch = kColumns + 4;
+  float at[kWarpRows][kPitch];
+
+  ANYMASK_DEVICE static Exchange& of_warp() {
+    __shared__ Exchange all[kThreads / 32];
+    return all[ptx::thread_index() / 32];
+  }
+};
+
 template <class Element, Instruction kInstruction>
 struct Math;
 
@@ -49,23 +79,11 @@ struct Math<Element, Instruction::kMmaSync> {
   }
 };
 
-/// wmma is the only way to Volta's tensor cores. It hides its fragment layout, so products go through shared memory.
+/// wmma is the only way to Volta's tensor cores. It knows no swizzle, and hides its fragment layout.
 template <>
 struct Math<Float16, Instruction::kWmma> {
-  /// wmma knows no swizzle, so rows are padded instead, which spreads a column over the banks.
-  struct alignas(32) Slab {
-    using Element = Float16;
-    static constexpr int kRowBytes = 2 * kMaskTile, kPitch = kRowBytes + 16, kSlabs = 1,
-                         kSlabBytes = kMaskTile * kPitch;
-    std::byte bytes[kSlabBytes];
-
-    ANYMASK_DEVICE static uint32_t offset(uint32_t row, uint32_t column) { return row * kPitch + 2 * column; }
-    ANYMASK_DEVICE const __half* at(int row, int column) const {
-      return reinterpret_cast<const __half*>(bytes + offset(row, column));
-    }
-  };
-
-  static constexpr int kBlock = 16, kStaticBytes = kThreads / 32 * kBlock * kBlock * sizeof(float);
+  using Slab = PaddedSlab<Float16>;
+  static constexpr int kBlock = 16, kPitch = Slab::kPitch / sizeof(Float16);
 
   template <bool kTransposeA, bool kTransposeB>
   ANYMASK_DEVICE static void multiply(Sums& sums, const Slab& a, const Slab& b) {
@@ -76,39 +94,31 @@ struct Math<Float16, Instruction::kWmma> {
 #pragma unroll 1
     for (int k = 0; k < kMaskTile; k += kBlock) {
       fragment<matrix_a, kBlock, kBlock, kBlock, __half, std::conditional_t<kTransposeA, col_major, row_major>> rows;
-      load_matrix_sync(rows, kTransposeA ? a.at(k, warp_row()) : a.at(warp_row(), k), Slab::kPitch / 2);
+      load_matrix_sync(rows, kTransposeA ? a.at<__half>(k, warp_row()) : a.at<__half>(warp_row(), k), kPitch);
 #pragma unroll
       for (int n = 0; n < kMaskTile / kBlock; ++n) {
         fragment<matrix_b, kBlock, kBlock, kBlock, __half, std::conditional_t<kTransposeB, row_major, col_major>>
             columns;
-        load_matrix_sync(columns, kTransposeB ? b.at(k, n * kBlock) : b.at(n * kBlock, k), Slab::kPitch / 2);
+        load_matrix_sync(columns, kTransposeB ? b.at<__half>(k, n * kBlock) : b.at<__half>(n * kBlock, k), kPitch);
         mma_sync(products[n], rows, columns, products[n]);
       }
     }
-    float* block = own_block();
+    auto& block = Exchange::of_warp().at;
 #pragma unroll
     for (int first = 0; first < 32; first += 8) {
       __syncwarp();
-      store_matrix_sync(block, products[first / 8], kBlock, mem_row_major);
+      store_matrix_sync(block[0], products[first / 8], Exchange::kPitch, mem_row_major);
       __syncwarp();
 #pragma unroll
       for (int n = 0; n < 8; ++n)
-        sums[first + n] += block[fragment_row(ptx::lane(), n) * kBlock + fragment_column(ptx::lane(), n)];
+        sums[first + n] += block[fragment_row(ptx::lane(), n)][fragment_column(ptx::lane(), n)];
     }
-  }
-
- private:
-  ANYMASK_DEVICE static float* own_block() {
-    __shared__ __align__(32) float blocks[kStaticBytes / sizeof(float)];
-    return blocks + warp_row() * kBlock;
   }
 };
 
-using FloatSlab = tile::SharedTile<float, kMaskTile, kMaskTile>;
-
 template <>
 struct Math<float, Instruction::kTf32> {
-  using Slab = FloatSlab;
+  using Slab = tile::SharedTile<float, kMaskTile, kMaskTile>;
 
   template <bool kTransposeA, bool kTransposeB>
   ANYMASK_DEVICE static void multiply(Sums& sums, const Slab& a, const Slab& b) {
@@ -136,80 +146,61 @@ struct Math<float, Instruction::kTf32> {
 };
 
 /// Shared memory delivers two floats to each lane in a cycle, if lanes read in pairs, while an SM does four FMAs for
-/// each. A thread's fragment of 2 x 16 would wait for its loads. So threads compute 4 x 8 instead, and then trade.
+/// each. A thread's fragment of 2 x 16 would wait for its loads. So threads compute 4 x 8 instead, and then exchange.
+///
+/// A thread has four neighbouring rows. Its columns are those that it can load 16 bytes at a time with no bank
+/// conflict: two runs of four if B is transposed, and otherwise every eighth.
 template <>
 struct Math<float, Instruction::kFma> {
-  using Slab = FloatSlab;
+  using Slab = PaddedSlab<float>;
 
   template <bool kTransposeA, bool kTransposeB>
   ANYMASK_DEVICE static void multiply(Sums& sums, const Slab& a, const Slab& b) {
-    // The threads of two neighbouring rows have all their four rows, and each has half of their columns.
-    const int role = role_of(ptx::lane()), half = role / 4 % 2;
-    const int row = warp_row() + role / 8 * 2, column = role % 4 * 2 + half * (kTransposeB ? 8 : 1);
-    const uint32_t at_a = ptx::shared_address(&a), at_b = ptx::shared_address(&b);
-    const uint32_t of_a[2] = {at_a + (kTransposeA ? Slab::offset(0, row) : Slab::offset(row, 0)),
-                              at_a + Slab::offset(row + 1, 0)};
-    const uint32_t of_b = at_b + (kTransposeB ? Slab::offset(0, column) : Slab::offset(column, 0));
+    // Two lanes are a pair if they differ in just one of their two lowest bits. So rows get one, and columns the other.
+    const int lane = ptx::lane(), row = (lane & 2) * 2 + (lane & 16) / 2, column = (lane & 1) + (lane & 12) / 2;
     float products[4][8] = {};
-#pragma unroll 2
-    for (int first = 0; first < kMaskTile; first += 8) {
+#pragma unroll 4
+    for (int k = 0; k < kMaskTile; k += 4) {
+      float rows[4][4], columns[8][4];
+      load<kTransposeA>(rows, a, warp_row() + row, 1, k);
+      load<kTransposeB>(columns, b, kTransposeB ? 4 * column : column, 8, k);
+      load<kTransposeB>(columns + 4, b, (kTransposeB ? 4 * column : column) + Exchange::kColumns, 8, k);
 #pragma unroll
-      for (int k = 0; k < 8; k += 4) {
-        float rows[4][4], columns[8][4];
-#pragma unroll
-        for (int m = 0; m < 4; m += 2) {
-          if constexpr (kTransposeA) {
-            load_across(rows + m, of_a[0], first, 4 * m, k);
-          } else {
-            load_along(rows[m], tile::moved<Slab>(of_a[0], 4 * m, first), k);
-            load_along(rows[m + 1], tile::moved<Slab>(of_a[1], 4 * m, first), k);
-          }
-        }
-#pragma unroll
-        for (int n = 0; n < 8; n += kTransposeB ? 2 : 1) {
-          kTransposeB ? load_across(columns + n, of_b, first, 8 * n, k)
-                      : load_along(columns[n], tile::moved<Slab>(of_b, 8 * n, first), k);
-        }
-#pragma unroll
-        for (int n = 0; n < 4 * 32; ++n) products[n / 8 % 4][n % 8] += rows[n / 8 % 4][n / 32] * columns[n % 8][n / 32];
-      }
+      for (int n = 0; n < 4 * 32; ++n) products[n / 8 % 4][n % 8] += rows[n / 8 % 4][n / 32] * columns[n % 8][n / 32];
     }
-    trade<kTransposeB>(sums, products, half);
+    exchange<kTransposeB>(sums, products, row, column);
   }
 
  private:
-  /// Lanes that read the same address must differ in just one of their two lowest bits. So bits 1 and 3 change places.
-  ANYMASK_DEVICE static int role_of(int lane) { return (lane & 0b10101) | (lane & 2) << 2 | (lane & 8) >> 2; }
-
-  /// Four steps of the sum, from `k` on, of one row or column.
-  ANYMASK_DEVICE static void load_along(float (&to)[4], uint32_t address, int k) {
-    const float4 four = ptx::at_shared<float4>(address ^ 4 * k);
-    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
-  }
-
-  /// The same of two neighbours in a transposed operand. The swizzle flips an address by its row. That comes first, so
-  /// that a few flipped addresses serve the whole loop.
-  ANYMASK_DEVICE static void load_across(float (*to)[4], uint32_t corner, int first, int column, int k) {
+  /// Four steps of the sum, from `k` on, of four rows or columns. They are `apart`, or neighbours if transposed.
+  template <bool kTransposed>
+  ANYMASK_DEVICE static void load(float (*to)[4], const Slab& from, int first, int apart, int k) {
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      const float2 two = ptx::at_shared<float2>(tile::moved<Slab>(corner ^ 16 * (k + n), first + k + n, column));
-      to[0][n] = two.x, to[1][n] = two.y;
+    for (int m = 0; m < 4; ++m) {
+      const float4 four = *(kTransposed ? from.at<float4>(k + m, first) : from.at<float4>(first + m * apart, k));
+      const float values[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int n = 0; n < 4; ++n) (kTransposed ? to[n][m] : to[m][n]) = values[n];
     }
   }
 
   template <bool kTransposeB>
-  ANYMASK_DEVICE static void trade(Sums& sums, const float (&products)[4][8], int half) {
-    const int lane = ptx::lane(), same = role_of(lane), other = role_of(lane ^ 4);
-    const bool is_odd = (lane & 4) != 0;
+  ANYMASK_DEVICE static void exchange(Sums& sums, const float (&products)[4][8], int row, int column) {
+    auto& block = Exchange::of_warp().at;
 #pragma unroll
-    for (int n = 0; n < 16; ++n) {
-      const int down = n / 8, across = n % 8;
-      const float even = products[2 * down][across], odd = products[2 * down + 1][across];
-      const float from_same = __shfl_sync(ptx::kAllLanes, half == 0 ? even : odd, same);
-      const float from_other = __shfl_sync(ptx::kAllLanes, half == 0 ? odd : even, other);
-      const int first = 2 * down + (kTransposeB ? across / 2 * 8 + across % 2 : 4 * across);
-      sums[first] += is_odd ? from_other : from_same;
-      sums[first + (kTransposeB ? 4 : 1)] += is_odd ? from_same : from_other;
+    for (int half = 0; half < 2; ++half) {
+      __syncwarp();
+#pragma unroll
+      for (int m = 0; m < 4; ++m) {
+        const float* four = products[m] + 4 * half;
+        *reinterpret_cast<float4*>(&block[row + m][4 * column]) = {four[0], four[1], four[2], four[3]};
+      }
+      __syncwarp();
+#pragma unroll
+      for (int n = 0; n < 16; ++n) {
+        const int own = fragment_column(ptx::lane(), n), place = kTransposeB ? own : own % 8 * 4 + n / 4;
+        sums[16 * half + n] += block[fragment_row(ptx::lane(), n)][place];
+      }
     }
   }
 };

@@ -37,17 +37,20 @@ struct SharedSlabs {
 
   static constexpr int bytes(int stages) { return (kOwnSlabs + 2 * stages) * sizeof(Slab); }
 
+  /// Only the GEMMs on padded slabs have an Exchange.
+  static constexpr bool fits(int stages, int gpu_bytes) {
+    const bool exchanges = std::is_same_v<Slab, PaddedSlab<typename Slab::Element>>;
+    return bytes(stages) + (exchanges ? kThreads / 32 * sizeof(Exchange) : 0) <= gpu_bytes;
+  }
+
   /// Before sm_80 loads are synchronous, and there is little room.
   static int stages_for(const Target& target) {
     if constexpr (sizeof(Slab) == 2 * kMaskTile * kMaskTile) return 3;
-    return bytes(2) < target.shared_bytes - kSpareBytes ? 2 : 1;
+    static_assert(fits(1, gpu::kSmallGpu));
+    return fits(2, target.shared_bytes) ? 2 : 1;
   }
 
   ANYMASK_DEVICE Slab* stages() { return slabs + kOwnSlabs; }
-
- private:
-  static constexpr int kSpareBytes =
-      Math::Slab::kSlabs == 1 ? generic::Math<Float16, Instruction::kWmma>::kStaticBytes : 0;
 };
 
 template <class Kernel>
