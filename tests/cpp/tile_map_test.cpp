@@ -15,11 +15,11 @@ namespace {
 constexpr int kQueries = 130 * kMaskTile + 7, kKeys = 163 * kMaskTile - 20, kBatch = 2;
 constexpr int kAllSupertiles = 5 * 6;
 
-struct Planned {
+struct Mapped {
   std::shared_ptr<void> storage;
   PlanView view;
 
-  Planned(const Mask& mask, int supertiles) {
+  Mapped(const Mask& mask, int supertiles) {
     const LoweredMask lowered = lower_mask(mask, {kBatch, 1, 1, kQueries, kKeys}, {});
     Layout layout = make_layout(lowered);
     layout.supertiles = supertiles;
@@ -116,7 +116,7 @@ TEST(TileMap, ShowsTheSamePairsHoweverFewSupertilesItHolds) {
     Masks masks(seed);
     const Mask mask = masks.draw();
     SCOPED_TRACE(to_string(mask));
-    const Planned whole(mask, kAllSupertiles), part(mask, seed % 3 == 0 ? kAllSupertiles - 1 : seed % 7);
+    const Mapped whole(mask, kAllSupertiles), part(mask, seed % 3 == 0 ? kAllSupertiles - 1 : seed % 7);
     for (int batch = 0; batch < kBatch; ++batch) {
       const HeadMask head = whole.view.head_mask(batch, 0, 1);
       expect_the_same_pairs(part.view, whole.view, head);
@@ -132,7 +132,7 @@ TEST(TileMap, ASupertileThatProvesEmptyOrFullTakesNoPlace) {
   std::vector<int32_t> ids(kKeys);
   for (int n = 0; n < kKeys; ++n) ids[n] = n / 500 * 7919 % 101;  // all different, and in no order
   const Mask documents = masks::documents({ids.data(), DType::kInt32, Device::cpu(), {kKeys}});
-  const Planned apart(documents, kAllSupertiles - 1), all(documents | ~documents, 0);
+  const Mapped apart(documents, kAllSupertiles - 1), all(documents | ~documents, 0);
   EXPECT_EQ(apart.view.map.place(0, 3, 0), kEmptyRef);
   EXPECT_EQ(all.view.map.place(0, 3, 0), kFullRef);
 }
