@@ -190,8 +190,6 @@ ANYMASK_DEVICE void store_if(uint4* to, uint32_t wanted, uint4 value) {
 
 ANYMASK_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
-ANYMASK_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
 /// Lets L2 drop a line of 128 bytes without writing it back. It needs sm_80.
 ANYMASK_DEVICE void discard_line(void* global) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");

@@ -64,14 +64,6 @@ ANYMASK_DEVICE void tma_store_evict_first(const TensorMap<5>& map, Corner<5> cor
       : "memory");
 }
 
-/// Starts a box on its way to L2.
-ANYMASK_DEVICE void tma_prefetch(const TensorMap<5>& map, Corner<5> corner) {
-  const int32_t* at = corner.innermost_first;
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map.native), "r"(at[0]),
-               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
-               : "memory");
-}
-
 /// Contiguous bytes, in multiples of 16, need no map.
 ANYMASK_DEVICE void bulk_load(void* shared, const void* global, uint32_t bytes, Mbarrier& barrier) {
   cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, global, bytes, barrier.native());

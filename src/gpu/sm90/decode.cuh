@@ -9,11 +9,10 @@
 // most of its rows are padding. The producers run 128 KB ahead, across work-tile boundaries.
 //
 // In MLA, 64 rows of O fill both warpgroups, 256 columns each. The first computes P and hands it to the second. Shared
-// memory holds Q and two stages of K, 72 KB apiece. On the fast path it hands P over late, which gives the tensor cores
-// work during its next softmax:
+// memory holds Q and two stages of K, 72 KB apiece.
 //
-//   warpgroup 0   | S = Q Kᵀ of n | softmax                      | O += P V, right half |
-//   warpgroup 1                   | O += P V of n - 1, left half |
+//   warpgroup 0   | S = Q Kᵀ | softmax | O += P V, left half  |
+//   warpgroup 1                        | O += P V, right half |
 //
 // With an FP8 cache, the second warpgroup uses its wait to make V fit for wgmma (float8_values.cuh).
 #pragma once
@@ -60,13 +59,13 @@ class DecodeConsumer {
   /// With an FP8 cache: the converted V is there; and both warpgroups are done with it.
   using Converted = ptx::NamedBarrier<2, 2 * kWarpgroupThreads>;
   using Used = ptx::NamedBarrier<3, 2 * kWarpgroupThreads>;
-  static constexpr bool kMla = Config::kMla, kHoldsQueries = Config::kHoldsQueries, kFollowsLate = Config::kFollowsLate;
+  static constexpr bool kMla = Config::kMla, kHoldsQueries = Config::kHoldsQueries;
 
   ANYMASK_DEVICE bool has_score_mod() const { return !Config::kFast && args_.has_score_mod; }
   ANYMASK_DEVICE int first_row() const { return kMla || alternates_ ? 0 : warpgroup_ * kMaskTile; }
   ANYMASK_DEVICE int split(const decode::WorkTile& work) const { return work.split + (alternates_ ? warpgroup_ : 0); }
   ANYMASK_DEVICE int warp_row() const { return first_row() + warp_ % 4 * kWarpRows; }
-  ANYMASK_DEVICE int first_column() const { return kMla ? (1 - warpgroup_) * kColumns : 0; }
+  ANYMASK_DEVICE int first_column() const { return kMla ? warpgroup_ * kColumns : 0; }
 
   ANYMASK_DEVICE void lead(const decode::WorkTile& work, uint32_t n_work, uint32_t end, float (&factor)[2]) {
     // Pacing keeps few exponentials in flight, where O leaves few registers.
@@ -83,11 +82,6 @@ class DecodeConsumer {
       const auto keys = tile::k_major(shared_.k[shared_.kv_tiles.stage(count_)]);
       if constexpr (kHoldsQueries) {
         tile::issue_gemm<Config::kDim>(scores, held, keys, false);
-      } else if constexpr (kFollowsLate) {
-        issue_qk_gemm<Config::kLedColumns>(scores, false);
-        shared_.followed.wait(count_);
-        issue_qk_gemm<Config::kFollowedColumns>(scores, true);
-        if (end - count_ != work.iterations.size()) handover().publish(count_ - 1 + n_work);
       } else {
         tile::issue_gemm<Config::kDim>(scores, tile::k_major(shared_.q, first_row()), keys, false);
       }
@@ -100,14 +94,9 @@ class DecodeConsumer {
       factor[0] = factor[1] = 1;
       P p = {};
       const bool needs_rescale = has_rows && softmax.step(scores, p, factor, args_.scale());
-      if constexpr (kMla && !kFollowsLate) handover().give(count_ + n_work, factor, p);
+      if constexpr (kMla) handover().give(count_ + n_work, factor, p);
       if constexpr (kFloat8) Converted::sync();
-      issue_pv_gemm(work, end, p, needs_rescale, factor);
-      if constexpr (kFollowsLate) {
-        handover().write(count_ + n_work, factor, p);
-        if (count_ + 1 == end) handover().publish(count_ + n_work);
-      }
-      ptx::wgmma_wait<0>(out_);
+      pv_gemm(work, end, p, needs_rescale, factor);
       if constexpr (kFloat8) Used::arrive();
     });
     if constexpr (!kHoldsQueries) shared_.queries.release(n_work);
@@ -127,12 +116,11 @@ class DecodeConsumer {
     if constexpr (kMla) {
       shared_.queries.release(n_work);
       mainloop(work, end, [&] {
-        if constexpr (!kFollowsLate) wait_for_kv();
+        wait_for_kv();
         if constexpr (kFloat8) convert(work, end);
         P p;
         handover().take(count_ + n_work, factor, p);
-        issue_pv_gemm(work, end, p, __any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1), factor);
-        ptx::wgmma_wait<0>(out_);
+        pv_gemm(work, end, p, __any_sync(ptx::kAllLanes, factor[0] != 1 || factor[1] != 1), factor);
         if constexpr (kFloat8) Used::sync();
       });
 
@@ -148,7 +136,7 @@ class DecodeConsumer {
       // An inner loop is faster, where there are registers for it.
       do {
         iterate();
-        if constexpr (!kFloat8) (kFollowsLate && warpgroup_ == 1 ? shared_.followed : shared_.kv_tiles).release(count_);
+        if constexpr (!kFloat8) shared_.kv_tiles.release(count_);
         ++count_;
       } while (kHoldsQueries && !ends_part());
       if (ANYMASK_RARELY(ends_part() && count_ != end)) long_sum(work, end - count_ + 1).end_part(out_);
@@ -159,13 +147,6 @@ class DecodeConsumer {
   /// As it stands in the iteration from which so many are `left`.
   ANYMASK_DEVICE LongSum long_sum(const decode::WorkTile& work, uint32_t left) const {
     return LongSum(totals_, (work.iterations.size() - 1) / LongSum::kPart - (left - 1) / LongSum::kPart);
-  }
-
-  template <Range kSome>
-  ANYMASK_DEVICE void issue_qk_gemm(tile::Accumulator<kMaskTile>& scores, bool accumulates) const {
-    tile::issue_gemm<kSome.end - kSome.begin>(scores, tile::k_major(shared_.q, 0, kSome.begin),
-                                              tile::k_major(shared_.k[shared_.kv_tiles.stage(count_)], 0, kSome.begin),
-                                              accumulates);
   }
 
   ANYMASK_DEVICE void wait_for_kv() {
@@ -227,8 +208,8 @@ class DecodeConsumer {
                        [call.token_of(work.tile, row_index(work, half)) - call.tokens(work.tile).begin];
   }
 
-  ANYMASK_DEVICE void issue_pv_gemm(const decode::WorkTile& work, uint32_t end, const P& p, bool needs_rescale,
-                                    const float (&factor)[2]) {
+  ANYMASK_DEVICE void pv_gemm(const decode::WorkTile& work, uint32_t end, const P& p, bool needs_rescale,
+                              const float (&factor)[2]) {
     if (ANYMASK_RARELY(needs_rescale)) tile::scale_rows(out_, factor), long_sum(work, end - count_).scale_rows(factor);
     if constexpr (Config::kFloat8Probs) {
       tile::issue_gemm<kMaskTile>(out_, p, tile::k_major(shared_.converted, first_column()), true);
@@ -238,6 +219,7 @@ class DecodeConsumer {
       tile::issue_gemm<kMaskTile>(out_, p, tile::mn_major(shared_.v(shared_.kv_tiles.stage(count_)), first_column()),
                                   true);
     }
+    ptx::wgmma_wait<0>(out_);
   }
 
   ANYMASK_DEVICE auto& handover() const { return shared_.more[warp_ % 4]; }
@@ -311,8 +293,7 @@ struct DecodeKernel {
     shared.found.init(decode::kLoadWarps);
     shared.work_tiles.init(kConsumerWarps + kLoaders + 1);
     shared.queries.init(kConsumerWarps);
-    shared.kv_tiles.init(Config::kFollowsLate ? kWarpgroupWarps : kConsumerWarps, kLoaders + 1);
-    if constexpr (Config::kFollowsLate) shared.followed.init(kWarpgroupWarps, kLoaders);
+    shared.kv_tiles.init(kConsumerWarps, kLoaders + 1);
     if constexpr (Config::kMla) {
       for (auto& box : shared.more) box.init();
     }

@@ -32,25 +32,6 @@ ANYMASK_DEVICE void schedule_work(const decode::DecodeArgs& args, typename Confi
   shared.work_tiles.publish(n);
 }
 
-/// The second half has half an iteration to arrive, so it must be in L2 by the time that it has room.
-template <class Config, class Source>
-ANYMASK_DEVICE void load_in_halves(const DecodeKernelParams& params, typename Config::Shared& shared,
-                                   const Source& source, const typename Source::Address& address, uint32_t count) {
-  const auto load = [&]<Range kColumns>(ptx::Mbarrier& full) {
-    full.arrive_expect_tx(source.keys() * kColumns.size() * sizeof(typename Config::Stored));
-    source.template load<kColumns>(shared.k[shared.kv_tiles.stage(count)], params.k, address, full, params.reuse);
-  };
-  if (ptx::elect_one()) {
-    load.template operator()<Config::kLedColumns>(shared.kv_tiles.full(count));
-    source.for_each_box(params.k, address,
-                        [&](int /*row*/, const auto& box) { params.k.prefetch<Config::kFollowedColumns>(box); });
-  }
-  __syncwarp();
-  shared.followed.acquire(count);
-  if (ptx::elect_one()) load.template operator()<Config::kFollowedColumns>(shared.followed.full(count));
-  __syncwarp();
-}
-
 /// One of the two warps that load K and V. Pages that are too small for TMA's boxes go by cp.async.
 template <class Config>
 ANYMASK_DEVICE void load_kv(const DecodeKernelParams& params, typename Config::Shared& shared, int first_key) {
@@ -66,10 +47,6 @@ ANYMASK_DEVICE void load_kv(const DecodeKernelParams& params, typename Config::S
       ptx::Mbarrier& full = stages.full(count);
       const typename Source::Address address = source.locate(n);
       stages.acquire(count);
-      if constexpr (Config::kFollowsLate) {
-        load_in_halves<Config>(params, shared, source, address, count);
-        continue;
-      }
       if (!ptx::elect_one()) continue;
       full.arrive_expect_tx(source.keys() * Config::kKeyBytes);
       source.load(shared.k[stage], params.k, address, full, params.reuse);

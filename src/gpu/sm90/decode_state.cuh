@@ -39,11 +39,6 @@ struct DecodeConfig {
   static constexpr bool kHoldsQueries = kDim <= 128;
   static constexpr int kRows = kMla ? kMaskTile : 2 * kMaskTile;
 
-  /// Whether the second warpgroup's PV GEMM runs during the next softmax. Its columns of a stage then come free later,
-  /// and have a pipeline of their own.
-  static constexpr bool kFollowsLate = kMla && kFast && !kFloat8;
-  static constexpr Range kFollowedColumns{0, kValueDim / 2}, kLedColumns{kValueDim / 2, kDim};
-
   static_assert(kMla || !kFloat8);
   static constexpr int kTileColumns = round_up(kDim, 128 / sizeof(Stored));
   static constexpr int kKeyBytes = (kTileColumns + (kMla ? 0 : kValueDim)) * sizeof(Stored);
@@ -69,7 +64,7 @@ struct DecodeConfig {
     ptx::Mbarrier found;
     tile::Pipeline<kQueuedWork> work_tiles;
     tile::Pipeline<1> queries;
-    tile::Pipeline<kStages> kv_tiles, followed;
+    tile::Pipeline<kStages> kv_tiles;
 
     ANYMASK_DEVICE decode::WorkTile& work(uint32_t n_work) { return ring[work_tiles.stage(n_work)]; }
 

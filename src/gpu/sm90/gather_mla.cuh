@@ -70,8 +70,6 @@ struct GatherMlaKernel {
           const GatheredSource<Cursor> source(args, work, step.key);
           const auto load = [&](const gpu::AsyncTensor& tensor, uint32_t own) {
             const uint32_t stage = shared.lefts.stage(own);
-            // A cache's keys come from memory, for which half an iteration is too short.
-            if (args.call.pages.table) source.prefetch(tensor, 2 * kHalf);
             shared.lefts.acquire(own);
             source.load(shared.left[stage], tensor, warp, shared.lefts.full(own));
             if constexpr (kRotary > 0)

@@ -16,17 +16,12 @@ class Handover {
   /// `factor` is O's rescale factor for the lane's two rows. At the end of a work tile it is the normaliser, with no
   /// `p`.
   ANYMASK_DEVICE void give(uint32_t count, const float (&factor)[2], const uint32_t* p) {
-    write(count, factor, p), publish(count);
-  }
-
-  /// The same in two steps.
-  ANYMASK_DEVICE void publish(uint32_t count) { pipeline_.publish(count); }
-  ANYMASK_DEVICE void write(uint32_t count, const float (&factor)[2], const uint32_t* p) {
     const int lane = ptx::lane();
     pipeline_.acquire(count);
     if (lane % 4 == 0) factors_[lane / 4] = {factor[0], factor[1]};
 #pragma unroll
     for (int n = 0; p != nullptr && n < kWords; n += 4) p_[n / 4][lane] = {p[n], p[n + 1], p[n + 2], p[n + 3]};
+    pipeline_.publish(count);
   }
 
   ANYMASK_DEVICE void take(uint32_t count, float (&factor)[2], uint32_t* p) {

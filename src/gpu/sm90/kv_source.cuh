@@ -168,20 +168,15 @@ class PagedSource {
     return {{of_box(slot_.page, 0), of_box(slot_.page, 1)}, {of_box(slot_.row, 0), of_box(slot_.row, 1)}};
   }
 
-  /// One lane calls it. It calls `visit(row of the tile, box)` for each box.
-  template <class Visit>
-  ANYMASK_DEVICE void for_each_box(const TmaTensor& cache, const Address& at, Visit visit) const {
-#pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      if (n < boxes_) visit(first_key_ + 16 * n, cache.row_box(at.pages[n], kv_head_, at.rows[n]));
-    }
-  }
-
-  template <Range kColumns = Range{0, INT32_MAX}, class Tile>
+  /// One lane calls it.
+  template <class Tile>
   ANYMASK_DEVICE void load(Tile& tile, const TmaTensor& cache, const Address& at, ptx::Mbarrier& barrier,
                            ptx::Reuse reuse) const {
-    for_each_box(cache, at,
-                 [&](int row, const TmaTensor::Box& box) { cache.load<kColumns>(tile, row, box, barrier, reuse); });
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      if (n < boxes_)
+        cache.load(tile, first_key_ + 16 * n, cache.row_box(at.pages[n], kv_head_, at.rows[n]), barrier, reuse);
+    }
   }
 
  private:

@@ -54,25 +54,17 @@ struct TmaTensor {
     return {batch * batch_step, head * head_step, 0, token};
   }
 
-  /// Loads a box into each slab of the tile, or of some of its columns, from `row` on.
-  template <Range kColumns = Range{0, INT32_MAX}, class Tile>
+  /// Loads a box into each slab of the tile, from `row` on.
+  template <class Tile>
   ANYMASK_DEVICE void load(Tile& tile, int row, const Box& box, ptx::Mbarrier& barrier,
                            ptx::Reuse reuse = ptx::Reuse::kLikely) const {
 #pragma unroll
-    for (int column = kColumns.begin; column < min(kColumns.end, Tile::kColumns); column += Tile::kSlabColumns) {
+    for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
       void* slab = tile.bytes + Tile::plain_offset(row, column);
       const ptx::Corner<5> corner{box.batch, box.head, box.y, box.x, column};
       reuse == ptx::Reuse::kNone ? ptx::tma_load_evict_first(slab, map, corner, barrier)
                                  : ptx::tma_load(slab, map, corner, barrier);
     }
-  }
-
-  /// Starts the same on its way to L2.
-  template <Range kColumns>
-  ANYMASK_DEVICE void prefetch(const Box& box) const {
-#pragma unroll
-    for (int column = kColumns.begin; column < kColumns.end; column += kSlabColumns)
-      ptx::tma_prefetch(map, {box.batch, box.head, box.y, box.x, column});
   }
 
   /// Loads one box into the slab at `column` of the tile, from column `from_column` of the tensor.
