@@ -7,10 +7,10 @@
 // be nearly square. It therefore has 16 keys of each mask tile, and takes 32 queries at a time if there are two.
 //
 // Above head dim 64, dK and dV take two warps for the same keys. Each has half of the queries for S, and half of the
-// columns for dK and dV, so they exchange P too. The two share a warp scheduler, and the second does dQ first, so that
-// one has GEMMs to issue while the other adds.
+// columns for dK and dV, so they exchange P too. The two share a warp scheduler. So that one has GEMMs to issue while
+// the other loads or adds, the first loads after S and the second before, and the second does dQ first.
 //
-// With two stages, the next Q and dO are loaded from the start of the iteration; with one, beside dQ.
+// With two stages, the next Q and dO are loaded beside S; with one, beside dQ.
 //
 // A compact variant keeps just three buffers: V is loaded again in each iteration, to where Q will be, and dS goes
 // where dO was. It has no room to exchange P, so there both warps compute S for all the queries.
@@ -164,18 +164,21 @@ class BackwardKernel {
       load_queries(params_.d_out, now.stage.d_out, row);
     }
     wait_for_tiles();
-    if (staged && !tiles.done()) load_stage(tiles.next_index());
-    const bool refills = !kCompact && !staged && !tiles.done();
+    const bool prefetches = staged && !tiles.done(), refills = !kCompact && !staged && !tiles.done();
+    if (prefetches && (!kSharesScores || is_second())) load_stage(tiles.next_index());
 
     if constexpr (kSharesScores) {
       const int first = first_column() / kColumns * kQueries;
       Packed p, ds;
       compute_p_and_ds(p, ds, now, first);
       write_exchange(p, kMaskTile + first), write_exchange(ds, first);
+      if (prefetches && !is_second()) load_stage(tiles.next_index());
+      int dq_turn = staged && is_second() ? 0 : 1;
+      ptx::fence_registers(dq_turn);
       __syncthreads();
 #pragma unroll 1
       for (int turn = 0; turn < 2; ++turn) {
-        if (turn != (staged && is_second() ? 1 : 0)) {
+        if (turn == dq_turn) {
           add_dq(now);
           continue;
         }
