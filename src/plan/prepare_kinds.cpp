@@ -77,52 +77,62 @@ struct LocateEntry {
 /// and its place within its parent's, and a sweep down adds up those places. A warp takes 32 nodes at a time, and only
 /// those whose parent is among them go one by one.
 struct NumberNodes {
-  using Workers = Team<kWarp>;
+  using Workers = Team<kPassThreads>;
+  using Warp = Team<kWarp>;
+  /// Each step of a sweep waits for the one before, so a tree of up to so many nodes is numbered in shared memory.
+  static constexpr int kStaged = 4096;
   mask::Tree tree;
   Range* all_subtrees;
 
   ANYMASK_HD void operator()(int64_t batch) const {
-    const int count = tree.size(static_cast<int>(batch)), each = Workers::size();
+    ANYMASK_TEAM_SHARED alignas(16) std::byte memory[kStaged * sizeof(Range)];
+    const int count = tree.size(static_cast<int>(batch));
     const mask::Nodes nodes = tree.of(static_cast<int>(batch), count);
-    Range* subtrees = all_subtrees + batch * tree.nodes;
-    for (int node = Workers::rank(); node < count; node += each) subtrees[node] = {0, 1};
-    for (int first = round_up(count, each) - each, in_roots = 0; first >= 0; first -= each)
-      in_roots += measure(nodes, subtrees, first, in_roots);
-    for (int first = 0; first < count; first += each) place(nodes, subtrees, first);
+    Range* results = all_subtrees + batch * tree.nodes;
+    Range* subtrees = count <= kStaged ? reinterpret_cast<Range*>(memory) : results;
+    for (int node = Workers::rank(); node < count; node += Workers::size()) subtrees[node] = {nodes.parent(node), 1};
+    Workers::sync();
+    if (const int each = Warp::size(); Workers::rank() < each) {
+      for (int first = round_up(count, each) - each, in_roots = 0; first >= 0; first -= each)
+        in_roots += measure(nodes, subtrees, first, in_roots);
+      for (int first = 0; first < count; first += each) place(nodes, subtrees, first);
+    }
+    Workers::sync();
+    for (int node = Workers::rank(); node < count; node += Workers::size()) results[node] = subtrees[node];
   }
 
-  /// Leaves each node's place in `begin` and its size in `end`. Gives the nodes under these roots.
+  /// Leaves each node's place in `begin`, where its parent was, and its size in `end`. Gives the nodes under these
+  /// roots.
   ANYMASK_HD static int measure(const mask::Nodes& nodes, Range* subtrees, int first, int in_roots) {
-    const int node = first + Workers::rank(), parent = nodes.keys.contains(node) ? nodes.parent(node) : -1;
-    Workers::sync();
+    const int node = first + Warp::rank(), parent = nodes.keys.contains(node) ? subtrees[node].begin : -1;
+    Warp::sync();
     int size = nodes.keys.contains(node) ? atomic_load(&subtrees[node].end) : 0, place = 0;
     for (uint32_t left = with_near_parent(parent, first); left != 0; left ^= 1U << highest_bit(left)) {
-      const int child = highest_bit(left), above = Workers::broadcast(parent, child) - first;
-      const int of_child = Workers::broadcast(size, child), of_above = Workers::broadcast(size, above);
-      if (Workers::rank() == child) place = of_above;
-      if (Workers::rank() == above) size += of_child;
+      const int child = highest_bit(left), above = Warp::broadcast(parent, child) - first;
+      const int of_child = Warp::broadcast(size, child), of_above = Warp::broadcast(size, above);
+      if (Warp::rank() == child) place = of_above;
+      if (Warp::rank() == above) size += of_child;
     }
-    const int as_root = parent < 0 ? size : 0, after_roots = in_roots + Workers::sum_before(as_root);
+    const int as_root = parent < 0 ? size : 0, after_roots = in_roots + Warp::sum_before(as_root);
     if (parent < first) place = parent < 0 ? after_roots : atomic_add(&subtrees[parent].end, size);
     if (nodes.keys.contains(node)) subtrees[node] = {place, size};
-    return Workers::sum(as_root);
+    return Warp::sum(as_root);
   }
 
   ANYMASK_HD static void place(const mask::Nodes& nodes, Range* subtrees, int first) {
-    const int node = first + Workers::rank(), parent = nodes.keys.contains(node) ? nodes.parent(node) : -1;
-    Workers::sync();
+    const int node = first + Warp::rank(), parent = nodes.keys.contains(node) ? nodes.parent(node) : -1;
+    Warp::sync();
     const Range own = nodes.keys.contains(node) ? subtrees[node] : Range{};
     int place = own.begin + (0 <= parent && parent < first ? subtrees[parent].begin : 0);
     for (uint32_t left = with_near_parent(parent, first); left != 0; left &= left - 1) {
-      const int child = lowest_bit(left),
-                of_above = Workers::broadcast(place, Workers::broadcast(parent, child) - first);
-      if (Workers::rank() == child) place += of_above;
+      const int child = lowest_bit(left), of_above = Warp::broadcast(place, Warp::broadcast(parent, child) - first);
+      if (Warp::rank() == child) place += of_above;
     }
     if (nodes.keys.contains(node)) subtrees[node] = {place, place + own.end};
   }
 
   ANYMASK_HD static uint32_t with_near_parent(int parent, int first) {
-    return Workers::bit_or(uint32_t{parent >= first} << Workers::rank());
+    return Warp::bit_or(uint32_t{parent >= first} << Warp::rank());
   }
 };
 

@@ -184,6 +184,19 @@ def test_trees_in_a_plan(device, cpu, seed):
     assert torch.equal(either.to_dense(2, 1, q_len, kv_len)[:, 0].cpu(), expected)
 
 
+@pytest.mark.parametrize("nodes", [4096, 4097])
+def test_a_large_tree_shows_each_node_its_ancestors(device, nodes):
+    """The larger one is not numbered in shared memory."""
+    rng = random.Random(nodes)
+    parents = [rng.randint(max(-1, n - rng.choice([3, nodes])), n - 1) for n in range(nodes)]
+    expected = torch.eye(nodes, dtype=torch.bool)
+    for node, parent in enumerate(parents):
+        if parent >= 0:
+            expected[node] |= expected[parent]
+    found = masks.tree(torch.tensor(parents, device=device)).to_dense(1, 1, nodes, nodes)
+    assert torch.equal(found[0, 0].cpu(), expected)
+
+
 def test_a_tree_too_long_for_the_pool(one):
     """Its tiles are then worked out by the kernel, from the plan's own numbering of the nodes."""
     length, parents = 12000, [-1, 0, 0, 1, -1]
