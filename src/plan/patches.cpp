@@ -1,5 +1,7 @@
 #include "plan/patches.h"
 
+#include <algorithm>
+#include <array>
 #include <vector>
 
 #include "plan/mask_tile.h"
@@ -57,6 +59,19 @@ double cost_in_tiles(const mask::Grid& grid) {
   return static_cast<double>(grid.cells()) / kQTile * (keys + grid.before + grid.after + kKeysPerPatch);
 }
 
+/// Patches with neighbouring numbers run at the same time, and share their boxes through L2. Those of a transposed grid
+/// also have dO and the sums of dQ, and outgrow it; so they count first along the axis on which boxes overlap most.
+Patches numbered(Patches patches) {
+  std::array order{2, 1, 0};
+  const auto overlap = [&](int axis) {
+    return Cut(patches.grid.axes[axis], patches.sides[axis]).seen / patches.sides[axis];
+  };
+  if (patches.grid.is_transposed()) std::ranges::stable_sort(order, std::greater(), overlap);
+  int stride = 1;
+  for (const int axis : order) patches.strides[axis] = stride, stride *= patches.count_along(axis);
+  return patches;
+}
+
 }  // namespace
 
 int64_t Patches::most_keys() const {
@@ -85,7 +100,7 @@ Patches choose_patches(const mask::Grid& grid, int tokens) {
       }
     }
   }
-  return best;
+  return numbered(best);
 }
 
 bool gains_from_patches(const mask::Grid& grid) {

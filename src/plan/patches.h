@@ -57,6 +57,8 @@ struct Box {
 struct Patches {
   mask::Grid grid;
   int sides[mask::Grid::kAxes];
+  /// How far apart the numbers of neighbouring patches are along each axis.
+  int strides[mask::Grid::kAxes];
 
   ANYMASK_HD int count_along(int axis) const {
     return grid.axes[axis].dilation * ceil_div(grid.axes[axis].line_length(0), sides[axis]);
@@ -65,9 +67,9 @@ struct Patches {
   ANYMASK_HD Box at(int n) const {
     Box patch;
     ANYMASK_UNROLL
-    for (int axis = mask::Grid::kAxes - 1; axis >= 0; n /= count_along(axis--)) {
+    for (int axis = 0; axis < mask::Grid::kAxes; ++axis) {
       const mask::GridWindow& own = grid.axes[axis];
-      const int along = n % count_along(axis), line = patch.lines[axis] = along % own.dilation;
+      const int along = n / strides[axis] % count_along(axis), line = patch.lines[axis] = along % own.dilation;
       patch.places[axis] =
           (Range{0, sides[axis]} + along / own.dilation * sides[axis]) & Range{0, own.line_length(line)};
     }
