@@ -55,7 +55,7 @@ Signature signature_of(const ForwardProblem& problem) {
   Signature own = signature_of(problem.attn, problem.k, problem.v);
   const int64_t short_row = own.dim <= 64 ? 512 : 256;
   const planning::Bands& bands = problem.attn.plan.bands;
-  if (problem.attn.plan.skip_per_warpgroup) own.traits |= kFineMask | kShortRuns;
+  if (problem.attn.plan.has_fine_rows) own.traits |= kFineMask | kShortRuns;
   if (bands.window.left + bands.window.right < short_row || (bands.kv_len <= short_row && !problem.batch_invariant))
     own.traits |= kShortRuns;
   if (problem.max_score) own.traits |= kWantsMax;

@@ -38,6 +38,8 @@ enum Trait : uint32_t {
   kFloat8Queries = 2048,
   /// Some requests of a paged call may be long enough for the forward kernel.
   kPrefill = 4096,
+  /// A request has no more rows for a KV head than one warpgroup takes.
+  kFewRows = 8192,
 };
 
 /// What a problem has, or the most that a kernel takes. A kernel for kRuntime takes any score modifier, and one with no

@@ -5,9 +5,16 @@
 namespace anymask::gather {
 namespace {
 
+/// The rows of packed requests are known only on average, so a call that is batch invariant must not go by them.
+const Kernel& choose_forward(const Target& target, const Call& call, bool batch_invariant) {
+  const int64_t rows = int64_t{call.queries.size()} * call.attn.group();
+  const int64_t requests = call.requests.q_offsets ? call.requests.batch : 1;
+  return choose_kernel<ForwardProblem>(target, call, rows <= requests * kMaskTile && !batch_invariant ? kFewRows : 0U);
+}
+
 void attend_section(Executor& executor, const Target& target, const Call& call, const Tensor& out, const View& lse,
                     bool batch_invariant) {
-  const Kernel& kernel = choose_kernel<ForwardProblem>(target, call);
+  const Kernel& kernel = choose_forward(target, call, batch_invariant);
   Parts parts(executor, call, kernel);
   Results results{View(out), lse, static_cast<int>(out.shape[3]),
                   batch_invariant ? 1 : parts.splits_for(target, kernel), call.queries};
@@ -66,7 +73,7 @@ Forecast forecast(Executor& executor, const Target& target, const Call& call) {
   StepCounts counts{}, *on_device = executor.zeroed_scratch<StepCounts>(1);
   int head_sets = 1;
   for (const Call& section : sections_of(call)) {
-    const Kernel& kernel = choose_kernel<ForwardProblem>(target, section);
+    const Kernel& kernel = choose_forward(target, section, false);
     Parts parts(executor, section, kernel);
     head_sets = parts.head_sets();
     parts.for_each([&](const Inputs& inputs) {
@@ -76,7 +83,7 @@ Forecast forecast(Executor& executor, const Target& target, const Call& call) {
   executor.download(&counts, on_device, sizeof(counts));
   counts.steps *= head_sets, counts.visible_pairs *= head_sets;
   const Kernel* by_patches = choose_by_patches(target, call);
-  return {choose_kernel<ForwardProblem>(target, call),
+  return {choose_forward(target, call, false),
           by_patches != nullptr ? *by_patches : choose_backward(target, call, aliases(call.v, call.k), false), counts};
 }
 

@@ -80,7 +80,7 @@ int Parts::grid_width() const {
 
 int Parts::splits_for(const Target& target, const Kernel& kernel) const {
   constexpr int kShortestSplit = 2, kMostSplits = 64;
-  const int64_t room = int64_t{target.sm_count} * (kernel.arch == 90 ? 1 : 2);
+  const int64_t room = int64_t{target.sm_count} * (kernel.arch == 90 && (kernel.takes.traits & kFewRows) == 0 ? 1 : 2);
   const int64_t work_tiles = grouping_.count() * head_sets_ * ceil_div(heads_, kernel.q_mask_tiles * kMaskTile);
   return static_cast<int>(
       clamp<int64_t>(min<int64_t>(room / work_tiles, bounds_.steps / kShortestSplit), 1, kMostSplits));

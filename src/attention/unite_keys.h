@@ -1,4 +1,4 @@
-// The pass that makes a union of keys (plan/unions.h).
+// The passes that make a union of keys (plan/unions.h).
 #pragma once
 
 #include "attention/list_sources.h"
@@ -127,6 +127,35 @@ struct UniteKeys : Sources<Part> {
         }
       }
     }
+  }
+};
+
+/// The same for one token and no lists, as in a decode step. Its union is just the keys that it sees, in order.
+template <class Part, int kThreads>
+struct CompactKeys : Sources<Part> {
+  using Workers = Team<kThreads>;
+  /// The keys that a thread takes at a time, in one word.
+  static constexpr int kRun = kWordBits * kPassThreads / kThreads;
+
+  ANYMASK_HD void operator()(int64_t own_index) const {
+    const auto index = static_cast<int>(own_index);
+    const Place at = this->grouping.at(this->first_union + index);
+    const Range reach = at.tokens.empty() ? Range{} : this->beside.reach(at, at.tokens.begin);
+    int size = 0, *keys = this->unions.keys_of(index);
+    for (int base = reach.begin / kRun * kRun; base < reach.end; base += Workers::size() * kRun) {
+      const int first = base + Workers::rank() * kRun;
+      const Range own = Range{first, first + kRun} & reach;
+      const KeyBits bits = own.empty() ? 0 : this->beside.bits(at, at.tokens.begin, first / kMaskTile, own);
+      auto left = static_cast<uint32_t>(bits >> first % kMaskTile);
+      int rank = size + Workers::sum_before(count_bits(left));
+      size += Workers::sum(count_bits(left));
+      for (; left != 0; left &= left - 1) keys[rank++] = first + lowest_bit(left);
+    }
+    const int steps = ceil_div(size, kMaskTile);
+    for (int n = size + Workers::rank(); n < steps * kMaskTile; n += Workers::size()) keys[n] = kNoKey;
+    for (int step = Workers::rank(); step < steps; step += Workers::size())
+      this->unions.word(index, 0, step) = bits_of({0, size}, step);
+    if (Workers::leads()) this->unions.unions[index] = this->described(at, size, steps, {size > 0 ? 1U : 0U});
   }
 };
 

@@ -92,6 +92,11 @@ void unite_lists(const Executor& executor, const ListedMask& mask, const Groupin
     if (!has_only_bands(own)) {
       const auto general = sources([&](const auto& part) { return as_part(part, grouping.mask_heads); });
       using Part = decltype(general.within);
+      if (unions.tokens == 1 && own.lists.entries == 0 && own.beside) {
+        return unions.count <= kFewUnions / 2
+                   ? for_each(executor, unions.count, CompactKeys<Part, 2 * kPassThreads>{general})
+                   : for_each(executor, unions.count, CompactKeys<Part, kPassThreads>{general});
+      }
       if constexpr (std::is_same_v<Part, PlannedPart>) {
         if (unions.count <= kFewUnions / 2)
           return for_each(executor, unions.count, UniteKeys<Part, kLargeTeam>{general});

@@ -116,7 +116,7 @@ Layout::Parts Layout::divide(void* storage, TokenOrder order) const {
     view.permutation = permutation;
     storage = static_cast<std::byte*>(storage) + bytes / 2;
   }
-  view.skip_per_warpgroup = skip_per_warpgroup || view.permutation;
+  view.has_fine_rows = has_fine_rows || view.permutation;
   view.has_fine_columns = has_fine_columns;
   view.bands = bands;
   view.batch = batch;
@@ -189,7 +189,7 @@ Layout make_layout(const LoweredMask& lowered) {
   layout.has_no_gaps = !lowered.lists && has_no_gaps(lowered);
   layout.may_overflow = capacity < all_tiles;
   layout.supertiles = supertiles_to_hold(lowered, rows, columns);
-  layout.skip_per_warpgroup = has_fine_blocks(lowered, Major::kQuery);
+  layout.has_fine_rows = has_fine_blocks(lowered, Major::kQuery);
   layout.has_fine_columns = has_fine_blocks(lowered, Major::kKey);
   layout.permutation = choose_permutation(lowered);
   layout.bytes = layout.divide(nullptr).bytes * (layout.permutation ? 2 : 1);

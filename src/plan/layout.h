@@ -23,7 +23,7 @@ struct ListsLayout;
 struct Layout {
   /// With no tensors in it.
   Bands bands;
-  bool has_lengths, has_kv_lengths, has_q_offsets, skip_per_warpgroup, has_fine_columns;
+  bool has_lengths, has_kv_lengths, has_q_offsets, has_fine_rows, has_fine_columns;
   int batch, heads, terms, tagged_terms;
   /// Mask tiles in the bit pool.
   int capacity;

@@ -64,7 +64,7 @@ struct PlanView {
   /// The order in which mask tiles take the tokens. It is their own unless the kernel can read another.
   mask::TokenPermutation permutation;
   /// Whether the two rows of a Q tile are likely to visit different columns (plan/granularity.h).
-  bool skip_per_warpgroup;
+  bool has_fine_rows;
   /// The same for the two columns of a KV tile.
   bool has_fine_columns;
 

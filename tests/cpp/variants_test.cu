@@ -103,14 +103,15 @@ void add_score_options(AttentionOptions& options, const Signature& takes, Tensor
 
 /// Lists of keys and then of mask tiles, of which each has a repeat and an entry past the keys.
 std::vector<std::vector<float>> run_gather_case(const Kernel& kernel, Device device) {
-  constexpr int64_t kQueries = 70, kEntries = 6;
+  constexpr int64_t kEntries = 6;
   const Signature& takes = kernel.takes;
+  const int64_t queries = (takes.traits & kFewRows) != 0 ? 9 : 70;
   const int widest = kernel.arch == 75 ? 128 : kMaxDim;
   const int64_t dim = min(takes.dim, widest), value_dim = min(takes.value_dim, widest);
   Tensors tensors(device);
-  const Tensor q = tensors.input(*takes.dtype, {kBatch, kHeads, kQueries, dim});
+  const Tensor q = tensors.input(*takes.dtype, {kBatch, kHeads, queries, dim});
   const Tensor k = tensors.input(q.dtype, {kBatch, kKvHeads, kKeys, dim});
-  const Tensor d_out = tensors.input(q.dtype, {kBatch, kHeads, kQueries, value_dim});
+  const Tensor d_out = tensors.input(q.dtype, {kBatch, kHeads, queries, value_dim});
   const auto first_columns = [&](Tensor x) { return x.shape[3] = value_dim, x; };
   const Tensor v = (takes.traits & kVAliasesK) != 0 ? first_columns(k)
                                                     : tensors.input(q.dtype, {kBatch, kKvHeads, kKeys, value_dim});
@@ -121,13 +122,13 @@ std::vector<std::vector<float>> run_gather_case(const Kernel& kernel, Device dev
   if (runs<gather::RenormaliseProblem>(kernel)) {
     options.scale = 4096;
   } else {
-    add_score_options(options, takes, tensors, kQueries);
+    add_score_options(options, takes, tensors, queries);
   }
   for (const int size : {1, 64}) {
-    std::vector<int32_t> entries(kBatch * kQueries * kEntries);
+    std::vector<int32_t> entries(kBatch * queries * kEntries);
     for (size_t n = 0; n < entries.size(); ++n)
       entries[n] = n % kEntries == 0 ? kKeys : (n / kEntries * 7 + n % kEntries / 2 * 131) % (kKeys / size);
-    const Tensor chosen = tensors.ints(entries, {kBatch, kQueries, kEntries});
+    const Tensor chosen = tensors.ints(entries, {kBatch, queries, kEntries});
     options.mask = masks::causal() & (masks::indices(chosen, 1, size) | masks::sliding_window(9));
     const AttentionOutputs outputs{like(d_out), tensors.output(DType::kFloat32, q.sizes().first(3))};
     attention({q, k, v}, outputs, options);

@@ -294,6 +294,16 @@ def test_lists_in_a_paged_cache(one, q_lens, size, dim, kv_heads):
     )
 
 
+@pytest.mark.parametrize("q_lens", [1, 40])
+@pytest.mark.parametrize("size", [1, 64])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_values_past_a_request_s_end_are_not_read_beside_whole_tiles(gpu, q_lens, size, dim):
+    """V is loaded an iteration after its K, by which time the next tile has been looked up."""
+    cache = Paged(gpu, q_lens, [1300, 145], heads=16, dim=dim)
+    everything = torch.arange(-(-1300 // size), device=gpu.device).expand(2, 1, q_lens, -1)
+    cache.check(masks.indices(everything, (1, size)))
+
+
 def test_a_tree_of_drafts_follows_its_lists(one):
     parents, cache = [-1, 0, 0, 1, 2], Paged(one, 5, [300, 77])
     chosen = torch.randint(300, (2, 1, 5, 200), device=one.device)

@@ -4,8 +4,8 @@
 //   (forward_producer.cuh)            V loaders  --V----->  (forward_consumer.cuh)
 #pragma once
 
+#include "gpu/sm90/forward_consumer.cuh"
 #include "gpu/sm90/forward_producer.cuh"
-#include "gpu/sm90/forward_skipping.cuh"
 
 namespace anymask::sm90 {
 
@@ -22,7 +22,7 @@ struct ForwardCta {
     for (const TmaTensor* tensor : {&params.q, &params.k, &params.v, &params.out}) ptx::prefetch(tensor->map);
     shared.iterations.init(1);
     shared.queries.init(kCta.consumer_warps());
-    shared.keys.init(kCta.consumer_warps(), Config::kSkipPerWarpgroup ? 2 : 1);
+    shared.keys.init(kCta.consumer_warps());
     shared.values.init(kCta.consumer_warps());
     for (ptx::Mbarrier& landed : shared.values_landed) landed.init(1);
     shared.counter_open.init(1);

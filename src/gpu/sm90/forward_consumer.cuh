@@ -3,9 +3,9 @@
 //   tensor cores   | S = Q Kᵀ of n | O += P V of n - 1        |
 //   threads        |               | mask S, begin the softmax | finish it, into P | rescale O, or the epilogue
 //
-// The bound is the length of one warp's path through an iteration. So iterations with no masking, no work-tile boundary
-// and no new row max run in a tight inner loop. One warp vote at its end checks both that P stayed in range and that
-// the next K tile has arrived. Runs of partial mask tiles have a second such loop.
+// The bound is the length of one warp's path through an iteration. So iterations with no work-tile boundary, no new row
+// max and no mask bits to compute run in a tight inner loop. One warp vote at its end checks both that P stayed in
+// range and that the next K tile has arrived.
 //
 // The pipeline never drains: a work tile's first QK GEMM runs beside the last PV GEMM of the one before. The first
 // iteration has no PV GEMM and the last no QK GEMM; both multiply stale data and ignore the result, so that there is
@@ -60,14 +60,10 @@ class ForwardConsumer {
     typename LongSum::Totals totals;
     LongSum long_sum(totals);
     shared_.queries.wait(0);
-    if constexpr (kReadsFlagsEarly) next_flags_ = own(count_).flags;
     for (int flags = 0; !(flags & ForwardIteration::kEnd);) {
       shared_.keys.wait(count_);
       if constexpr (Config::kSkipPerWarpgroup) {
-        skipping_iteration(flags = kReadsFlagsEarly ? next_flags_ : own(count_).flags);
-      } else if (kLoopsMasked && is_only_masked(flags) && is_only_masked(own(count_).flags) &&
-                 softmax_.can_skip_max()) {
-        masked_iterations();
+        skipping_iteration(flags = own(count_).flags);
       } else {
         flags = fast_iterations();
       }
@@ -95,25 +91,25 @@ class ForwardConsumer {
   using OwnMods = OwnScoreMod<Mod::kKind, typename Config::Element, Major::kQuery>[kMaskTiles];
   static constexpr bool kDrops = Mod::kKind == ScoreModKind::kDropout, kCaps = Mod::kKind == ScoreModKind::kSoftcap;
 
-  /// The exponentials that are worked out while P V still runs. Gathering and masking leave registers for fewer.
-  static constexpr int kEarlyAtMost = 24;
-  static constexpr int kEarly = min((Config::kValueDim <= 64 || Config::kFloat8Probs ? 8 : 16) * kMaskTiles,
-                                    Config::kGathers ? kEarlyAtMost : 32);
+  /// The exponentials that are worked out while P V still runs. Gathering leaves registers for fewer.
+  static constexpr int kEarly =
+      min((Config::kValueDim <= 64 || Config::kFloat8Probs ? 8 : 16) * kMaskTiles, Config::kGathers ? 24 : 32);
 
-  /// Exponentials are paced where one warp's path through them is the bound.
-  static constexpr bool kPaced = Config::kValueDim <= 128 && Config::kCta.ctas_per_sm < 3 && !Mod::kIsRuntime;
+  static constexpr bool kIsPlain = Mod::kIsIdentity && !Config::kFindsMax && !Config::kFloat8;
+
+  /// Exponentials are paced where one warp's path through them is the bound, and not the GEMMs.
+  static constexpr bool kPaced = Config::kValueDim <= (kIsPlain && !Config::kGathers ? 96 : 128) &&
+                                 Config::kCta.ctas_per_sm < 3 && !Mod::kIsRuntime;
   static constexpr int kPace = !kPaced ? 0 : Config::kValueDim <= 64 || Config::kFloat8Probs ? 12 : 8;
 
   /// Whether fast iterations come in runs that are long enough to pay for a loop of their own.
   static constexpr bool kLoops = Config::kCta.ctas_per_sm < 3;
 
-  /// Whether runs of partial mask tiles have one too. It is built for the usual kernels alone.
-  static constexpr bool kLoopsMasked = Mod::kIsIdentity && !Config::kFindsMax && !Config::kFloat8 &&
-                                       Config::kCta.ctas_per_sm == 1 && kMaskTiles == 2 && Config::kDim <= 128;
-
-  /// Where mask tiles are skipped, the flags decide how an iteration begins, so they are read in the one before; if the
-  /// producer has a scheduler that runs so far ahead.
-  static constexpr bool kReadsFlagsEarly = Config::kSkipPerWarpgroup && !Config::kGathers;
+  /// Whether a fast iteration may mask, by stored bits. Above head dim 128 there are no registers for that. Up to 64
+  /// the branch itself shows, so it pays only where most tiles are partial, as gathered ones are.
+  static constexpr bool kMasksFast =
+      kIsPlain && kLoops && Config::kDim <= 128 && (Config::kDim > 64 || Config::kGathers);
+  static constexpr int kFastFlags = kMasksFast ? ForwardIteration::kAnyPartial : 0;
 
   /// What must be done to O before the next P V.
   enum class Pending { kNothing, kRescale, kRestart };
@@ -139,14 +135,18 @@ class ForwardConsumer {
       shared_.values.wait(count_);
       issue_pv_gemm<kMaskTiles>(0);
       softmax_.add(added);
-      if (ANYMASK_RARELY(Mod::kIsRuntime || flags != 0 || !softmax_.can_skip_max())) {
+      if (ANYMASK_RARELY(Mod::kIsRuntime || (flags & ~kFastFlags) != 0 || !softmax_.can_skip_max())) {
         general_softmax_step(scores, flags);
         return flags;
       }
       OwnMods mods;
       prepare(mods, kept);
+      const bool is_masked = kMasksFast && ANYMASK_RARELY(flags != 0);
+      Visible visible;
+      if (is_masked) fetch_stored_bits(visible, own(count_));
       ptx::wgmma_wait<1>(scores);
       release_keys(0);
+      if (is_masked) mask_scores(scores, visible, ForwardIteration::kAnyPartial);
       if constexpr (!kCaps || !kLoops) apply(mods, scores);
       note_max(scores);
       if constexpr (!kLoops) {
@@ -168,65 +168,13 @@ class ForwardConsumer {
     return 0;
   }
 
-  ANYMASK_DEVICE static bool is_only_masked(int flags) {
-    return (flags & ~ForwardIteration::kAnyPartial) == ForwardIteration::kStored;
-  }
-
-  /// The same for as long as stored bits are all that iterations have more. Their loads and selects then fit between
-  /// the exponentials.
-  ANYMASK_DEVICE void masked_iterations() {
-    Scores scores;
-    float2 offsets = softmax_.offsets(scale_log2()), added{0, 0};
-    ptx::fence_registers(offsets.x), ptx::fence_registers(offsets.y);
-    bool has_next = true;
-    Visible visible, next;
-    const auto fetch_next = [&] {
-      const uint32_t count = count_ + (Config::kGathers ? has_next & params_.zero : 0);
-      const ForwardIteration::ForWarpgroup warpgroup = own(count);
-      has_next &= is_only_masked(warpgroup.flags);
-#pragma unroll
-      for (int n = 0; n < kMaskTiles; ++n) {
-        if constexpr (Config::kGathers) {
-          next[n] = shared_.iteration(count).bits[n].word(warp_ * kWarpRows);
-        } else {
-          next[n] = fragment(n).stored(has_next ? warpgroup.refs[n] : kEmptyRef);
-        }
-      }
-    };
-    const auto midway = [&](const tile::EarlyResults& early) {
-      wait_for_pv_gemm(early);
-      has_next = shared_.keys.is_full(++count_);
-      fetch_next();
-    };
-    fetch_next();
-    do {
-      issue_qk_gemm(scores, 0);
-      shared_.values.wait(count_);
-      issue_pv_gemm<kMaskTiles>(0);
-      softmax_.add(added);
-      visible[0] = next[0], visible[kMaskTiles - 1] = next[kMaskTiles - 1];
-      ptx::wgmma_wait<1>(scores);
-      release_keys(0);
-      pending_ = Pending::kNothing;
-      ping_pong_.begin(scores);
-      added = softmax_.template try_step<min(kEarly, kEarlyAtMost)>(scores, p_, scale_log2(), offsets, midway, visible);
-      ping_pong_.end(p_[std::size(p_) * 7 / 8] & params_.zero);
-    } while (softmax_.all_fit(added, has_next));
-    --count_;
-    if (!softmax_.all_fit(added)) {
-      mask_scores(scores, visible, ForwardIteration::kAnyPartial);
-      added = redo_step(scores);
-    }
-    softmax_.add(added);
-  }
-
   /// For a step whose P did not stay in range.
   ANYMASK_DEVICE float2 redo_step(Scores& scores) {
     rescale_[0] = rescale_[1] = 1, pending_ = Pending::kRescale;
     return softmax_.template redo_step<kKeys / 2>(scores, true, p_, rescale_, scale_log2());
   }
 
-  /// All that a fast iteration leaves out: masking, a mixture of score options, and a work-tile boundary.
+  /// All that a fast iteration leaves out: bits to compute, a mixture of score options, and a work-tile boundary.
   ANYMASK_DEVICE void general_softmax_step(Scores& scores, int& flags) {
     const ForwardIteration::ForWarpgroup warpgroup = own(count_);
     Visible visible, kept;
@@ -293,7 +241,6 @@ class ForwardConsumer {
   ANYMASK_DEVICE void release_keys(int flags) {
     shared_.keys.release(count_);
     if (flags & ForwardIteration::kLast) shared_.queries.release(q_count_++);
-    if constexpr (kReadsFlagsEarly) next_flags_ = own(count_ + 1).flags;
   }
 
   ANYMASK_DEVICE void release_values() {
@@ -317,14 +264,25 @@ class ForwardConsumer {
     }
   }
 
+  ANYMASK_DEVICE void fetch_stored_bits(Visible& visible, const ForwardIteration::ForWarpgroup& warpgroup) const {
+#pragma unroll
+    for (int n = 0; n < kMaskTiles; ++n) {
+      if constexpr (Config::kGathers) {
+        visible[n] = iteration().bits[n].word(warp_ * kWarpRows);
+      } else {
+        visible[n] = fragment(n).stored(warpgroup.refs[n]);
+      }
+    }
+  }
+
   /// Both mask tiles' loads start together, and one branch passes over the bits that must be computed.
   ANYMASK_DEVICE void fetch_bits(Visible& visible, const ForwardIteration::ForWarpgroup& warpgroup) const {
     if constexpr (kMaskTiles == 1 || Config::kGathers) {
 #pragma unroll
       for (int n = 0; n < kMaskTiles; ++n) visible[n] = bits_of(n, warpgroup.refs[n]);
     } else {
-      visible[0] = fragment(0).stored(warpgroup.refs[0]), visible[1] = fragment(1).stored(warpgroup.refs[1]);
-      if (min(warpgroup.refs[0], warpgroup.refs[1]) > kUnstoredRef) return;
+      fetch_stored_bits(visible, warpgroup);
+      if (!(warpgroup.flags & ForwardIteration::kUnstored)) return;
 #pragma unroll
       for (int n = 0; n < kMaskTiles; ++n) {
         if (warpgroup.refs[n] <= kUnstoredRef) visible[n] = fragment(n).computed(warpgroup.refs[n]);
@@ -461,7 +419,6 @@ class ForwardConsumer {
   typename Config::Shared& shared_;
   int warp_;
   uint32_t q_count_ = 0, count_ = 0;
-  int next_flags_;
   tile::Accumulator<Config::kValueDim> out_;
   uint32_t p_[kKeys * sizeof(typename Config::Probability) / 8] = {};
   float rescale_[2], tile_scale_, max_[2] = {-kInfinity, -kInfinity};

@@ -31,7 +31,7 @@ class ForwardScheduler {
       shared_.iterations.acquire(count_);
       const int flags = ForwardIteration::kFirst | ForwardIteration::kEnd | ends_tile();
       ForwardIteration& last = shared_.iteration(count_);
-      last.warpgroups[own_warpgroup()] = for_warpgroup(kFullRef, kEmptyRef, flags, 1);
+      last.warpgroups[own_warpgroup()] = ForwardIteration::for_warpgroup<Config>(kFullRef, kEmptyRef, flags);
       // Its scores are ignored, but a score modifier still looks up its tables for them.
       last.head = {}, last.queries = {}, last.columns[0] = last.columns[1] = 0;
       __syncwarp();
@@ -114,7 +114,7 @@ class ForwardScheduler {
       }
       if (Config::kFloat8 && !is_foldable(scale)) flags |= ForwardIteration::kOddScale;
       ForwardIteration& iteration = shared_.iteration(count_);
-      iteration.warpgroups[own_warpgroup()] = for_warpgroup(refs[0], refs[1], flags, scale);
+      iteration.warpgroups[own_warpgroup()] = ForwardIteration::for_warpgroup<Config>(refs[0], refs[1], flags, scale);
       iteration.columns[0] = columns[0], iteration.columns[1] = columns[1];
       iteration.valid_keys = valid_keys_;
       iteration.head = head;
@@ -123,10 +123,6 @@ class ForwardScheduler {
       __syncwarp();
       shared_.iterations.publish(count_);
     }
-  }
-
-  ANYMASK_DEVICE ForwardIteration::ForWarpgroup for_warpgroup(int first, int last, int flags, float scale) {
-    return ForwardIteration::for_warpgroup<Config>(first, last, flags, scale, skipped_);
   }
 
   /// A Q tile that sees nothing never reaches the consumers.
@@ -156,7 +152,6 @@ class ForwardScheduler {
   typename Config::Shared& shared_;
   uint32_t count_ = 0;
   Range valid_keys_;
-  int skipped_ = 0;
 };
 
 /// All CTAs start at once, and memory is then the bound; so the first V waits until the first Q and K are under way.
@@ -192,13 +187,11 @@ ANYMASK_DEVICE void load_queries(const typename Config::Params& params, typename
   shared.queries.full(n).arrive_expect_tx(sizeof(shared.q[0]));
 }
 
-/// K rows outside the valid range may hold NaN, but masking overwrites their scores with -inf. Where mask tiles are
-/// skipped, a stage is not full until the next iteration's descriptor is there too.
+/// K rows outside the valid range may hold NaN, but masking overwrites their scores with -inf.
 template <class Config>
 ANYMASK_DEVICE void load_queries_and_keys(const typename Config::Params& params, typename Config::Shared& shared) {
   for (uint32_t n = 0, tile = 0;; ++n) {
     shared.iterations.wait(n);
-    if (Config::kSkipPerWarpgroup && n > 0) shared.keys.publish(n - 1);
     const ForwardIteration& iteration = shared.iteration(n);
     const int flags = iteration.warpgroups[0].flags;
     const auto source = source_of<Config, typename Config::Keys>(params, params.k, shared, n);
@@ -207,7 +200,6 @@ ANYMASK_DEVICE void load_queries_and_keys(const typename Config::Params& params,
       shared.queries.acquire(tile);
       shared.queries.publish(tile);
       shared.keys.publish(n);
-      if (Config::kSkipPerWarpgroup) shared.keys.publish(n);
       if (n == 0) FirstLoads::arrive();
       return;
     }

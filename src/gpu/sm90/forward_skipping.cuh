@@ -1,5 +1,5 @@
-// The iterations of forward_consumer.cuh in which each warpgroup skips its own empty mask tiles. They are for masks
-// under which the two halves of a Q tile see different keys, and have no tight loop.
+// The iterations of forward_consumer.cuh in which each warpgroup skips its own empty mask tiles. They are for
+// gathered tiles, of which the two halves of a Q tile often see different ones, and have no tight loop.
 #pragma once
 
 #include "gpu/sm90/forward_consumer.cuh"

@@ -55,8 +55,8 @@ struct ForwardIteration {
     kAnyPartial = 3 * kPartial,
     kEndsPart = 128,
     kEndsLongSum = 256,
-    /// Some mask tile is partial, and no bits must be computed.
-    kStored = 512
+    /// The bits of some mask tile must be computed.
+    kUnstored = 512
   };
   /// Where the flags hold a bit for each mask tile that a warpgroup skips, in this iteration and in the one before.
   static constexpr int kSkips = 10, kSkipped = 12;
@@ -75,20 +75,12 @@ struct ForwardIteration {
   /// With kEndsTile: the Q tile whose last iteration came before this one.
   QTile ended;
 
-  /// A warpgroup's part of the descriptor. `skipped` is what it skipped in the iteration before, and is updated.
+  /// A warpgroup's part of the descriptor.
   template <class Config>
-  ANYMASK_DEVICE static ForWarpgroup for_warpgroup(MaskRef first, MaskRef last, int flags, float scale, int& skipped) {
-    if constexpr (Config::kSkipPerWarpgroup) {
-      int skips = (first == kEmptyRef ? 1 : 0) | (last == kEmptyRef ? 2 : 0);
-      // A Q tile's first iteration keeps one mask tile, since its PV GEMM is what overwrites the old O.
-      if (skips == 3 && (flags & kFirst)) skips = 2;
-      if (skips == 1) first = last;
-      flags |= skips << kSkips | skipped << kSkipped;
-      skipped = skips;
-    }
+  ANYMASK_DEVICE static ForWarpgroup for_warpgroup(MaskRef first, MaskRef last, int flags, float scale = 1) {
     if (first != kFullRef) flags |= kPartial;
     if (Config::kKvMaskTiles > 1 && last != kFullRef) flags |= kPartial << 1;
-    if ((flags & kAnyPartial) != 0 && min(first, last) > kUnstoredRef) flags |= kStored;
+    if (min(first, last) <= kUnstoredRef) flags |= kUnstored;
     return {{first, last}, flags, scale};
   }
 };
@@ -110,7 +102,7 @@ struct ForwardConfig {
   using Mod = typename Variant::Mod;
   static constexpr bool kFindsMax = (Variant::kTraits & kWantsMax) != 0;
   static constexpr int kWarpgroups = kShape.q_mask_tiles, kQTile = kWarpgroups * kMaskTile;
-  static constexpr CtaShape kCta{kShape.ctas_per_sm == 1 ? 40 : 32, kWarpgroups, kShape.ctas_per_sm};
+  static constexpr CtaShape kCta{kWarpgroups * kShape.ctas_per_sm == 2 ? 40 : 32, kWarpgroups, kShape.ctas_per_sm};
   static constexpr int kDim = round_up(kShape.dim, tile::kMmaK<QkElement>), kValueDim = kShape.value_dim,
                        kKvMaskTiles = kShape.kv_mask_tiles;
   static constexpr int kQueryStages = kShape.query_stages, kKeyStages = kShape.key_stages;

@@ -108,7 +108,15 @@ class GatherForwardProducer {
       iteration.ended = shared_.work[warp_][(q_count_ - 1) % 2];
       flags |= ForwardIteration::kEndsTile;
     }
-    iteration.warpgroups[ptx::lane() % 2] = ForwardIteration::for_warpgroup<Config>(first, last, flags, 1, skipped_);
+    if constexpr (Config::kSkipPerWarpgroup) {
+      int skips = (first == kEmptyRef ? 1 : 0) | (last == kEmptyRef ? 2 : 0);
+      // A Q tile's first iteration keeps one mask tile, since its PV GEMM is what overwrites the old O.
+      if (skips == 3 && (flags & ForwardIteration::kFirst)) skips = 2;
+      if (skips == 1) first = last;
+      flags |= skips << ForwardIteration::kSkips | skipped_ << ForwardIteration::kSkipped;
+      skipped_ = skips;
+    }
+    iteration.warpgroups[ptx::lane() % 2] = ForwardIteration::for_warpgroup<Config>(first, last, flags);
     __syncwarp();
   }
 
@@ -127,7 +135,8 @@ class GatherForwardProducer {
   int warp_;
   uint32_t count_ = 0, q_count_ = 0;
   int skipped_ = 0;
-  Source last_source_;
+  /// Its first value is never read. But if that is undefined, ptxas 13.0 may give V the vote of the next source.
+  Source last_source_{};
 };
 
 template <class Variant>
@@ -135,11 +144,12 @@ struct GatherForwardKernel {
   using Config = GatherForwardConfig<Variant>;
   using Params = GatherForwardParams;
   using Shared = typename Config::Shared;
-  static constexpr CtaShape kCta{.producer_registers = 56};
+  static constexpr CtaShape kCta{56, Config::kWarpgroups, Config::kShape.ctas_per_sm};
 
   static void launch(Executor& executor, const gather::ForwardProblem& problem, const Target& target) {
     const Params params{{problem, Config::kKvTile}, {problem, Config::kQTile}};
-    launch_ctas<GatherForwardKernel>(executor, min(params.args.schedule.count(), target.sm_count), params);
+    const int room = target.sm_count * kCta.ctas_per_sm;
+    launch_ctas<GatherForwardKernel>(executor, min(params.args.schedule.count(), room), params);
   }
 
   ANYMASK_DEVICE static void init(const Params& /*params*/, Shared& shared) {

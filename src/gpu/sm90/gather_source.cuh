@@ -7,22 +7,27 @@
 
 namespace anymask::sm90 {
 
-/// Tensor maps of K and V in a cache that has no pages. A box is one warp's rows: neighbours, for unions of mask tiles;
-/// or some rows of a square, for a grid.
+/// Tensor maps of K and V, whose box is one warp's rows. Those are neighbours, in a union of mask tiles or in a page;
+/// or some rows of a square, in a grid.
 struct KvMaps {
   static constexpr int kSquare = mask::TokenPermutation::kSide;
   bool exist;
-  /// Those of the grid.
+  /// Those of the grid. A page is one row.
   Divisor width;
   int rows;
+  /// How far apart every eighth key of a box is.
+  int pitch;
   TmaTensor k, v;
 
-  KvMaps(const gather::Inputs& inputs, int tile_rows)
-      : exist(inputs.call.unions.tiles != nullptr ? !inputs.call.pages.table : inputs.grid_width >= kSquare) {
+  KvMaps(const gather::Inputs& inputs, int tile_rows) {
+    const int box_rows = tile_rows / kWarpgroupWarps, length = static_cast<int>(inputs.k.shape[2]);
+    const bool is_paged = bool{inputs.call.pages.table}, is_grid = inputs.grid_width >= kSquare;
+    const bool has_long_pages = is_paged && length >= box_rows && inputs.call.pages.count > 0;
+    exist = inputs.call.unions.tiles != nullptr ? !is_paged : is_grid || has_long_pages;
     if (!exist) return;
-    const auto map = [&](const Tensor& x) { return TmaTensor(x, tile_rows / kWarpgroupWarps, inputs.grid_width); };
-    width = max(inputs.grid_width, 1), rows = static_cast<int>(inputs.k.shape[2]) / width;
-    k = map(inputs.k), v = map(inputs.v);
+    width = is_grid ? inputs.grid_width : max(length, 1);
+    rows = is_grid ? length / inputs.grid_width : INT32_MAX, pitch = is_grid ? inputs.grid_width : kSquare;
+    k = TmaTensor(inputs.k, box_rows, inputs.grid_width), v = TmaTensor(inputs.v, box_rows, inputs.grid_width);
   }
 };
 
@@ -39,15 +44,15 @@ class GatheredSource {
         slot_(args.call.slot(work, key)),
         keys_(__all_sync(ptx::kAllLanes, slot_.exists()) ? Keys::kAll : Keys::kSome) {}
 
-  /// It also looks for a square.
+  /// It also looks for a box.
   ANYMASK_DEVICE GatheredSource(const gather::Args& args, const gather::WorkTile& work, int key, const KvMaps& maps)
       : GatheredSource(args, work, key) {
     if (Cursor::kAreTiles || !maps.exist || keys_ == Keys::kSome) return;
-    const int first = ptx::uniform(key), own = ptx::lane() % kRows;
-    const bool fits =
-        first % maps.width + KvMaps::kSquare <= maps.width && first / maps.width + kRows / KvMaps::kSquare <= maps.rows;
-    if (__all_sync(ptx::kAllLanes, fits && key == first + own / KvMaps::kSquare * maps.width + own % KvMaps::kSquare))
-      keys_ = Keys::kOfSquare;
+    const int page = ptx::uniform(slot_.page), first = ptx::uniform(slot_.row), own = ptx::lane() % kRows;
+    const int expected = first + own / KvMaps::kSquare * maps.pitch + own % KvMaps::kSquare;
+    if (!__all_sync(ptx::kAllLanes, slot_.page == page && slot_.row == expected)) return;
+    if (first % maps.width + KvMaps::kSquare <= maps.width && first / maps.width + kRows / KvMaps::kSquare <= maps.rows)
+      keys_ = Keys::kOfBox;
   }
 
   /// Starts loading a tile with the tensor's columns from `kFirstColumn` on.
@@ -59,21 +64,11 @@ class GatheredSource {
     full.track_cp_async();
   }
 
-  /// Starts 512 bytes of each of the warp's 16 keys on their way to L2.
-  ANYMASK_DEVICE void prefetch(const gpu::AsyncTensor& tensor, int first_byte) const {
-    static_assert(kRows == 16);
-    if (!slot_.exists()) return;
-    const std::byte* row = tensor.at(slot_.page, kv_head_, slot_.row);
-#pragma unroll
-    for (int line = 0; line < 2; ++line)
-      ptx::prefetch_to_l2(row + min(first_byte + (ptx::lane() / kRows * 2 + line) * 128, tensor.row_bytes - 1));
-  }
-
   /// Loads by TMA instead, where the warp's keys are a box of the map.
   template <class Tile>
   ANYMASK_DEVICE void load(Tile& tile, const gpu::AsyncTensor& tensor, const KvMaps& maps, const TmaTensor& map,
                            int warp, ptx::Mbarrier& full) const {
-    const bool is_box = Cursor::kAreTiles ? maps.exist && keys_ != Keys::kSome : keys_ == Keys::kOfSquare;
+    const bool is_box = Cursor::kAreTiles ? maps.exist && keys_ != Keys::kSome : keys_ == Keys::kOfBox;
     if (!is_box) return load(tile, tensor, warp, full);
     const int first = Cursor::kAreTiles ? slot_.row & -kRows : ptx::uniform(slot_.row);
     if (!ptx::elect_one()) return;
@@ -84,8 +79,8 @@ class GatheredSource {
   }
 
  private:
-  /// Which of the warp's keys exist; and whether all are rows of a square.
-  enum class Keys { kSome, kAll, kOfSquare };
+  /// Which of the warp's keys exist; and whether they are a box of the maps.
+  enum class Keys { kSome, kAll, kOfBox };
 
   int kv_head_;
   decode::Slot slot_;

@@ -18,7 +18,7 @@ struct ForwardShape {
   int staged_columns;
   /// Mask tiles of queries in a CTA, one for each consumer warpgroup.
   int q_mask_tiles = 2;
-  /// Whether a warpgroup skips the mask tiles that only the other sees. That lengthens every iteration.
+  /// Whether a warpgroup skips the mask tiles that only the other sees. Only the gather kernel can.
   bool skip_per_warpgroup = false;
   /// Whether the special function unit is the bound, as it is anyway up to head dim 64.
   bool is_bound_by_softmax = false;
@@ -43,6 +43,9 @@ inline constexpr ForwardShape kBySoftmax128{128, 128, 2, 2, 2, 128, 2, false, tr
 // fill each other's gaps, at the price of loading every key twice as often.
 inline constexpr ForwardShape kForwardSmall = ForwardShape{64, 64, 1, 2, 3, 64}.shared_by(3, 1);
 
+// Where neighbouring mask tiles of queries see different keys, each warpgroup is a CTA, and visits only its own.
+inline constexpr ForwardShape kForwardFine = ForwardShape{128, 128, 1, 1, 2, 128}.shared_by(2, 1);
+
 // At head dim 32 there are registers for four warpgroups, which keep the special function unit busier than two.
 inline constexpr ForwardShape kForward32 = ForwardShape{32, 32, 1, 2, 3, 64}.shared_by(2, 2);
 
@@ -51,7 +54,7 @@ inline constexpr Variant<ForwardShape> kForwardVariants[] = {
     {"d128_max", kForward128, kIdentity, kWantsMax},
     {"d192_max", kForward192, kIdentity, kWantsMax},
     {"d64_small", kForwardSmall, kIdentity, kShortRuns},
-    {"d128_fine", {128, 128, 2, 2, 2, 128, 2, true}, kIdentity, kFineMask},
+    {"d128_fine", kForwardFine, kIdentity, kFineMask},
     {"d128_small", {128, 128, 1, 2, 3, 128}, kIdentity, kShortRuns},
     {"d32", kForward32, kIdentity},
     {"d48", {48, 48, 2, 4, 4, 64}, kIdentity},
@@ -175,6 +178,7 @@ inline constexpr Variant<DecodeShape> kFloat8DecodeVariants[] = {
 
 inline constexpr Variant<ForwardShape> kGatherForwardVariants[] = {
     {"d64", {64, 64, 2, 2, 4}, kIdentity, kPlainGather},
+    {"d128_few_rows", ForwardShape{128, 128, 1, 2, 2}.shared_by(2, 1), kIdentity, kPlainGather | kFewRows},
     {"d128_fine", {128, 128, 2, 2, 2, 0, 2, true}, kIdentity, kPlainGather | kFineMask},
     {"d128", {128, 128, 2, 2, 2}, kIdentity, kPlainGather},
     {"d192", {192, 128, 2, 1, 2}, kIdentity, kPlainGather},

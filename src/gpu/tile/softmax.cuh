@@ -68,11 +68,10 @@ class Softmax {
 
   ANYMASK_DEVICE float2 offsets(float scale_log2) const { return {max_[0] * scale_log2, max_[1] * scale_log2}; }
 
-  /// Given words of mask bits, it also hides pairs, between the exponentials. S stays unmasked.
   template <int kEarly, int kCount, class Wait>
   ANYMASK_DEVICE float2 try_step(const float (&scores)[kCount], uint32_t* p, float scale_log2, float2 offsets,
-                                 Wait wait, const uint32_t* visible = nullptr) const {
-    return exponentiate<kEarly, kCount>(scores, true, p, scale_log2, {offsets.x, offsets.y}, wait, visible);
+                                 Wait wait) const {
+    return exponentiate<kEarly, kCount>(scores, true, p, scale_log2, {offsets.x, offsets.y}, wait);
   }
 
   /// Whether the P that was tried stayed in range, and `also` holds. That goes into the limit, so one vote checks both.
@@ -126,33 +125,30 @@ class Softmax {
 
   template <int kEarly, int kFront, int kCount, class Wait>
   ANYMASK_DEVICE float2 exponentiate(const float (&scores)[kCount], bool whole, uint32_t* p, float scale_log2,
-                                     const float (&offset)[2], Wait wait, const uint32_t* visible = nullptr) const {
+                                     const float (&offset)[2], Wait wait) const {
     float exact[kCount], sums[kCount / 2];
-    exp2_range<0, kEarly>(exact, sums, scores, scale_log2, offset, visible);
+    exp2_range<0, kEarly>(exact, sums, scores, scale_log2, offset);
     if constexpr (kEarly > 0) wait(early_results<kEarly>(exact, sums));
     if (whole) {
-      exp2_range<kEarly, kCount>(exact, sums, scores, scale_log2, offset, visible);
+      exp2_range<kEarly, kCount>(exact, sums, scores, scale_log2, offset);
       return pack<kCount>(p, exact, sums);
     }
-    exp2_range<kEarly, kFront>(exact, sums, scores, scale_log2, offset, visible);
+    exp2_range<kEarly, kFront>(exact, sums, scores, scale_log2, offset);
     return pack<kFront>(p, exact, sums);
   }
 
   /// Pairs of scores alternate between the two rows. `sums` has each pair's row sum so far.
   template <int kBegin, int kEnd>
   ANYMASK_DEVICE void exp2_range(float* exact, float* sums, const float* scores, float scale_log2,
-                                 const float (&offset)[2], const uint32_t* visible) const {
+                                 const float (&offset)[2]) const {
     float own[2] = {offset[0], offset[1]};
 #pragma unroll
     for (int n = kBegin; n != kEnd; n += 2) {
       const int pair = n / 2, half = half_of(n);
       if (kPace > 0 && n >= max(kBegin + 4, kPace) && n % 8 < 4)
         own[half] = ptx::after(bits_as<uint32_t>(sums[pair - kPace / 2]), offset[half], zero_);
-#pragma unroll
-      for (int m = n; m < n + 2; ++m) {
-        const bool is_hidden = visible != nullptr && (visible[m / kWordBits] >> m % kWordBits & 1) == 0;
-        exact[m] = ptx::exp2(is_hidden ? -kInfinity : fmaf(scores[m], scale_log2, -own[half]));
-      }
+      exact[n] = ptx::exp2(fmaf(scores[n], scale_log2, -own[half]));
+      exact[n + 1] = ptx::exp2(fmaf(scores[n + 1], scale_log2, -own[half]));
       sums[pair] = exact[n] + exact[n + 1];
       if (pair >= 2) sums[pair] += sums[pair - 2];
     }
