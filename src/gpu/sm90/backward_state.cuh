@@ -141,6 +141,9 @@ struct BackwardConfig : Variant {
     /// The CTA has queued its last iteration; and its postprocessing warp has stopped, at `left_over`.
     ptx::Mbarrier ended, postprocessor_stopped;
     Unconverted left_over;
+    /// compute-sanitizer takes the addends for twice their size, as if a step's two halves were not the same. At this
+    /// shape, that would reach past the end.
+    std::byte slack[kIsTight ? sizeof(Statistics) : 1];
 
     /// Under DqPath::kDirect.
     ANYMASK_DEVICE Queries& whole_dq() { return reinterpret_cast<Queries&>(dq); }
