@@ -60,7 +60,7 @@ double cost_in_tiles(const mask::Grid& grid) {
 }
 
 /// Patches with neighbouring numbers run at the same time, and share their boxes through L2. Those of a transposed grid
-/// also have dO and the sums of dQ, and outgrow it; so they count first along the axis on which boxes overlap most.
+/// also keep dO and the sums of dQ there, so they count first along the axis on which boxes overlap most.
 Patches numbered(Patches patches) {
   std::array order{2, 1, 0};
   const auto overlap = [&](int axis) {
